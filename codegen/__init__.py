@@ -1,0 +1,1 @@
+"""The artifact and the compile report, made from the final IR."""

@@ -1,0 +1,30 @@
+"""The nn dialect: a model as tensor operations with static shapes."""
+
+from dialects.nn.builder import Builder, Operand, Value
+from dialects.nn.interpreter import apply_jax, interpret
+from dialects.nn.ops import (
+    NN,
+    Boundary,
+    ComputeOp,
+    ConstantOp,
+    DataOp,
+    HostCall,
+    HostOp,
+    InputOp,
+    Named,
+    NnOp,
+    OutputOp,
+    ProblemOp,
+    StateOp,
+    UpdateOp,
+    compute_op,
+)
+from dialects.nn.types import Weight, spec_of
+from wafer_model import isa
+from wafer_model.isa import TensorSpec
+
+__all__ = [
+    "NN", "Boundary", "Builder", "ComputeOp", "ConstantOp", "DataOp", "HostCall", "HostOp",
+    "InputOp", "Named", "NnOp", "Operand", "OutputOp", "ProblemOp", "StateOp", "TensorSpec",
+    "UpdateOp", "Value", "Weight", "apply_jax", "compute_op", "interpret", "isa", "spec_of",
+]  # fmt: skip

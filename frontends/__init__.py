@@ -1,0 +1,1 @@
+"""Importers that turn a model into the nn dialect."""

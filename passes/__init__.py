@@ -1,0 +1,1 @@
+"""The passes that take nn to placed and routed PE programs."""

@@ -1,0 +1,1 @@
+"""The wafer: its hardware, instruction set, artifact format and engines."""

@@ -1,0 +1,61 @@
+"""Element types and tensor types."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+Shape = tuple[int, ...]
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    dtype.name: dtype
+    for dtype in map(
+        np.dtype,
+        [
+            *(np.float32, np.float16, ml_dtypes.bfloat16, np.bool_),
+            *(np.int32, np.int16, np.int8, np.uint32, np.uint16, np.uint8),
+        ],
+    )
+}
+FLOATS = frozenset({"float32", "float16", "bfloat16"})
+INTEGERS = frozenset(name for name in DTYPES if "int" in name)
+NUMBERS = FLOATS | INTEGERS
+BITS = INTEGERS | {"bool"}
+ALL_DTYPES = frozenset(DTYPES)
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: Shape
+    dtype: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * DTYPES[self.dtype].itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+def spec_of_array(array: np.ndarray) -> TensorSpec:
+    return TensorSpec(array.shape, array.dtype.name)
+
+
+def to_words(array: np.ndarray) -> np.ndarray:
+    """An array's elements as the 32-bit payloads of wavelets, one each."""
+    flat = np.ascontiguousarray(array).reshape(-1)
+    return flat.view(f"u{flat.itemsize}").astype(np.uint32, copy=False)
+
+
+def from_words(words: np.ndarray, dtype: str) -> np.ndarray:
+    return words.astype(f"u{DTYPES[dtype].itemsize}", copy=False).view(DTYPES[dtype])

@@ -1,0 +1,163 @@
+"""The instruction set's operations on whole tensors, in differentiable JAX."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.random import threefry2x32_p
+
+from wafer_model import isa
+
+_EXACT = lax.Precision.HIGHEST
+
+
+def _threefry(*words: Array) -> list[Array]:
+    return threefry2x32_p.bind(*jnp.broadcast_arrays(*words))
+
+
+def _power(x: Array, y: Array) -> Array:
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return jnp.power(x, y)
+    return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, jnp.power(x, jnp.where(y < 0, y & 1, y)))
+
+
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "copy": lambda x: x,
+    "pow": _power,
+    "abs": jnp.abs,
+    "round": jnp.rint,
+    "not": lax.bitwise_not,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+    "xor": lax.bitwise_xor,
+    "select": jnp.where,
+    "threefry0": lambda *words: _threefry(*words)[0],
+    "threefry1": lambda *words: _threefry(*words)[1],
+    "random_bits": lambda *words: lax.bitwise_xor(*_threefry(*words)),
+}
+_REDUCERS = {"add": jnp.sum, "mul": jnp.prod, "max": jnp.max, "min": jnp.min}
+_COMBINERS = {"add": lax.add, "mul": lax.mul, "max": lax.max, "min": lax.min}
+_SCANS = {"add": lax.cumsum, "mul": lax.cumprod, "max": lax.cummax, "min": lax.cummin}
+
+
+def _map(op: isa.Map, *operands: Array) -> Array:
+    function = _FUNCTIONS.get(op.function) or getattr(lax, op.function)
+    return function(*operands)
+
+
+def _pad(op: isa.Pad, x: Array) -> Array:
+    value = op.value if x.dtype.name in isa.FLOATS else int(op.value)
+    return lax.pad(x, jnp.array(value, x.dtype), list(zip(op.low, op.high, op.interior)))
+
+
+def _sum_type(x: Array) -> Any:
+    return jnp.float32 if x.dtype.name in isa.FLOATS else x.dtype
+
+
+def _contract(op: isa.Contract, x: Array, y: Array) -> Array:
+    product = jnp.einsum(op.equation, x, y, precision=_EXACT, preferred_element_type=_sum_type(x))
+    return product.astype(x.dtype)
+
+
+def _conv(op: isa.Conv, x: Array, w: Array) -> Array:
+    *taps, groups, channels, features = w.shape
+    last = x.ndim - 2
+    image = (0, last, *range(1, last))
+    result = lax.conv_general_dilated(
+        x.reshape(*x.shape[:-2], groups * channels).astype(_sum_type(x)),
+        jnp.swapaxes(w, -3, -2).reshape(*taps, channels, groups * features).astype(_sum_type(x)),
+        op.strides,
+        "VALID",
+        rhs_dilation=op.dilations,
+        dimension_numbers=lax.ConvDimensionNumbers(
+            image, (last, last - 1, *range(last - 1)), image
+        ),
+        feature_group_count=groups,
+        precision=_EXACT,
+    )
+    return result.reshape(*result.shape[:-1], groups, features).astype(x.dtype)
+
+
+def _pool(op: isa.Pool, x: Array) -> Array:
+    wide = x.astype(_sum_type(x))
+    start = wide.dtype.type(isa.identity(op.combine, wide.dtype.name))
+    pooled = lax.reduce_window(
+        wide, start, _COMBINERS[op.combine], op.window, op.strides, "VALID", None, op.dilations
+    )
+    return pooled.astype(x.dtype)
+
+
+def _patches(op: isa.Patches, x: Array) -> Array:
+    counts = op.infer(isa.TensorSpec(x.shape, x.dtype.name)).shape[:-1]
+    taps = []
+    for tap in itertools.product(*map(range, op.window)):
+        starts = [position * gap for position, gap in zip(tap, op.dilations)]
+        limits = [start + (n - 1) * step + 1 for start, n, step in zip(starts, counts, op.strides)]
+        taps.append(lax.slice(x, starts, limits, op.strides))
+    return jnp.stack(taps, -1)
+
+
+def _cumulative(op: isa.Cumulative, x: Array) -> Array:
+    wide = x.astype(jnp.int32 if x.dtype == bool else _sum_type(x))
+    return _SCANS[op.combine](wide, op.axis).astype(x.dtype)
+
+
+def _batched(function: Callable[..., Array], batch: int) -> Callable[..., Array]:
+    return functools.reduce(lambda inner, _: jax.vmap(inner), range(batch), function)
+
+
+def _gather(op: isa.Gather, table: Array, indices: Array) -> Array:
+    def rows(table: Array, indices: Array) -> Array:
+        zero = table.dtype.type(0).item()
+        return table.at[indices].get(mode="fill", fill_value=zero, wrap_negative_indices=False)
+
+    return _batched(rows, op.batch)(table, indices)
+
+
+def _scatter(op: isa.Scatter, table: Array, indices: Array, updates: Array) -> Array:
+    def write(table: Array, indices: Array, updates: Array) -> Array:
+        count = math.prod(indices.shape)
+        indices, updates = indices.reshape(count), updates.reshape(count, *table.shape[1:])
+        if op.combine == "set":
+            # XLA leaves the order of writes open, so pick each row's last update first.
+            order = jnp.arange(count)
+            last = jnp.full(len(table), -1).at[indices].max(order, mode="drop")
+            indices = jnp.where(last[indices] == order, indices, -1)
+        method = getattr(table.at[indices], op.combine.replace("mul", "multiply"))
+        return method(updates, mode="drop", wrap_negative_indices=False)
+
+    indices = jnp.where(indices < 0, table.shape[op.batch], indices)
+    return _batched(write, op.batch)(table, indices, updates)
+
+
+LOWERINGS: dict[type, Callable[..., Array]] = {
+    isa.Map: _map,
+    isa.Convert: lambda op, x: x.astype(isa.DTYPES[op.dtype]),
+    isa.Bitcast: lambda op, x: lax.bitcast_convert_type(x, isa.DTYPES[op.dtype]),
+    isa.Reshape: lambda op, x: x.reshape(op.shape),
+    isa.Transpose: lambda op, x: x.transpose(op.perm),
+    isa.Slice: lambda op, x: lax.slice(x, op.starts, op.limits, op.strides),
+    isa.Pad: _pad,
+    isa.Reverse: lambda op, x: lax.rev(x, op.axes),
+    isa.Broadcast: lambda op, x: jnp.broadcast_to(x, op.shape),
+    isa.Contract: _contract,
+    isa.Conv: _conv,
+    isa.Reduce: lambda op, x: _REDUCERS[op.combine](x, op.axes, keepdims=True).astype(x.dtype),
+    isa.Pool: _pool,
+    isa.Patches: _patches,
+    isa.Cumulative: _cumulative,
+    isa.Argsort: lambda op, x: jnp.argsort(x, op.axis, stable=True).astype(jnp.int32),
+    isa.Iota: lambda op: lax.broadcasted_iota(isa.DTYPES[op.dtype], op.shape, op.axis),
+    isa.Concat: lambda op, *operands: lax.concatenate(operands, op.axis),
+    isa.Gather: _gather,
+    isa.Scatter: _scatter,
+}
+
+
+def lower(operation: isa.Operation, *operands: Any) -> Array:
+    return LOWERINGS[type(operation)](operation, *map(jnp.asarray, operands))

@@ -1,0 +1,123 @@
+"""The hardware description shared by the compiler and both engines."""
+
+import difflib
+import json
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from wafer_model.errors import Error
+
+Origin = Literal["published", "fitted", "assumed", "chosen"]
+TARGET_FORMAT = 1
+MAX_SIDE = 2048
+
+
+def _constant(
+    default: float, origin: Origin, meaning: str, least: int = 1, most: float = 1e6
+) -> Any:
+    return Field(
+        default, ge=least, le=most, description=meaning, json_schema_extra={"origin": origin}
+    )
+
+
+class Target(BaseModel):
+    """A wafer. The defaults describe a WSE-2; docs/targets.md gives the sources."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str = "wse2"
+    width: int = _constant(750, "published", "PEs from west to east", most=MAX_SIDE)
+    height: int = _constant(994, "published", "PEs from north to south", most=MAX_SIDE)
+    sram_bytes: int = _constant(49152, "published", "memory of a PE, code and data", most=2**30)
+    clock_hz: int = _constant(850_000_000, "published", "cycles per second", most=1e12)
+    colors: int = _constant(24, "published", "routable colors", least=2, most=32)
+    ramp_cycles: int = _constant(2, "published", "latency between a core and its router", most=16)
+    io_channels: int = _constant(60, "published", "most I/O channels on the east or west edge")
+    io_pitch: int = _constant(16, "published", "rows from one I/O channel to the next")
+    io_cycles_per_word: int = _constant(4, "published", "a channel's pace, from about 7 Gb/s")
+    add_rate: int = _constant(2, "published", "fp32 adds or moves per cycle")
+    multiply_rate: int = _constant(1, "published", "fp32 multiplies or multiply-adds per cycle")
+    compare_rate: int = _constant(1, "published", "fp32 maxima per cycle; compares assumed equal")
+    convert_rate: int = _constant(1, "published", "conversions per cycle")
+    loop_start_cycles: int = _constant(42, "fitted", "start-up of a nested loop", least=0)
+    vector_start_cycles: int = _constant(1, "fitted", "start-up of each vector in a loop", least=0)
+    issue_cycles: int = _constant(4, "assumed", "start-up of any other instruction", least=0)
+    instruction_bytes: int = _constant(32, "assumed", "code size of an instruction", least=0)
+    runtime_bytes: int = _constant(2048, "assumed", "a PE's stack and library code", least=0)
+
+    @property
+    def channel_rows(self) -> range:
+        """The rows at which the host reaches the east and the west edge."""
+        return range(0, self.height, self.io_pitch)[: self.io_channels]
+
+    def origins(self) -> dict[str, Origin]:
+        """Where each constant comes from; one that departs from its preset is "chosen"."""
+        preset = WSE3 if self.name.startswith("wse3") else WSE2
+        origins: dict[str, Origin] = {}
+        for key, field in Target.model_fields.items():
+            if isinstance(extra := field.json_schema_extra, dict):
+                kept = getattr(self, key) == getattr(preset, key)
+                origins[key] = extra["origin"] if kept else "chosen"  # pyright: ignore[reportArgumentType]
+        return origins
+
+
+WSE2 = Target()
+WSE3 = Target(
+    name="wse3", width=755, height=1170, io_channels=62, add_rate=4, compare_rate=4, convert_rate=4
+)
+PRESETS = {"wse2": WSE2, "wse3": WSE3}
+
+
+def resolve_target(target: "str | Path | Target") -> Target:
+    """The target named by `wse2`, `wse3`, `WxH` or the path of a JSON file."""
+    if isinstance(target, Target):
+        return target
+    text = str(target).strip()
+    if text.lower() in PRESETS:
+        return PRESETS[text.lower()]
+    if size := re.fullmatch(r"(\d{1,9})\s*x\s*(\d{1,9})", text.lower()):
+        width, height = int(size[1]), int(size[2])
+        return _checked({"name": f"{width}x{height}", "width": width, "height": height}, text)
+    if text.lower().endswith(".json") or Path(text).is_file():
+        return _read_target(Path(text))
+    raise Error(
+        f"target {text!r} is unknown. Use wse2, wse3, a size such as 64x32, or a JSON file."
+    )
+
+
+def _read_target(path: Path) -> Target:
+    try:
+        fields = json.loads(path.read_bytes())
+    except OSError as error:
+        raise Error(f"{path}: {error.strerror}. Check the path of the target file.") from None
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path}: not valid JSON ({error}). Correct the target file.") from None
+    if not isinstance(fields, dict):
+        raise Error(f'{path}: a target is a JSON object, such as {{"width": 64, "height": 32}}.')
+    fields = {key.strip().lower(): value for key, value in fields.items()}
+    if (version := fields.pop("version", TARGET_FORMAT)) != TARGET_FORMAT:
+        raise Error(f"{path}: target format {version!r} is unknown. Upgrade waferc.")
+    base = str(fields.pop("base", "wse2")).strip().lower()
+    if base not in PRESETS:
+        raise Error(f"{path}: base {base!r} is unknown. Use wse2 or wse3.")
+    named = {"name": f"{base}:{path.stem}"}
+    return _checked(PRESETS[base].model_dump() | named | fields, str(path))
+
+
+def _checked(fields: dict[str, Any], place: str) -> Target:
+    try:
+        return Target(**fields)
+    except ValidationError as error:
+        causes = []
+        for detail in error.errors():
+            key = str(detail["loc"][0])
+            if detail["type"] == "extra_forbidden":
+                close = difflib.get_close_matches(key, Target.model_fields, 1)
+                hint = f"did you mean {close[0]!r}?" if close else "see docs/targets.md"
+                causes.append(f"unknown key {key!r} ({hint})")
+            else:
+                causes.append(f"{key} is {detail['input']!r}: {detail['msg'].lower()}")
+        raise Error(f"target {place}: {'; '.join(causes)}.") from None

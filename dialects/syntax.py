@@ -53,6 +53,8 @@ def parse_plain(parser: AttrParser) -> Any:
         return items
     if (text := parser.parse_optional_str_literal()) is not None:
         return text
+    if (escaped := parser.parse_optional_bytes_literal()) is not None:
+        return escaped.decode(errors="replace")
     for word, value in _WORDS.items():
         if parser.parse_optional_keyword(word):
             return value

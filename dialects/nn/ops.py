@@ -94,7 +94,7 @@ class NnOp(IRDLOperation, Holding[T]):
                 if not parser.parse_optional_punctuation(","):
                     break
         plain = parse_plain(parser) if parser._current_token.text == "{" else {}
-        layer = parser.parse_str_literal() if parser.parse_optional_keyword("from") else ""
+        layer = str(parse_plain(parser)) if parser.parse_optional_keyword("from") else ""
         site = parser.parse_attribute() if parser.parse_optional_keyword("in") else None
         types = []
         if parser.parse_optional_punctuation(":"):

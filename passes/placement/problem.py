@@ -15,11 +15,18 @@ class Rect(NamedTuple):
 
 @dataclass(frozen=True)
 class Shapes:
-    """A kernel's legal candidates, one per position in these arrays. Rotations are listed."""
+    """A kernel's legal candidates, one per position in these arrays. Rotations are listed.
+
+    `inputs` and `outputs` hold a row of integer keys per candidate that say how it tiles the data.
+    An edge needs an adapter for each column in which its source's outputs and its sink's inputs
+    differ. Without keys, a kernel needs none.
+    """
 
     widths: np.ndarray
     heights: np.ndarray
     times: np.ndarray
+    inputs: np.ndarray | None = None
+    outputs: np.ndarray | None = None
 
 
 class Edge(NamedTuple):
@@ -30,10 +37,11 @@ class Edge(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """Minimise time_weight * time + wire_weight * the weighted distances between centres.
+    """Minimise the weighted sum of time, distances between centres, and adapters.
 
     Kernels are in dependency order. Time is the slowest kernel's where steps overlap ("max"), and
-    the total where they cannot ("sum"). Speed beyond `time_floor` is worth nothing.
+    the total where they cannot ("sum"). Speed beyond `time_floor` is worth nothing. Kernels avoid
+    the `blocked` regions. A smaller placement is preferred while it costs at most `thrift` more.
     """
 
     width: int
@@ -44,6 +52,9 @@ class Problem:
     time_floor: float = 0.0
     time_weight: float = 1.0
     wire_weight: float = 0.0
+    adapter_weight: float = 0.0
+    blocked: tuple[Rect, ...] = ()
+    thrift: float = 0.03
 
 
 class Placed(NamedTuple):

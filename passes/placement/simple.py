@@ -1,0 +1,80 @@
+"""The simple placer: find the tightest time limits that pack, then relax them while that pays."""
+
+from functools import cache
+
+import numpy as np
+
+from passes.placement.fronts import Menu
+from passes.placement.gaps import THOROUGH, free_space, pack_gaps
+from passes.placement.limits import Ladder
+from passes.placement.objective import cost, overlaps
+from passes.placement.problem import Placement, Problem
+from passes.placement.rows import pack_rows
+
+# Shapes this much larger than a kernel's smallest are used only when nothing else packs.
+_LEAN = 1.25
+# Up to this many kernels, rows leave enough unused that packing into gaps is worth its time.
+_FEW = 24
+# Limits closer than this ratio are not told apart.
+_RESOLUTION = 1.004
+
+
+class SimplePlacer:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.free = free_space(problem)
+        menus = {id(kernel): kernel for kernel in problem.kernels}
+        menus = {key: Menu(kernel, self.free) for key, kernel in menus.items()}
+        self.menus = [menus[id(kernel)] for kernel in problem.kernels]
+
+    def place(self) -> Placement | None:
+        if not all(menu.shapes.size for menu in self.menus):
+            return None
+        problem, ladder = self.problem, Ladder(self.problem, self.menus)
+
+        @cache
+        def packed(rung: int) -> Placement | None:
+            return self.pack(ladder.limits(rung))
+
+        low = high = ladder.rung(problem.time_floor)
+        if packed(low) is None:
+            high = ladder.last
+            if packed(high) is None:
+                return self.pack(ladder.limits(high), THOROUGH)
+            while high - low > 1 and ladder.times[high] > _RESOLUTION * ladder.times[low]:
+                middle = (low + high) // 2
+                low, high = (middle, high) if packed(middle) is None else (low, middle)
+
+        def total(rung: int) -> float:
+            return cost(problem, found).total if (found := packed(rung)) else np.inf
+
+        best = rung = high
+        while rung < ladder.last:
+            rung = max(ladder.rung(1.2 * ladder.times[rung]), rung + 1)
+            if problem.time_weight * ladder.times[rung] >= total(best):
+                break
+            best = min(best, rung, key=total)
+        allowed = total(best) * (1 + problem.thrift)
+        spare = (
+            problem.thrift * total(best) / problem.time_weight if problem.time_weight else np.inf
+        )
+        thrifty = ladder.rung(max(ladder.times[best], problem.time_floor) + spare)
+        return packed(thrifty if total(thrifty) <= allowed else best)
+
+    def pack(self, limits: np.ndarray, retries: int = 0) -> Placement | None:
+        problem = self.problem
+        fronts = [menu.front(limit) for menu, limit in zip(self.menus, limits)]
+        if sum(int(front.areas.min()) for front in fronts) > problem.width * problem.height:
+            return None
+        lean = [front.only(front.areas <= _LEAN * front.areas.min()) for front in fronts]
+        for choice in (lean, fronts):
+            placement = pack_rows(choice, problem.width, problem.height)
+            if placement and not self._hits_damage(placement):
+                return placement
+        if retries or problem.blocked or len(fronts) <= _FEW:
+            return pack_gaps(fronts, self.free, retries)
+        return None
+
+    def _hits_damage(self, placement: Placement) -> bool:
+        rects = np.array([placed.rect for placed in placement])
+        return any(overlaps(rects, region).any() for region in self.problem.blocked)

@@ -138,6 +138,12 @@ class Builder:
 
     def apply(self, operation: isa.Operation, *operands: Value) -> Value:
         """Adds one operation, or its result where constants or emptiness decide it."""
+        if folded := self.fold(operation, *operands):
+            return folded
+        return self._add(ops.compute_op(operation, [x.ssa for x in operands], self.layer))[0]
+
+    def fold(self, operation: isa.Operation, *operands: Value) -> Value | None:
+        """An operation's result, if no PE has to compute it."""
         result = operation.infer(*(x.spec for x in operands))
         if result.size == 0:
             return self.constant(np.zeros(result.shape, DTYPES[result.dtype]))
@@ -149,7 +155,7 @@ class Builder:
         room = max(MOST_FOLDED_ELEMENTS, sum(array.size for array in arrays))
         if len(arrays) == len(operands) and (result.size <= room or isinstance(operation, isa.Pad)):
             return self.constant(isa.evaluate(operation, arrays, result), _weight_name(operands))
-        return self._add(ops.compute_op(operation, [x.ssa for x in operands], self.layer))[0]
+        return None
 
     def _apply_to_empty(
         self, operation: isa.Operation, operands: Sequence[Value], result: TensorSpec

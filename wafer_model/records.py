@@ -36,7 +36,9 @@ def _field_to_plain(value: Any) -> Any:
 
 @functools.cache
 def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(GenericAlias(tuple, (kind,)), config=STRICT)
+    # A dataclass takes its configuration only from an enclosing type.
+    enclosed: Any = GenericAlias(tuple, (kind,))
+    return TypeAdapter(enclosed, config=STRICT)
 
 
 def from_plain(kind: type[T], plain: Any) -> T:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, TypeVar
 
-from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Attribute, Dialect, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
@@ -35,6 +34,11 @@ from wafer_model.records import from_plain, to_plain
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class Named:
+    name: str = ""
+
+
 class NnOp(IRDLOperation, Holding[T]):
     """`%y = nn.NAME %a, %b {fields} from "layer" : type`; later passes may add a site."""
 
@@ -45,7 +49,7 @@ class NnOp(IRDLOperation, Holding[T]):
     args = var_operand_def()
     outs = var_result_def()
     fields = prop_def(RecordAttr)
-    source = prop_def(StringAttr)
+    source = prop_def(RecordAttr)
     data = opt_prop_def(WeightAttr)
 
     def __init__(
@@ -58,7 +62,7 @@ class NnOp(IRDLOperation, Holding[T]):
     ) -> None:
         properties: dict[str, Attribute | None] = {
             "fields": RecordAttr(record),
-            "source": StringAttr(layer),
+            "source": RecordAttr(Named(layer)),
             "data": WeightAttr(weight) if weight else None,
         }
         types = [tensor_type(spec) for spec in results]
@@ -71,7 +75,7 @@ class NnOp(IRDLOperation, Holding[T]):
     @property
     def layer(self) -> str:
         """The name that the source model gives to the layer or node that this op came from."""
-        return self.source.data
+        return self.source.data.name
 
     @property
     def result(self) -> SSAValue:
@@ -103,7 +107,7 @@ class NnOp(IRDLOperation, Holding[T]):
         try:
             properties = {
                 "fields": RecordAttr(cls._record_from(plain)),
-                "source": StringAttr(layer),
+                "source": RecordAttr(Named(layer)),
             }
             op = cls.create(operands=operands, result_types=types, properties=properties)
             if isinstance(op, DataOp) and types:
@@ -170,11 +174,6 @@ COMPUTE_OPS: dict[str, type[ComputeOp]] = {
 def compute_op(operation: Operation, operands: Sequence[SSAValue], layer: str) -> ComputeOp:
     result = operation.infer(*map(spec_of, operands))
     return COMPUTE_OPS[operation.name](operation, operands, [result], layer)
-
-
-@dataclass(frozen=True)
-class Named:
-    name: str = ""
 
 
 @dataclass(frozen=True)

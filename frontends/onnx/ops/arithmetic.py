@@ -1,0 +1,162 @@
+"""Elementwise arithmetic, comparison, logic and casts."""
+
+import functools
+
+import numpy as np
+
+from dialects.nn import Value, isa
+from frontends.onnx.definition import Family, Node
+from frontends.onnx.errors import Unsupported
+from frontends.onnx.ops.common import one_of, reshape, where
+from frontends.onnx.tensors import DType, Tensor, held_type, numpy_type
+
+ops = Family("Arithmetic")
+
+_SAME_NAME = (
+    "Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Expm1 Floor Log Log1p "
+    "Mul Neg Not Or Round Sign Sin Sinh Sqrt Sub Tan Tanh Xor"
+)
+_FUNCTIONS = {op_type: op_type.lower() for op_type in _SAME_NAME.split()} | {
+    "BitwiseAnd": "and",
+    "BitwiseOr": "or",
+    "BitwiseXor": "xor",
+    "Equal": "eq",
+    "Greater": "gt",
+    "GreaterOrEqual": "ge",
+    "Less": "lt",
+    "LessOrEqual": "le",
+    "Sigmoid": "logistic",
+    "Where": "select",
+}
+
+
+@ops.define(*_FUNCTIONS)
+def function(node: Node, *operands: Value) -> Value:
+    return node.b.map(_FUNCTIONS[node.proto.op_type], *operands)
+
+
+@ops.define("Max", "Min")
+def extreme(node: Node, *operands: Value) -> Value:
+    return functools.reduce(functools.partial(node.b.map, node.proto.op_type.lower()), operands)
+
+
+@ops.define("Sum", in_float32=True)
+def sum_(node: Node, first: Value, *others: Value) -> Value:
+    return sum(others, first)
+
+
+@ops.define("Mean", in_float32=True)
+def mean(node: Node, first: Value, *others: Value) -> Value:
+    return sum(others, first) / (1 + len(others))
+
+
+@ops.define("Reciprocal")
+def reciprocal(node: Node, x: Value) -> Value:
+    return 1 / x
+
+
+@ops.define("Pow", in_float32=True)
+def power(node: Node, x: Value, y: Value) -> Value:
+    b = node.b
+    # Exporters write a square as a power, which takes a PE 25 times as long.
+    if y.constant is not None and y.rank <= x.rank and y.spec.size == 1 and y.constant.item() == 2:
+        return x * x
+    dtype = "float32" if y.dtype in isa.FLOATS else x.dtype
+    return b.map("pow", b.convert(x, dtype), b.convert(y, dtype))
+
+
+@ops.define("Mod")
+def modulo(node: Node, x: Value, y: Value, *, fmod: int = 0) -> Value:
+    b = node.b
+    rest = b.map("rem", x, y)
+    if fmod or x.dtype.startswith("uint"):
+        return rest
+    floored = where(b.map("xor", b.map("lt", rest, 0), b.map("lt", y, 0)), rest + y, rest)
+    zero = where(b.map("lt", y, 0), b.scalar(-0.0, x.dtype), 0) if x.dtype in isa.FLOATS else 0
+    return where(b.map("eq", rest, 0), zero, floored)
+
+
+@ops.define("IsNaN")
+def is_nan(node: Node, x: Value) -> Value:
+    return node.b.map("ne", x, x)
+
+
+@ops.define("IsInf")
+def is_inf(node: Node, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    if detect_negative and detect_positive:
+        return node.b.map("eq", node.b.map("abs", x), np.inf)
+    return node.b.map(
+        "eq", x, np.inf if detect_positive else -np.inf if detect_negative else np.nan
+    )
+
+
+def _needs_all_its_bits(node: Node, *dtypes: str) -> None:
+    if node.declared(0) in dtypes:
+        raise Unsupported(f"on {node.declared(0)} it needs all 64 bits, and PEs hold 32")
+
+
+@ops.define("BitwiseNot", note="not uint64")
+def bitwise_not(node: Node, x: Value) -> Value:
+    _needs_all_its_bits(node, "uint64")
+    return node.b.map("not", x)
+
+
+@ops.define("BitShift", note="no left shift of 64-bit types")
+def bit_shift(node: Node, x: Value, y: Value, *, direction: str) -> Value:
+    if one_of("direction", direction, "LEFT", "RIGHT") == "LEFT":
+        _needs_all_its_bits(node, "int64", "uint64")
+        return node.b.map("shift_left", x, y)
+    kind = "logical" if x.dtype.startswith("uint") else "arithmetic"
+    return node.b.map(f"shift_right_{kind}", x, y)
+
+
+@ops.define("BitCast", note="not 64-bit types")
+def bit_cast(node: Node, x: Value, *, to: int) -> Tensor:
+    _needs_all_its_bits(node, "int64", "uint64", "float64")
+    b, dtype = node.b, numpy_type(to)
+    x = b.convert(x, "uint8") if x.dtype == "bool" else x
+    return b.tensor(b.apply(isa.Bitcast("uint8" if dtype.kind == "b" else b.held(dtype)), x), dtype)
+
+
+def _cast(node: Node, x: Tensor, dtype: DType) -> Tensor:
+    if x.dtype == dtype:
+        return x
+    held_type(dtype)
+    if x.constant is not None and x.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            return Tensor.of(x.constant.astype(dtype), x.name)
+    return node.b.tensor(node.b.value(x), dtype)
+
+
+# The other attributes matter only to 8-bit floats, which PEs do not hold.
+@ops.define("Cast", note="a float outside an integer type's range saturates")
+def cast(node: Node, x: Tensor, *, to: int, **_: object) -> Tensor:
+    return _cast(node, x, numpy_type(to))
+
+
+@ops.define("CastLike")
+def cast_like(node: Node, x: Tensor, like: Tensor, **_: object) -> Tensor:
+    return _cast(node, x, like.dtype)
+
+
+@ops.define("Clip")
+def clip(
+    node: Node, x: Value, low: Tensor | None = None, high: Tensor | None = None, **limits: float
+) -> Value:
+    if node.opset < 11:
+        most = float(np.finfo(np.float32).max)
+        return node.b.map(
+            "min", node.b.map("max", x, limits.get("min", -most)), limits.get("max", most)
+        )
+    for name, bound in (("max", low), ("min", high)):
+        if bound is not None and not _cannot_bind(bound, name, x.dtype):
+            x = node.b.map(name, x, reshape(node.b.value(bound)))
+    return x
+
+
+def _cannot_bind(bound: Tensor, function: str, dtype: str) -> bool:
+    """Exporters write an absent bound as the extreme of int64, which PEs cannot hold."""
+    if bound.constant is None or dtype not in isa.INTEGERS:
+        return False
+    limits, number = np.iinfo(dtype), bound.constant.item()
+    return number <= limits.min if function == "max" else number >= limits.max

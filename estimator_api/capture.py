@@ -1,0 +1,44 @@
+"""Finds out which framework a model_fn is written in, by capturing it."""
+
+import sys
+
+from estimator_api.inputs import Batch
+from estimator_api.jax_step import JaxStep
+from estimator_api.messages import describe_failure
+from estimator_api.steps import BoundModel, Step
+from wafer_model.errors import Error
+
+_TITLES = {"jax": "JAX", "tensorflow": "TensorFlow"}
+
+
+class Capturer:
+    """Makes the steps of one model_fn. Once a framework has worked, it is the only one tried."""
+
+    def __init__(self, framework: str | None, seed: int) -> None:
+        self._framework, self._seed = framework, seed
+
+    def capture(self, model: BoundModel, batch: Batch, mode: str, likely_tensorflow: bool) -> Step:
+        order = ["tensorflow", "jax"] if likely_tensorflow else ["jax", "tensorflow"]
+        failures: dict[str, Exception] = {}
+        for framework in [self._framework] if self._framework else order:
+            # A model_fn that has not imported TensorFlow by now is not written in it.
+            if failures and framework == "tensorflow" and framework not in sys.modules:
+                break
+            try:
+                step = _step_class(framework)(model, batch, mode, self._seed)
+            except Exception as error:
+                failures[framework] = error
+            else:
+                self._framework = framework
+                return step
+        first = next(iter(failures.values()))
+        texts = {name: describe_failure("model_fn", error) for name, error in failures.items()}
+        if len(set(texts.values())) == 1:
+            raise Error(next(iter(texts.values()))) from first
+        lines = [f"  as {_TITLES[name]}: {text}" for name, text in texts.items()]
+        advice = "Mend the one for its framework, which CSRunConfig(framework=...) can name."
+        raise Error("\n".join(["model_fn fails in both frameworks:", *lines, advice])) from first
+
+
+def _step_class(framework: str) -> type[JaxStep]:
+    return JaxStep

@@ -1,0 +1,98 @@
+"""Where an estimator runs, and how often it saves and logs."""
+
+import dataclasses
+import numbers
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from estimator_api.messages import suggestion
+from wafer_model.errors import Error
+
+_CHOICES = {"framework": ("jax", "tensorflow"), "device": ("cpu", "gpu")}
+_COUNTS = (
+    "save_summary_steps", "save_checkpoints_steps", "save_checkpoints_secs", "keep_checkpoint_max",
+    "log_step_count_steps", "tf_random_seed",
+)  # fmt: skip
+
+
+@dataclass
+class RunConfig:
+    """An interval of 0 or None turns that thing off; `keep_checkpoint_max` 0 or None keeps all."""
+
+    model_dir: str | os.PathLike[str] | None = None
+    # Seeds initial values, dropout and tf.data's shuffling. None is seed 0.
+    tf_random_seed: int | None = None
+    save_summary_steps: int | None = 100
+    save_checkpoints_steps: int | None = None
+    # Applies only where save_checkpoints_steps is not set.
+    save_checkpoints_secs: float | None = 600
+    keep_checkpoint_max: int | None = 5
+    log_step_count_steps: int | None = 100
+    framework: str | None = None
+    # For steps that run on the host. None takes a GPU if there is one.
+    device: str | None = None
+    # How many CPUs the process may use, or which: 4, "0-3,8".
+    cpus: int | str | None = None
+
+    def __post_init__(self) -> None:
+        for name in _COUNTS:
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, numbers.Real) and float(value) >= 0):
+                raise Error(f"{name}: {value!r} is no count. Give a number of 0 or more, or None.")
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) is None:
+                continue
+            word = {"tf": "tensorflow", "cuda": "gpu"}.get(str(value).lower(), str(value).lower())
+            if word not in choices:
+                raise Error(f"{name}: {value!r} is unknown. {suggestion(value, choices)}")
+            setattr(self, name, word)
+
+    @property
+    def seed(self) -> int:
+        return int(self.tf_random_seed or 0) % 2**31
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+
+@dataclass(init=False)
+class CSRunConfig(RunConfig):
+    """`cs_config` and `stack_params` both hold options of `waferc.compile`, such as `target`."""
+
+    cs_ip: str | None = None
+    system_name: str | None = None
+    cs_config: Mapping[str, Any] | None = None
+    stack_params: Mapping[str, Any] | None = None
+
+    def __init__(
+        self,
+        cs_ip: str | None = None,
+        system_name: str | None = None,
+        cs_config: Mapping[str, Any] | None = None,
+        stack_params: Mapping[str, Any] | None = None,
+        **run_config: Any,
+    ) -> None:
+        known = [field.name for field in dataclasses.fields(self)]
+        for name in run_config.keys() - known:
+            raise Error(f"CSRunConfig: {name!r} is no argument. {suggestion(name, known)}")
+        if cs_ip and system_name:
+            raise Error("CSRunConfig: cs_ip and system_name both name a system. Give one of them.")
+        super().__init__(**run_config)
+        self.cs_ip, self.system_name = cs_ip, system_name
+        self.cs_config, self.stack_params = cs_config, stack_params
+
+    @property
+    def address(self) -> str | None:
+        return self.cs_ip or self.system_name or None
+
+    @property
+    def compile_options(self) -> dict[str, Any]:
+        return {**(self.stack_params or {}), **(self.cs_config or {})}
+
+
+def as_cs_config(config: RunConfig | None) -> CSRunConfig:
+    if config is not None and not isinstance(config, RunConfig):
+        raise Error(f"config: a {type(config).__name__} is no RunConfig. Pass a CSRunConfig.")
+    return config if isinstance(config, CSRunConfig) else CSRunConfig(**vars(config or RunConfig()))

@@ -1,0 +1,325 @@
+"""CerebrasEstimator: trains, evaluates and predicts with one model_fn."""
+
+import functools
+import itertools
+import math
+import numbers
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from estimator_api import checkpoints
+from estimator_api.calling import call_with
+from estimator_api.capture import Capturer
+from estimator_api.checkpoints import Checkpoint
+from estimator_api.config import RunConfig, as_cs_config
+from estimator_api.events import EventWriter
+from estimator_api.host import limit_cpus
+from estimator_api.inputs import Batch, InputSource, LocalInput, Position
+from estimator_api.messages import log, suggestion
+from estimator_api.metrics import Totals
+from estimator_api.session import Session
+from estimator_api.spec import EstimatorSpec, ModeKeys, checked_spec, mode_named
+from estimator_api.steps import GLOBAL_STEP, Arrays, Step
+from estimator_api.systems import choose_system, choose_wafer
+from estimator_api.training import Sparsifier, SparsifierHook, Training
+from estimator_api.warm_start import WarmStart, fresh_state, restored_state
+from frontends.trees import with_leaves
+from wafer_model.errors import Error
+
+InputFn = Callable[..., Any]
+PathLike = str | os.PathLike[str]
+
+
+class CerebrasEstimator:
+    """A step runs on the wafer if the config has a `cs_ip` and the call has `use_cs`."""
+
+    def __init__(
+        self,
+        model_fn: Callable[..., EstimatorSpec],
+        model_dir: PathLike | None = None,
+        compile_dir: PathLike | None = None,
+        config: RunConfig | None = None,
+        params: Any = None,
+        warm_start_from: WarmStart | None = None,
+        use_cs: None = None,
+    ) -> None:
+        if use_cs is not None:
+            raise Error(
+                "CerebrasEstimator: use_cs is no argument of the constructor. Pass it to train, "
+                "evaluate or predict, and name the system with CSRunConfig(cs_ip=...)."
+            )
+        if not callable(model_fn):
+            raise Error(
+                "model_fn: it is no function. Give one of (features, labels, mode, params)."
+            )
+        self.model_fn, self.config = model_fn, as_cs_config(config)
+        self.params = {} if params is None else params
+        folder = model_dir or self.config.model_dir
+        if folder is None:
+            folder = tempfile.mkdtemp(prefix="model_dir_")
+            log.warning("No model_dir is given, so checkpoints go to %s", folder)
+        self._folder = Path(folder).expanduser()
+        self._cache = Path(compile_dir).expanduser() if compile_dir else self._folder
+        for path in (self._folder, self._cache):
+            if path.exists() and not path.is_dir():
+                raise Error(f"{path}: it is a file. Give a folder as model_dir and compile_dir.")
+        self._warm_start = warm_start_from
+        self._capturer = Capturer(self.config.framework, self.config.seed)
+        # For each mode, the program that last ran on the wafer or was compiled for it.
+        self.programs: dict[str, Any] = {}
+        if self.config.cpus is not None:
+            limit_cpus(self.config.cpus)
+
+    @property
+    def model_dir(self) -> str:
+        return str(self._folder)
+
+    def compile(
+        self, input_fn: InputFn, validate_only: bool = False, mode: str = ModeKeys.TRAIN
+    ) -> Any:
+        """Gives the program, which later runs reuse; or with `validate_only`, the verdict."""
+        mode, wafer = mode_named(mode), choose_wafer(self.config, self._cache)
+        step, state = self._first_step(input_fn, mode, checkpoints.newest(self._folder))
+        hooks = step.spec.hooks(mode)
+        with step.hook_context():
+            for hook in hooks:
+                getattr(hook, "begin", lambda: None)()
+        step.watch(hooks)
+        if validate_only:
+            return wafer.validate(step, state)
+        self.programs[mode] = wafer.load(step, state)
+        return self.programs[mode]
+
+    def train(
+        self,
+        input_fn: InputFn,
+        hooks: Sequence[Any] | None = None,
+        steps: int | None = None,
+        max_steps: int | None = None,
+        saving_listeners: Sequence[Any] | None = None,
+        use_cs: bool = True,
+        sparsifier: Sparsifier | None = None,
+    ) -> Self:
+        """`steps` adds and `max_steps` is a total. Training also stops where the input ends."""
+        if steps is not None and max_steps is not None:
+            raise Error("train: steps and max_steps are both given. Give one of them.")
+        more, total = _limit("steps", steps), _limit("max_steps", max_steps)
+        checkpoints.remove_partial_files(self._folder)
+        checkpoint = checkpoints.newest(self._folder, set_aside=True)
+        done = checkpoint.step if checkpoint else 0
+        if done >= total:
+            log.info("Nothing to train: the newest checkpoint is at step %d already", done)
+            return self
+        if checkpoint:
+            log.info("Resuming from %s", checkpoint.path)
+        source, new_pass = (
+            self._input(input_fn, ModeKeys.TRAIN),
+            Position(0, self.config.seed + done),
+        )
+        batches = source.batches(checkpoint.position if checkpoint else new_pass)
+        first = next(batches, None)
+        if first is None and checkpoint and checkpoint.final:
+            batches = source.batches(new_pass)
+            first = next(batches, None)
+        if first is None:
+            assert checkpoint is not None
+            log.info("The input ended after step %d", done)
+            ended = Checkpoint(checkpoint.variables, checkpoint.position, final=True)
+            checkpoints.save(self._folder, ended, self.config.keep_checkpoint_max)
+            return self
+        all_hooks = [*([SparsifierHook(sparsifier)] if sparsifier else []), *(hooks or ())]
+        session = self._session(source, first, ModeKeys.TRAIN, checkpoint, all_hooks, use_cs)
+        training = Training(session, self.config, self._folder, saving_listeners or ())
+        training.run(source, itertools.chain([first], batches), min(done + more, total))
+        return self
+
+    def evaluate(
+        self,
+        input_fn: InputFn,
+        steps: int | None = None,
+        hooks: Sequence[Any] | None = None,
+        checkpoint_path: PathLike | None = None,
+        name: str | None = None,
+        use_cs: bool = False,
+    ) -> dict[str, Any]:
+        """The loss and each metric over all samples, and the checkpoint's `global_step`."""
+        limit, totals = _limit("steps", steps), Totals()
+        session, batches = self._open(input_fn, ModeKeys.EVAL, checkpoint_path, hooks, use_cs)
+        for count, batch in enumerate(batches, 1):
+            totals.add(session.step(batch), batch.size)
+            if count >= limit or session.stop_requested:
+                break
+        session.close()
+        results = totals.results()
+        EventWriter(Path(self.eval_dir(name))).scalars(session.global_step, results)
+        return results | {GLOBAL_STEP: session.global_step}
+
+    def predict(
+        self,
+        input_fn: InputFn,
+        predict_keys: Sequence[str] | str | None = None,
+        hooks: Sequence[Any] | None = None,
+        checkpoint_path: PathLike | None = None,
+        yield_single_examples: bool = True,
+        num_samples: int | None = None,
+        use_cs: bool = False,
+    ) -> Iterator[Any]:
+        """Yields predictions in the structure that model_fn gave them."""
+        left = _limit("num_samples", num_samples)
+        session, batches = self._open(input_fn, ModeKeys.PREDICT, checkpoint_path, hooks, use_cs)
+        structure = _chosen(session.spec.predictions, predict_keys)
+        for batch in batches:
+            found = with_leaves(structure, session.step(batch), "predictions")
+            size = int(min(batch.size, left))
+            if yield_single_examples or size < batch.size:
+                _require_row_per_sample(found, batch.size)
+            if yield_single_examples:
+                yield from (_rows(found, row) for row in range(size))
+            else:
+                yield found if size == batch.size else _rows(found, slice(size))
+            left -= size
+            if not left or session.stop_requested:
+                break
+        session.close()
+
+    def export_artifact(
+        self, export_dir: PathLike, input_fn: InputFn, checkpoint_path: PathLike | None = None
+    ) -> Any:
+        """Saves the predict step with its weights, for `waferc run` and `waferc.load`.
+
+        Inputs and outputs take the keys of features and predictions, if those are dicts.
+        """
+        checkpoint = self._checkpoint(checkpoint_path) or self._trained()
+        step, state = self._first_step(input_fn, ModeKeys.PREDICT, checkpoint)
+        wafer = choose_wafer(self.config, self._cache)
+        program = wafer.load(step, state, lambda name: name.partition("/")[2] or name)
+        program.save(export_dir)
+        return program
+
+    def latest_checkpoint(self) -> str | None:
+        checkpoint = checkpoints.newest(self._folder)
+        return checkpoint and str(checkpoint.path)
+
+    def eval_dir(self, name: str | None = None) -> str:
+        return str(self._folder / (f"eval_{name}" if name else "eval"))
+
+    def get_variable_names(self) -> list[str]:
+        return sorted(self._trained().variables)
+
+    def get_variable_value(self, name: str) -> np.ndarray:
+        variables = self._trained().variables
+        if name not in variables:
+            raise Error(
+                f"{self._folder}: no variable is named {name!r}. {suggestion(name, variables)}"
+            )
+        return variables[name]
+
+    def _trained(self) -> Checkpoint:
+        if checkpoint := checkpoints.newest(self._folder):
+            return checkpoint
+        raise Error(f"{self._folder}: it holds no checkpoint. Train the model first.")
+
+    def _checkpoint(self, path: PathLike | None) -> Checkpoint | None:
+        return checkpoints.locate(path) if path else checkpoints.newest(self._folder)
+
+    def _input(self, input_fn: InputFn, mode: str) -> InputSource:
+        if not callable(input_fn):
+            kind = type(input_fn).__name__
+            raise Error(f"input_fn: a {kind} is no function. Give one that returns the batches.")
+        arguments = {"params": self.params, "mode": mode, "config": self.config}
+        return LocalInput(lambda: call_with(input_fn, **arguments), mode != ModeKeys.PREDICT)
+
+    def _capture(self, source: InputSource, mode: str, batch: Batch) -> Step:
+        def model(features: Any, labels: Any) -> EstimatorSpec:
+            rest = {"mode": mode, "params": self.params, "config": self.config}
+            spec = call_with(self.model_fn, features=features, labels=labels, **rest)
+            return checked_spec(spec, mode)
+
+        return self._capturer.capture(model, batch, mode, source.from_tensorflow)
+
+    def _state(self, step: Step, checkpoint: Checkpoint | None) -> Arrays:
+        return (
+            restored_state(step, checkpoint) if checkpoint else fresh_state(step, self._warm_start)
+        )
+
+    def _first_step(
+        self, input_fn: InputFn, mode: str, checkpoint: Checkpoint | None
+    ) -> tuple[Step, Arrays]:
+        source = self._input(input_fn, mode)
+        step = self._capture(source, mode, next(source.batches(Position(0, self.config.seed))))
+        return step, self._state(step, checkpoint)
+
+    def _session(
+        self,
+        source: InputSource,
+        batch: Batch,
+        mode: str,
+        checkpoint: Checkpoint | None,
+        hooks: Sequence[Any],
+        use_cs: bool,
+    ) -> Session:
+        system = choose_system(self.config, use_cs, self._cache)
+        capture = functools.partial(self._capture, source, mode)
+        step = capture(batch)
+        session = Session(capture, step, self._state(step, checkpoint), system, hooks)
+        if hasattr(session.runner, "report"):
+            self.programs[mode] = session.runner
+        return session
+
+    def _open(
+        self,
+        input_fn: InputFn,
+        mode: str,
+        checkpoint_path: PathLike | None,
+        hooks: Sequence[Any] | None,
+        use_cs: bool,
+    ) -> tuple[Session, Iterator[Batch]]:
+        checkpoint = self._checkpoint(checkpoint_path)
+        if checkpoint is None and self._warm_start is None:
+            log.warning(
+                "%s holds no checkpoint, so the model has its initial weights", self._folder
+            )
+        source = self._input(input_fn, mode)
+        batches = source.batches(Position(0, self.config.seed))
+        first = next(batches)
+        session = self._session(source, first, mode, checkpoint, hooks or (), use_cs)
+        return session, itertools.chain([first], batches)
+
+
+def _limit(name: str, count: int | None) -> float:
+    if count is None:
+        return math.inf
+    if not isinstance(count, numbers.Real) or count < 1 or count % 1:
+        raise Error(f"{name}: {count!r} is no count. Give a whole number of 1 or more, or None.")
+    return count
+
+
+def _chosen(predictions: Any, keys: Sequence[str] | str | None) -> Any:
+    if keys is None:
+        return predictions
+    if not isinstance(predictions, Mapping):
+        raise Error("predict_keys: the predictions are no dict. Leave predict_keys out.")
+    keys = [keys] if isinstance(keys, str) else keys
+    for key in keys:
+        if key not in predictions:
+            raise Error(f"predict_keys: {key!r} is not predicted. {suggestion(key, predictions)}")
+    return {key: predictions[key] for key in keys}
+
+
+def _rows(tree: Any, rows: int | slice) -> Any:
+    return jax.tree.map(lambda array: array[rows], tree)
+
+
+def _require_row_per_sample(tree: Any, size: int) -> None:
+    for array in jax.tree.leaves(tree):
+        if array.shape[:1] != (size,):
+            raise Error(
+                f"predict: a prediction has shape {list(array.shape)} for a batch of {size}. Put "
+                "the batch first, or pass yield_single_examples=False."
+            )

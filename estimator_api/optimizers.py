@@ -1,0 +1,84 @@
+"""The `optimizer` section of params.yaml, as an optax optimizer."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import jax.numpy as jnp
+import optax
+import pydantic
+from pydantic import NonNegativeFloat, PositiveInt
+
+from estimator_api.params import checked, chosen_word
+from estimator_api.schedules import Schedule, make_schedule
+from wafer_model.errors import Error
+
+_KINDS = ("sgd", "momentum", "adam", "adamw", "rmsprop")
+_Fraction = Annotated[float, pydantic.Field(ge=0, lt=1)]
+
+
+class OptimizerSettings(pydantic.BaseModel):
+    optimizer_type: str
+    learning_rate: Any
+    disable_lr_steps_reset: bool = False
+    # 0.9 for the momentum optimizer and 0 for rmsprop, unless given.
+    momentum: _Fraction | None = None
+    use_nesterov: bool = False
+    beta1: _Fraction = 0.9
+    beta2: _Fraction = 0.999
+    rho: _Fraction = 0.9
+    epsilon: NonNegativeFloat = 1e-8
+    weight_decay_rate: NonNegativeFloat = 0.01
+    exclude_from_weight_decay: list[re.Pattern[str]] = []
+    grad_accum_steps: PositiveInt = 1
+    max_gradient_norm: NonNegativeFloat = 0.0
+    max_gradient_value: NonNegativeFloat = 0.0
+
+    @property
+    def schedule(self) -> Schedule:
+        return make_schedule(self.learning_rate, not self.disable_lr_steps_reset)
+
+    def decays(self, variable: str) -> bool:
+        return not any(pattern.search(variable) for pattern in self.exclude_from_weight_decay)
+
+    def decay_mask(self, weights: Any) -> dict[str, bool]:
+        return {name: self.decays(name) for name in weights}
+
+
+def read_optimizer(section: Mapping[str, Any]) -> OptimizerSettings:
+    settings = checked(OptimizerSettings, section, "optimizer")
+    kinds = {kind: kind for kind in _KINDS}
+    settings.optimizer_type = chosen_word(settings.optimizer_type, kinds, "optimizer_type")
+    if settings.max_gradient_norm and settings.max_gradient_value:
+        raise Error("optimizer: max_gradient_norm and max_gradient_value are both set. Keep one.")
+    if section.get("weight_decay_rate") and settings.optimizer_type != "adamw":
+        raise Error("optimizer: only adamw has weight_decay_rate. Choose it, or remove the key.")
+    if settings.momentum is None:
+        settings.momentum = 0.9 if settings.optimizer_type == "momentum" else 0.0
+    make_schedule(settings.learning_rate)
+    return settings
+
+
+def make_optimizer(section: Mapping[str, Any]) -> optax.GradientTransformation:
+    """A JAX model_fn's `train_op`. Schedules count updates, not accumulated batches."""
+    settings = read_optimizer(section)
+    kind, schedule = settings.optimizer_type, settings.schedule
+    stages = {}
+    if settings.max_gradient_norm:
+        stages["clip"] = optax.clip_by_global_norm(settings.max_gradient_norm)
+    if settings.max_gradient_value:
+        stages["clip"] = optax.clip(settings.max_gradient_value)
+    if kind in ("adam", "adamw"):
+        stages["adam"] = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon)
+    if kind == "adamw":
+        stages["decay"] = optax.add_decayed_weights(settings.weight_decay_rate, settings.decay_mask)
+    if kind == "rmsprop":
+        stages["rms"] = optax.scale_by_rms(settings.rho, settings.epsilon)
+    if settings.momentum and kind not in ("adam", "adamw"):
+        stages["momentum"] = optax.trace(settings.momentum, settings.use_nesterov)
+    stages["rate"] = optax.scale_by_schedule(lambda count: -schedule(jnp.float32(count), jnp))
+    # Named stages keep the slots' names when clipping is turned on or off between runs.
+    optimizer = optax.named_chain(*stages.items())
+    if settings.grad_accum_steps > 1:
+        return optax.MultiSteps(optimizer, settings.grad_accum_steps).gradient_transformation()
+    return optimizer

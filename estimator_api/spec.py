@@ -1,0 +1,74 @@
+"""What a model_fn returns."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from estimator_api.messages import suggestion
+from wafer_model.errors import Error
+
+
+class ModeKeys:
+    TRAIN = "train"
+    EVAL = "eval"
+    PREDICT = "infer"
+
+
+def mode_named(name: str) -> str:
+    modes = {"train": ModeKeys.TRAIN, "eval": ModeKeys.EVAL}
+    modes |= dict.fromkeys(("predict", "infer"), ModeKeys.PREDICT)
+    if str(name).lower() not in modes:
+        raise Error(f"mode: {name!r} is no mode. {suggestion(name, modes)}")
+    return modes[name.lower()]
+
+
+@dataclass(frozen=True, eq=False)
+class EstimatorSpec:
+    """`train_op` is an optax optimizer in JAX, and what `minimize` returns in TensorFlow."""
+
+    mode: str
+    predictions: Any = None
+    loss: Any = None
+    train_op: Any = None
+    eval_metric_ops: Mapping[str, Any] | None = None
+    _: KW_ONLY
+    training_hooks: Sequence[Any] | None = None
+    training_chief_hooks: Sequence[Any] | None = None
+    evaluation_hooks: Sequence[Any] | None = None
+    prediction_hooks: Sequence[Any] | None = None
+    # (function, arguments): the step computes the arguments, then the host calls the function.
+    host_call: tuple[Callable[..., Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.host_call is None:
+            return
+        if self.eval_metric_ops:
+            raise Error("the spec has both host_call and eval_metric_ops. Give one of them.")
+        pair = isinstance(self.host_call, tuple | list) and len(self.host_call) == 2
+        if not pair or not callable(self.host_call[0]):
+            raise Error("host_call is no pair. Give (function, [arguments]).")
+
+    def hooks(self, mode: str) -> list[Any]:
+        if mode == ModeKeys.TRAIN:
+            return [*(self.training_hooks or ()), *(self.training_chief_hooks or ())]
+        return list(
+            (self.evaluation_hooks if mode == ModeKeys.EVAL else self.prediction_hooks) or ()
+        )
+
+
+class CSEstimatorSpec(EstimatorSpec):
+    def __init__(self, mode: str, host_call: Any = None, **fields: Any) -> None:
+        super().__init__(mode, host_call=host_call, **fields)
+
+
+def checked_spec(spec: object, mode: str) -> EstimatorSpec:
+    if not isinstance(spec, EstimatorSpec):
+        raise Error(f"it returned a {type(spec).__name__}. Return an EstimatorSpec.")
+    needed = {ModeKeys.TRAIN: ("loss", "train_op"), ModeKeys.EVAL: ("loss",)}
+    for field in needed.get(mode, ("predictions",)):
+        if getattr(spec, field) is None:
+            raise Error(f"its spec has no {field} in mode {mode!r}. Pass {field}=...")
+    shape = tuple(getattr(spec.loss, "shape", ()))
+    if mode != ModeKeys.PREDICT and any(size != 1 for size in shape):
+        raise Error(f"its loss has shape {list(shape)}. Reduce it to one number, with a mean.")
+    return spec

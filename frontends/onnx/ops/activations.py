@@ -6,7 +6,7 @@ from dialects.nn import Value
 from frontends.onnx.definition import Family, Node
 from frontends.onnx.errors import Unsupported
 from frontends.onnx.ops.common import axis_in, clamp, one_of, positions, total, where
-from frontends.onnx.ops.reductions import position_of_extreme
+from frontends.onnx.ops.reductions import log_sum_exp_from_zero, position_of_extreme
 from frontends.onnx.tensors import Tensor
 
 ops = Family("Activations")
@@ -82,10 +82,10 @@ def _softmax_axes(node: Node, x: Value, axis: int | None) -> list[int]:
 def softmax(node: Node, x: Value, *, axis: int | None = None) -> Value:
     b, axes = node.b, _softmax_axes(node, x, axis)
     shifted = x - b.reduce("max", x, axes, keepdims=True)
+    if node.proto.op_type == "LogSoftmax":
+        return shifted - log_sum_exp_from_zero(shifted, axes)
     powers = b.map("exp", shifted)
-    if node.proto.op_type == "Softmax":
-        return powers / total(powers, axes)
-    return shifted - b.map("log", total(powers, axes))
+    return powers / total(powers, axes)
 
 
 @ops.define("Hardmax")

@@ -8,12 +8,13 @@ from dialects.nn import Value, isa
 from frontends.onnx.definition import Family, Node
 from frontends.onnx.errors import Unsupported
 from frontends.onnx.ops.common import one_of, reshape, where
+from frontends.onnx.ops.reductions import log_sum_exp
 from frontends.onnx.tensors import DType, Tensor, held_type, numpy_type
 
 ops = Family("Arithmetic")
 
 _SAME_NAME = (
-    "Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Expm1 Floor Log Log1p "
+    "Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Expm1 Floor Log1p "
     "Mul Neg Not Or Round Sign Sin Sinh Sqrt Sub Tan Tanh Xor"
 )
 _FUNCTIONS = {op_type: op_type.lower() for op_type in _SAME_NAME.split()} | {
@@ -48,6 +49,24 @@ def sum_(node: Node, first: Value, *others: Value) -> Value:
 @ops.define("Mean", in_float32=True)
 def mean(node: Node, first: Value, *others: Value) -> Value:
     return sum(others, first) / (1 + len(others))
+
+
+@ops.define("Log")
+def log(node: Node, x: Value) -> Value:
+    # A log-softmax written out op by op would round its small results to 0.
+    reduce, summed = _before_float_cast(x).producer
+    if isinstance(reduce, isa.Reduce) and reduce.combine == "add":
+        inner, exponents = _before_float_cast(summed[0]).producer
+        if inner == isa.Map("exp"):
+            return log_sum_exp(exponents[0], reduce.axes)
+    return node.b.map("log", x)
+
+
+def _before_float_cast(x: Value) -> Value:
+    operation, operands = x.producer
+    return (
+        operands[0] if isinstance(operation, isa.Convert) and operands[0].dtype in isa.FLOATS else x
+    )
 
 
 @ops.define("Reciprocal")

@@ -79,9 +79,13 @@ def _scatter(batch: int, table: Value, indices: Value, updates: Value, reduction
     b = table.builder
     one_of("reduction", reduction, "none", "add", "mul", "max", "min", "mean")
     if reduction == "mean":
-        ones = (b.broadcast(b.scalar(1, table.dtype), x.shape) for x in (table, updates))
+        wide = table.dtype if table.dtype in ("float32", "uint32") else "int32"
+        ones = (b.broadcast(b.scalar(1, wide), x.shape) for x in (table, updates))
         counts = _scatter(batch, next(ones), indices, next(ones), "add")
-        return _scatter(batch, table, indices, updates, "add") / counts
+        sums = _scatter(batch, b.convert(table, wide), indices, b.convert(updates, wide), "add")
+        if wide == "float32":
+            return sums / counts
+        return sums / counts - b.convert(b.map("lt", b.map("rem", sums, counts), 0), wide)
     renamed = {"none": "set"} | ({"add": "max", "mul": "min"} if table.dtype == "bool" else {})
     scatter = isa.make_operation(
         "scatter", {"batch": batch, "combine": renamed.get(reduction, reduction)}

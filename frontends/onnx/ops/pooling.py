@@ -9,7 +9,7 @@ import numpy as np
 
 from dialects.nn import Value, isa
 from frontends.onnx.definition import Family, Ints, Node
-from frontends.onnx.errors import check_table
+from frontends.onnx.errors import Unsupported, check_table
 from frontends.onnx.ops.common import mean, p_th_power, p_th_root, positions, reshape, total, where
 from frontends.onnx.ops.windows import Window, make_window
 
@@ -67,12 +67,21 @@ def max_pool(
     return largest, place + (positions(x, 0) * x.shape[1] + positions(x, 1)) * pixels
 
 
-@ops.define("AveragePool", in_float32=True)
+@ops.define(
+    "AveragePool",
+    in_float32=True,
+    note="not with dilations, ceil_mode and count_include_pad all at once",
+)
 def average_pool(
     node: Node, x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Any
 ) -> Value:
     window = make_window(x.shape[2:], **geometry)
-    sums = _pool(x, _rounded_up(x, window, ceil_mode), "add")
+    rounded = _rounded_up(x, window, ceil_mode)
+    overhangs = any(map(int.__gt__, rounded.high, window.high))
+    if overhangs and count_include_pad and max(window.dilations) > 1:
+        cause = "onnx and onnxruntime disagree on the size of a dilated window that passes the edge"
+        raise Unsupported(cause, "Set count_include_pad or ceil_mode to 0")
+    sums = _pool(x, rounded, "add")
     counts = []
     for axis, (size, outputs) in enumerate(zip(x.shape[2:], sums.shape[2:])):
         check_table(outputs, window.taps[axis])

@@ -31,11 +31,18 @@ def _as_float(x: Value) -> Value:
     return x.builder.convert(x, "float32")
 
 
-def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+def log_sum_exp_from_zero(shifted: Value, axes: Sequence[int]) -> Value:
+    """For a tensor whose largest element is 0. That element's 1 would swamp small terms."""
+    b = shifted.builder
+    tops = b.convert(b.map("eq", shifted, 0), shifted.dtype)
+    return b.map("log1p", total(b.map("exp", shifted) - tops, axes) + (total(tops, axes) - 1))
+
+
+def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     b, x = x.builder, _as_float(x)
     largest = b.reduce("max", x, axes, keepdims=True)
     shift = where(b.map("is_finite", largest), largest, 0)
-    return b.map("log", total(b.map("exp", x - shift), axes)) + shift
+    return log_sum_exp_from_zero(x - shift, axes) + shift
 
 
 _REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
@@ -48,7 +55,7 @@ _REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
     "ReduceL1": lambda x, axes: total(x.builder.map("abs", x), axes),
     "ReduceL2": lambda x, axes: x.builder.map("sqrt", total(_as_float(x) * _as_float(x), axes)),
     "ReduceLogSum": lambda x, axes: x.builder.map("log", total(_as_float(x), axes)),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceLogSumExp": log_sum_exp,
 }
 
 
@@ -117,6 +124,17 @@ def cumulative(node: Node, x: Value, axis: int, **flags: int) -> Value:
     if flags.get("exclusive"):
         x = pad_axis(x, axis, 1, -1, isa.identity(combine, x.dtype))
     return reverse(_running(x, axis, combine), *flipped)
+
+
+@ops.define("LogCumSumExp", in_float32=True)
+def log_cumulative_sum_exp(node: Node, x: Value, *, axis: int = 0) -> Value:
+    b, axis = node.b, axis_in(x.rank, axis)
+    # Each round doubles the length of the prefix that an element has taken in.
+    for doubling in range(max(x.shape[axis] - 1, 0).bit_length()):
+        earlier = pad_axis(x, axis, 1 << doubling, -(1 << doubling), -np.inf)
+        gap = where(b.map("eq", x, earlier), 0, b.map("abs", x - earlier))
+        x = b.map("max", x, earlier) + b.map("log1p", b.map("exp", -gap))
+    return x
 
 
 def _smallest(keys: Value, axis: int, k: int) -> Value:

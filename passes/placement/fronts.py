@@ -1,5 +1,6 @@
 """The shapes worth trying once each kernel has a time limit."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -31,21 +32,29 @@ class Menu:
         fits = np.zeros(len(times), bool)
         for width, height in np.unique(free[:, 2:], axis=0):
             fits |= (widths <= width) & (heights <= height)
-        order = np.lexsort((times, widths, heights))
-        self.shapes = order[fits[order]]
+        fitting = np.flatnonzero(fits)
+        by_time = fitting[np.argsort(times[fitting], kind="stable")]
+        size = heights[by_time] << 32 | widths[by_time]
+        # Of shapes with one size, only the fastest matters here.
+        self.shapes = by_time[np.unique(size, return_index=True)[1]]
         self.widths, self.heights = widths[self.shapes], heights[self.shapes]
         self.times = times[self.shapes]
-        self.areas = self.widths * self.heights
 
     def front(self, time_limit: float) -> Front:
         fast = np.flatnonzero(self.times <= time_limit)
-        narrowest = np.minimum.accumulate(self.widths[fast])
-        keep = fast[np.concatenate(([True], narrowest[1:] < narrowest[:-1]))]
+        keep = fast[_new_lows(self.widths[fast])]
         return Front(self.shapes[keep], self.widths[keep], self.heights[keep])
 
+    @cached_property
     def tradeoff(self) -> tuple[np.ndarray, np.ndarray]:
         """Areas, rising, and the falling times that they buy."""
-        order = np.lexsort((self.times, self.areas))
-        fastest = np.minimum.accumulate(self.times[order])
-        keep = order[np.concatenate(([True], fastest[1:] < fastest[:-1]))]
-        return self.areas[keep], self.times[keep]
+        areas = self.widths * self.heights
+        order = np.lexsort((self.times, areas))
+        keep = order[_new_lows(self.times[order])]
+        return areas[keep], self.times[keep]
+
+
+def _new_lows(values: np.ndarray) -> np.ndarray:
+    """Which values are below all before them."""
+    lowest = np.minimum.accumulate(values)
+    return np.concatenate(([True], lowest[1:] < lowest[:-1]))

@@ -1,5 +1,6 @@
 """A ladder of time limits for the kernels, from the fastest shapes to the smallest."""
 
+from collections import Counter
 from itertools import pairwise
 
 import numpy as np
@@ -9,7 +10,8 @@ from passes.placement.problem import Problem
 
 
 class Ladder:
-    """Each rung gives every kernel a time limit; `times` holds the rungs' overall times, rising.
+    """Each rung gives every kernel a time limit; `times` holds the rungs' overall times, rising,
+    and `areas` the least that the kernels then need together.
 
     Where the slowest kernel sets the time, all share one limit. Where times add, each rung slows
     the one kernel that frees most area per unit of time, which is a rising price for area.
@@ -20,18 +22,25 @@ class Ladder:
         self._fastest = np.array([menu.times.min() for menu in menus])
         self._shared = problem.time == "max"
         if self._shared:
-            times = np.unique(np.concatenate([menu.times for menu in menus]))
+            uses = Counter(menus)
+            times = np.unique(np.concatenate([menu.times for menu in uses]))
             self.times = times[times >= self._fastest.max()]
+            changes = np.zeros(len(self.times), np.int64)
+            for menu, count in uses.items():
+                areas, bought = (values[::-1] for values in menu.tradeoff)
+                rungs = np.searchsorted(self.times, bought)
+                np.add.at(changes, rungs, count * np.diff(areas, prepend=0))
+            self.areas = np.cumsum(changes)
             return
-        steps = [
-            (price, kernel, time, delay)
-            for kernel, menu in enumerate(menus)
-            for price, time, delay in _slowdowns(menu)
-        ]
-        steps.sort()
-        _, kernels, self._limits, delays = np.array(steps).reshape(-1, 4).T
-        self._kernels = kernels.astype(np.int64)
+        slowdowns = {menu: _slowdowns(menu) for menu in dict.fromkeys(menus)}
+        steps = np.concatenate([slowdowns[menu] for menu in menus])
+        kernels = np.repeat(np.arange(len(menus)), [len(slowdowns[menu]) for menu in menus])
+        order = np.argsort(steps[:, 0], kind="stable")
+        self._kernels = kernels[order]
+        _, self._limits, delays, savings = steps[order].T
+        largest = sum(menu.tradeoff[0][-1] for menu in menus)
         self.times = self._fastest.sum() + np.concatenate(([0.0], np.cumsum(delays)))
+        self.areas = largest - np.concatenate(([0.0], np.cumsum(savings)))
 
     def limits(self, rung: int) -> np.ndarray:
         if self._shared:
@@ -49,12 +58,12 @@ class Ladder:
         return len(self.times) - 1
 
 
-def _slowdowns(menu: Menu) -> list[tuple[float, float, float]]:
-    """(price of area, new time, added time) for each step to a slower, smaller shape.
+def _slowdowns(menu: Menu) -> np.ndarray:
+    """(price of area, new time, added time, saved area) for each step to a slower, smaller shape.
 
     Steps under one edge of the convex hull share its price, so no useful shape is skipped.
     """
-    areas, times = (values[::-1].tolist() for values in menu.tradeoff())
+    areas, times = (values[::-1].tolist() for values in menu.tradeoff)
 
     def price(start: int, end: int) -> float:
         return (times[end] - times[start]) / (areas[start] - areas[end])
@@ -65,12 +74,17 @@ def _slowdowns(menu: Menu) -> list[tuple[float, float, float]]:
             hull.pop()
         hull.append(point)
     steps = [
-        (price(start, end), times[point], times[point] - times[point - 1])
+        (
+            price(start, end),
+            times[point],
+            times[point] - times[point - 1],
+            areas[point - 1] - areas[point],
+        )
         for start, end in pairwise(hull)
         for point in range(start + 1, end + 1)
     ]
     slowest = float(menu.times.max())
     if slowest > times[-1]:
         # A shape that is neither small nor fast may still be the only one that fits a gap.
-        steps.append((np.inf, slowest, slowest - times[-1]))
-    return steps
+        steps.append((np.inf, slowest, slowest - times[-1], 0))
+    return np.array(steps).reshape(-1, 4)

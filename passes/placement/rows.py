@@ -13,21 +13,24 @@ _SQUARE = 1.25
 
 def pack_rows(fronts: list[Front], width: int, height: int) -> Placement | None:
     """The squarest block of rows that fits, if any does."""
-    rows = _Rows(fronts, width, height)
-    if rows.plan(width) is None:
+    rows = RowPlanner(fronts, width)
+    if _height(rows.plan(width)) > height:
         return None
     strip = math.isqrt(sum(int(front.areas.min()) for front in fronts))
     while True:
         strip = min(strip, width)
         plan = rows.plan(strip)
-        if plan and (strip == width or sum(row[2] for row in plan) <= _SQUARE * strip):
+        if plan and (strip == width or _height(plan) <= min(height, _SQUARE * strip)):
             return _lay(fronts, plan, strip)
         strip += strip // 8 + 1
 
 
-class _Rows:
-    def __init__(self, fronts: list[Front], width: int, height: int) -> None:
-        self.height = height
+def _height(plan: list[tuple[int, int, int]] | None) -> float:
+    return sum(height for _, _, height in plan) if plan else math.inf
+
+
+class RowPlanner:
+    def __init__(self, fronts: list[Front], width: int) -> None:
         self.heights = np.unique(np.concatenate([front.heights for front in fronts]))
         # ends[level, k]: the width of the first k kernels side by side in a row of that height.
         self.ends = np.zeros((len(self.heights), len(fronts) + 1), np.int64)
@@ -49,7 +52,7 @@ class _Rows:
             totals = self.heights + remaining[reach[first]]
             level[first] = totals.argmin()
             remaining[first] = totals[level[first]]
-        if remaining[0] > self.height:
+        if remaining[0] == np.inf:
             return None
         plan, first = [], 0
         while first < stops - 1:

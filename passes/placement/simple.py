@@ -1,10 +1,10 @@
 """The simple placer: find the tightest time limits that pack, then relax them while that pays."""
 
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
-from passes.placement.fronts import Menu
+from passes.placement.fronts import Front, Menu
 from passes.placement.gaps import THOROUGH, free_space, pack_gaps
 from passes.placement.limits import Ladder
 from passes.placement.objective import cost, overlaps
@@ -23,14 +23,18 @@ class SimplePlacer:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.free = free_space(problem)
-        menus = {id(kernel): kernel for kernel in problem.kernels}
-        menus = {key: Menu(kernel, self.free) for key, kernel in menus.items()}
+        distinct = {id(kernel): kernel for kernel in problem.kernels}
+        menus = {key: Menu(kernel, self.free) for key, kernel in distinct.items()}
         self.menus = [menus[id(kernel)] for kernel in problem.kernels]
+
+    @cached_property
+    def ladder(self) -> Ladder:
+        return Ladder(self.problem, self.menus)
 
     def place(self) -> Placement | None:
         if not all(menu.shapes.size for menu in self.menus):
             return None
-        problem, ladder = self.problem, Ladder(self.problem, self.menus)
+        problem, ladder = self.problem, self.ladder
 
         @cache
         def packed(rung: int) -> Placement | None:
@@ -61,9 +65,13 @@ class SimplePlacer:
         thrifty = ladder.rung(max(ladder.times[best], problem.time_floor) + spare)
         return packed(thrifty if total(thrifty) <= allowed else best)
 
+    def fronts(self, limits: np.ndarray) -> list[Front]:
+        front_of = cache(Menu.front)
+        return [front_of(menu, limit) for menu, limit in zip(self.menus, limits.tolist())]
+
     def pack(self, limits: np.ndarray, retries: int = 0) -> Placement | None:
         problem = self.problem
-        fronts = [menu.front(limit) for menu, limit in zip(self.menus, limits)]
+        fronts = self.fronts(limits)
         if sum(int(front.areas.min()) for front in fronts) > problem.width * problem.height:
             return None
         lean = [front.only(front.areas <= _LEAN * front.areas.min()) for front in fronts]

@@ -1,0 +1,1 @@
+"""The search that improves on the simple placer. Importing it imports numba."""

@@ -1,0 +1,76 @@
+"""`waferc place`: size and place an ISPD 2020 kernel graph."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from wafer_model.errors import Error
+
+
+def place(
+    kgraph: Annotated[Path, typer.Argument(metavar="FILE.kgraph", help="The kernel graph.")],
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE.paint",
+            help="Where to write the solution. Without it, only the score is shown.",
+        ),
+    ] = None,
+    effort: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            max=100_000,
+            metavar="N",
+            help="Work to spend, about a second each (default 12); 0 is the simple placer.",
+        ),
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(metavar="N", help="The same seed gives the same solution.")
+    ] = 0,
+    picture: Annotated[
+        Path | None, typer.Option(metavar="FILE.svg", help="Also draw the solution.")
+    ] = None,
+) -> None:
+    """Size and place an ISPD 2020 contest graph."""
+    from passes.contest.kgraph import read_kgraph
+    from passes.contest.paint import format_paint
+    from passes.contest.picture import draw
+    from passes.contest.solution import CONTEST_EFFORT, score, solve_graph
+
+    graph = read_kgraph(kgraph)
+    files = [(path, render) for path, render in ((output, format_paint), (picture, draw)) if path]
+    _check_destinations(kgraph, [path for path, _ in files])
+    if picture and picture.suffix.lower() != ".svg":
+        raise Error(f"{picture}: pictures are drawn as SVG; give a name that ends in .svg")
+    solution = solve_graph(graph, CONTEST_EFFORT if effort is None else effort, seed)
+    total, time, wirelength, adapters = score(graph, solution)
+    for path, render in files:
+        try:
+            path.write_text(render(graph, solution), encoding="utf-8", newline="\n")
+        except OSError as error:
+            raise Error(
+                f"{path}: cannot be written ({error.strerror}); choose another path"
+            ) from None
+    typer.echo(
+        f"Score {total:,.1f}: time {time:,.1f}, wirelength {wirelength:,.1f}, adapters {adapters} "
+        "(by the published rules; the official evaluator was not available)"
+    )
+    for path, _ in files:
+        typer.echo(f"Wrote {path}")
+
+
+def _check_destinations(kgraph: Path, paths: list[Path]) -> None:
+    """Refuse now what would otherwise fail, or do harm, only after the search."""
+    taken = {kgraph.resolve()}
+    for path in paths:
+        if path.resolve() in taken:
+            raise Error(f"{path}: is named twice and would be overwritten; choose another name")
+        taken.add(path.resolve())
+        if path.is_dir():
+            raise Error(f"{path}: is a folder; give the name of a file")
+        if not path.parent.is_dir():
+            raise Error(f"{path}: the folder {path.parent} does not exist; create it first")

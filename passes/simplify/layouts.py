@@ -15,7 +15,15 @@ from xdsl.passes import ModulePass
 
 from dialects import nn
 from dialects.nn import Value, isa
-from passes.simplify.axes import Renaming, carry_stretch, long_axes, peel, rename
+from passes.simplify.axes import (
+    Renaming,
+    carry_stretch,
+    long_axes,
+    peel,
+    rename,
+    renamed_axes,
+    reshape_groups,
+)
 from passes.simplify.rewriter import Rewriter, has_one_user
 from passes.simplify.views import merge_views
 
@@ -50,6 +58,8 @@ def _sink(
 ) -> Value | None:
     if merged := merge_views(b, operation, operands):
         return merged
+    if isinstance(operation, isa.Reshape) and b.current in promising:
+        return _sink_past_reshape(b, operation.shape, operands[0])
     if not isinstance(operation, _ANY_LAYOUT):
         return None
     shape = operation.infer(*(x.spec for x in operands)).shape
@@ -78,6 +88,20 @@ def _sink_renaming(
     moved = [view.undo(b, x) if x.rank or x is lead else x for x in operands]
     result = _sink_flattening(b, restated, moved, view.source) or b.apply(restated, *moved)
     return rename(b, result, view.axes)
+
+
+def _sink_past_reshape(b: Rewriter, shape: isa.Shape, x: Value) -> Value | None:
+    """Splits or merges axes before a transpose that keeps them together, as in a channel shuffle."""
+    view = peel(x)
+    if not view.reorders or renamed_axes(isa.Reshape(shape), x.shape) is not None:
+        return None
+    stored = [view.axes.index(axis) for axis in long_axes(view.source.shape)]
+    groups = sorted(reshape_groups(x.shape, shape), key=lambda group: stored.index(group[0][0]))
+    if [axis for old, _ in groups for axis in old] != stored:
+        return None
+    order = [axis for _, new in groups for axis in new]
+    axes = tuple(order.index(axis) if axis in order else None for axis in range(len(shape)))
+    return rename(b, b.reshape(view.source, [shape[axis] for axis in order]), axes)
 
 
 def _follows_cheaply(x: Value, lead: Value) -> bool:

@@ -5,6 +5,7 @@ after a convolution sinks until it meets the one before the next, and the two ca
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -58,7 +59,7 @@ def _sink(
 ) -> Value | None:
     if merged := merge_views(b, operation, operands):
         return merged
-    if isinstance(operation, isa.Reshape) and b.current in promising:
+    if isinstance(operation, isa.Reshape):
         return _sink_past_reshape(b, operation.shape, operands[0])
     if not isinstance(operation, _ANY_LAYOUT):
         return None
@@ -97,11 +98,20 @@ def _sink_past_reshape(b: Rewriter, shape: isa.Shape, x: Value) -> Value | None:
         return None
     stored = [view.axes.index(axis) for axis in long_axes(view.source.shape)]
     groups = sorted(reshape_groups(x.shape, shape), key=lambda group: stored.index(group[0][0]))
-    if [axis for old, _ in groups for axis in old] != stored:
+    gathered = [axis for old, _ in groups for axis in old]
+    if [old for old, _ in groups] != _in_runs(stored, [len(old) for old, _ in groups]):
         return None
     order = [axis for _, new in groups for axis in new]
+    if order == sorted(order):
+        return None
+    reshaped = b.reshape(rename(b, x, tuple(gathered)), [shape[axis] for axis in order])
     axes = tuple(order.index(axis) if axis in order else None for axis in range(len(shape)))
-    return rename(b, b.reshape(view.source, [shape[axis] for axis in order]), axes)
+    return rename(b, reshaped, axes)
+
+
+def _in_runs(axes: Sequence[int], lengths: Sequence[int]) -> list[list[int]]:
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return [sorted(axes[start:limit]) for start, limit in bounds]
 
 
 def _follows_cheaply(x: Value, lead: Value) -> bool:

@@ -23,7 +23,15 @@ def _threefry(*words: Array) -> list[Array]:
 def _power(x: Array, y: Array) -> Array:
     if jnp.issubdtype(x.dtype, jnp.floating):
         return jnp.power(x, y)
-    return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, jnp.power(x, jnp.where(y < 0, y & 1, y)))
+
+    # jnp.power reads only six bits of an integer exponent.
+    def take_bit(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        power, square, bits = state
+        return jnp.where(bits & 1, power * square, power), square * square, bits >> 1
+
+    x, y = jnp.broadcast_arrays(x, y)
+    power, _, _ = lax.fori_loop(0, 8 * x.itemsize, take_bit, (jnp.ones_like(x), x, y))
+    return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, power)
 
 
 _FUNCTIONS: dict[str, Callable[..., Array]] = {

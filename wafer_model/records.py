@@ -6,7 +6,7 @@ import math
 from types import GenericAlias
 from typing import Any, TypeVar
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from wafer_model.errors import Error
 
@@ -22,6 +22,8 @@ def to_plain(value: Any) -> Any:
             for field in dataclasses.fields(value)
             if (item := getattr(value, field.name)) != field.default
         }
+    if isinstance(value, BaseModel):
+        return value.model_dump(exclude_defaults=True)
     if isinstance(value, tuple | list):
         return [_field_to_plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):

@@ -1,1 +1,39 @@
-"""waferc."""
+"""waferc compiles a neural network for a wafer, and runs it on a model of that wafer."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from wafer_model.errors import Error, Fault
+
+if TYPE_CHECKING:
+    from dialects.diagnostics import ValidationError
+    from wafer_model.artifact import seal
+    from wafer_model.target import Target
+    from waferc import onnx_backend
+    from waferc.driver import Validation, assemble, compile, validate
+    from waferc.program import Program, load
+    from waferc.simulation import Simulation
+
+__version__ = "0.1.0"
+__all__ = [
+    "Error", "Fault", "Program", "Simulation", "Target", "Validation", "ValidationError",
+    "assemble", "compile", "load", "onnx_backend", "seal", "validate",
+]  # fmt: skip
+
+# Imported on first use, so that the command line starts at once.
+_HOMES = {
+    "ValidationError": "dialects.diagnostics",
+    "seal": "wafer_model.artifact",
+    "Target": "wafer_model.target",
+    **dict.fromkeys(("Validation", "assemble", "compile", "validate"), "waferc.driver"),
+    **dict.fromkeys(("Program", "load"), "waferc.program"),
+    "Simulation": "waferc.simulation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "onnx_backend":
+        return importlib.import_module("waferc.onnx_backend")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'waferc' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+
+.PHONY: setup demo test test-slow lint bench conformance
+
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,examples,flax,tensorflow]'
+	touch $@
+
+demo: setup
+	cd examples/fc_mnist && out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && \
+		$(BIN)/python run.py --mode train_and_eval --cs_ip local --model_dir "$$out"
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/basedpyright
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow'
+
+test-slow: setup
+	$(BIN)/pytest -q -m slow
+
+bench: setup
+	$(BIN)/python -m benchmarks.compile_time
+	$(BIN)/python -m benchmarks.cycle_speed
+
+conformance: setup
+	$(BIN)/python -m benchmarks.conformance

@@ -1,0 +1,51 @@
+"""Turns the final IR of a phase into what the wafer loads."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from dialects.fabric import RoutesOp, target_of
+from dialects.pe import read_kernels
+from wafer_model.artifact import Interface, Port
+from wafer_model.checks.space import check_rectangles
+from wafer_model.layout import to_tiles
+from wafer_model.network import Network, Route
+from wafer_model.phase import BufferKey, LoadedPhase, Phase, derive_index_maps
+from wafer_model.program import Kernel, Recv, Send
+
+
+def resident_tiles(
+    kernels: Sequence[Kernel], values: Mapping[str, np.ndarray]
+) -> dict[BufferKey, np.ndarray]:
+    """The tiles of each resident buffer whose source has a value here."""
+    return {
+        (k, buffer.name): to_tiles(values[buffer.source], buffer.layout)
+        for k, kernel in enumerate(kernels)
+        for buffer in kernel.buffers
+        if buffer.resident and buffer.source in values
+    }
+
+
+def emit_phase(module: ModuleOp) -> LoadedPhase:
+    """The phase is loaded as an engine would load it, so nothing illegal is ever emitted."""
+    target = target_of(module)
+    found, weights = read_kernels(module)
+    kernels = tuple(found)
+    check_rectangles(kernels, target)
+    rows = [row for op in module.ops if isinstance(op, RoutesOp) for row in op.record.rows]
+    routes = np.array(rows, np.int32).reshape(-1, len(Route._fields))
+    network = Network(routes, target)
+    tiles = resident_tiles(kernels, {name: weight.values() for name, weight in weights.items()})
+    return LoadedPhase(
+        Phase(kernels, routes, derive_index_maps(kernels, network), tiles), target, network
+    )
+
+
+def interface_of(phase: Phase) -> Interface:
+    """The inputs and outputs of a hand-written phase: the buffers of its host ports."""
+    inputs, outputs = (
+        tuple(dict.fromkeys(Port(b.source, b.shape, b.dtype) for _, b in phase.host_buffers(kind)))
+        for kind in (Send, Recv)
+    )
+    return Interface(inputs, outputs, tuple(port.name for port in outputs))

@@ -1,0 +1,131 @@
+"""The compile report, as plain data. docs/report.md explains each field."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from codegen.estimate import Estimate, Occupation, estimate
+from wafer_model.artifact import Interface
+from wafer_model.phase import LoadedPhase
+from wafer_model.program import Compute, Kernel
+from wafer_model.target import Target
+
+REPORT_VERSION = 1
+# A step this much longer than the busiest kernel's work is limited by something else.
+_CLOSE = 1.25
+_PARTS = {
+    "compute": "arithmetic",
+    "collectives": "exchanges among its own PEs",
+    "flows": "flows to and from other kernels",
+    "io": "I/O with the host",
+}
+
+
+def _memory(kernel: Kernel, target: Target) -> dict[str, int]:
+    def held(*kinds: str) -> int:
+        return sum(buffer.bytes_per_pe for buffer in kernel.buffers if buffer.kind in kinds)
+
+    skips = sum(buffer.bytes_per_pe for buffer in kernel.buffers if buffer.slots > 1)
+    parts = {
+        "code": kernel.code_bytes(target),
+        "constants": held("constant"),
+        "state": held("state"),
+    }
+    parts["skip_buffers"] = skips
+    return parts | {"activations": kernel.bytes_per_pe(target) - sum(parts.values())}
+
+
+def _kernel(kernel: Kernel, phase: int, work: Occupation, target: Target) -> dict[str, Any]:
+    layers = (step.layer for step in kernel.program if isinstance(step, Compute) and step.layer)
+    return {
+        "name": kernel.name,
+        "kind": kernel.kind,
+        "phase": phase,
+        **{key: getattr(kernel, key) for key in ("x", "y", "width", "height")},
+        "cycles": round(work.total),
+        "cycles_by_part": {part: round(cycles) for part, cycles in asdict(work).items()},
+        "bytes_per_pe": kernel.bytes_per_pe(target),
+        "bytes_by_part": _memory(kernel, target),
+        "source_ops": list(dict.fromkeys(layers)),
+    }
+
+
+def _trains(loaded: LoadedPhase) -> bool:
+    return any(
+        isinstance(step, Compute) and kernel.by_name[step.output].kind == "state"
+        for kernel in loaded.kernels
+        for step in kernel.program
+    )
+
+
+def _bottleneck(
+    kernels: list[dict[str, Any]], cycles: int, phases: Sequence[LoadedPhase]
+) -> dict[str, Any]:
+    if not kernels:
+        return {"kind": "none", "kernel": None, "text": "Nothing runs on the wafer."}
+    worst = max(kernels, key=lambda kernel: kernel["cycles"])
+    kind, spent = max(worst["cycles_by_part"].items(), key=lambda entry: entry[1])
+    text = f"Kernel {worst['name']!r} works for {worst['cycles']:,} cycles a step, {spent:,} of them on {_PARTS[kind]}."
+    if cycles > _CLOSE * worst["cycles"]:
+        if len(phases) > 1:
+            kind, why = "phases", "Host ops cut the model into phases that run one after another."
+        elif _trains(phases[0]):
+            kind, why = (
+                "training",
+                "A step must pass forward and back before the next can use the weights.",
+            )
+        else:
+            kind, why = (
+                "waiting",
+                "Kernels wait for each other: on long routes, shared links or skip connections.",
+            )
+        text = f"{why} The busiest part: {text[0].lower()}{text[1:]}"
+    return {"kind": kind, "kernel": worst["name"], "text": text}
+
+
+def build_report(
+    phases: Sequence[LoadedPhase], interface: Interface, target: Target, batch: int | None
+) -> dict[str, Any]:
+    if batch is None:
+        batch = next((port.shape[0] for port in interface.inputs if port.shape), 1)
+    estimates: list[Estimate] = [estimate(loaded) for loaded in phases]
+    kernels = [
+        _kernel(kernel, number, work, target)
+        for number, (loaded, found) in enumerate(zip(phases, estimates))
+        for kernel, work in zip(loaded.kernels, found.kernels)
+        if not kernel.on_host
+    ]
+    latency = sum(found.latency for found in estimates)
+    cycles = round(estimates[0].period if len(estimates) == 1 else latency)
+
+    def rate(cycles: float) -> float:
+        return batch * target.clock_hz / max(cycles, 1)
+
+    def on_each_phase(measure: Any) -> list[int]:
+        return [sum(measure(k) for k in kernels if k["phase"] == n) for n in range(len(phases))]
+
+    active = max(on_each_phase(lambda k: k["width"] * k["height"]), default=0)
+    computing = [k["cycles_by_part"]["compute"] for k in kernels]
+    work = sum(k["width"] * k["height"] * compute for k, compute in zip(kernels, computing))
+    return {
+        "version": REPORT_VERSION,
+        "target": target.model_dump() | {"origins": target.origins()},
+        "mode": "pipelined",
+        "precision": "fp32",
+        "phases": len(phases),
+        "batch": batch,
+        "cycles_per_step": cycles,
+        "first_step_cycles": round(latency),
+        "samples_per_second": rate(cycles),
+        "compute_samples_per_second": rate(max(computing, default=0)),
+        "transmission_samples_per_second": rate(
+            max((k["cycles"] - c for k, c in zip(kernels, computing)), default=0)
+        ),
+        "active_pes": active,
+        "utilization": work / max(active * cycles, 1),
+        "bottleneck": _bottleneck(kernels, cycles, phases),
+        "host_ops": [
+            {"name": s.layer, "op": s.op_type, "reason": s.reason} for s in interface.host_steps
+        ],
+        "kernels": kernels,
+    }

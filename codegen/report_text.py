@@ -1,0 +1,80 @@
+"""The compile report for people."""
+
+import textwrap
+from typing import Any
+
+_WIDTH = 100
+_COLUMNS = (
+    "kernel",
+    "kind",
+    "at",
+    "size",
+    "cycles",
+    "compute",
+    "own comms",
+    "flows",
+    "I/O",
+    "bytes/PE",
+)
+
+
+def printable(text: str) -> str:
+    """A name from a model, with anything that could steer a terminal spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def percent(share: float) -> str:
+    """Never 0% for something."""
+    return (
+        f"{share:.0%}"
+        if share >= 0.1 or share == 0
+        else f"{float(f'{100 * share:.2g}'):f}".rstrip("0").rstrip(".") + "%"
+    )
+
+
+def _table(kernels: list[dict[str, Any]], phases: int) -> list[str]:
+    rows = [_COLUMNS]
+    for k in kernels:
+        numbers = (k["cycles"], *k["cycles_by_part"].values(), k["bytes_per_pe"])
+        place = (f"{k['phase']}: " if phases > 1 else "") + f"{k['x']},{k['y']}"
+        size = f"{k['width']}x{k['height']}"
+        rows.append((printable(k["name"]), k["kind"], place, size, *(f"{n:,}" for n in numbers)))
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return [
+        "  ".join(
+            cell.ljust(w) if i < 2 else cell.rjust(w)
+            for i, (cell, w) in enumerate(zip(row, widths))
+        )
+        for row in rows
+    ]
+
+
+def format_report(report: dict[str, Any]) -> str:
+    target = report["target"]
+    pes = target["width"] * target["height"]
+    facts = {
+        "Samples/s": f"{report['samples_per_second']:,.0f}",
+        "Compute Samples/s": f"{report['compute_samples_per_second']:,.0f}",
+        "Transmission Samples/s": f"{report['transmission_samples_per_second']:,.0f}",
+        "Cycles per step": f"{report['cycles_per_step']:,} for a batch of {report['batch']:,}",
+        "Active PEs": f"{report['active_pes']:,} of {pes:,} ({percent(report['active_pes'] / pes)})",
+        "Compute Utilization": f"{percent(report['utilization'])} of the active PEs' cycles",
+    }
+    lines = [
+        f"waferc compile report: {report['mode']}, {report['precision']}, on {printable(target['name'])} "
+        f"({target['width']}x{target['height']} PEs of {target['sram_bytes']:,} bytes, "
+        f"{target['clock_hz'] / 1e6:g} MHz)",
+        "Speeds are estimates for this model of the wafer, not measurements of hardware.",
+        "",
+        *(f"{label + ':':<24}{value}" for label, value in facts.items()),
+        "",
+        *textwrap.wrap(f"Bottleneck: {printable(report['bottleneck']['text'])}", _WIDTH),
+        "",
+        *_table(report["kernels"], report["phases"]),
+    ]
+    if report["host_ops"]:
+        lines += ["", "Run on the host, whose time the speeds above leave out:"]
+        lines += [
+            printable(f"  {op['name']} ({op['op']}): {op['reason']}") for op in report["host_ops"]
+        ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,142 @@
+"""An nn module as the backend sees it: nodes that compute, joined by edges that carry views."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from dialects import nn
+from dialects.kernel import Site, site_of
+from wafer_model import isa
+from wafer_model.isa.operation import Rule, all_but
+
+# Values this small, made only from their like, are computed again by each kernel that needs them.
+MOST_REPEATED_ELEMENTS = 8
+COPY = isa.Map("copy")
+
+
+class Edge(NamedTuple):
+    root: "Node"
+    views: tuple[isa.View, ...]
+    spec: isa.TensorSpec
+
+    def dims(self) -> list[tuple[int | None, bool]]:
+        """For each dimension: the root's that it derives from, and whether elements keep place."""
+        spec = self.root.spec
+        dims: list[tuple[int | None, bool]] = [(axis, True) for axis in range(spec.rank)]
+        for view in self.views:
+            touched = view.touched(spec)
+            dims = [
+                (None, False)
+                if old is None
+                else (dims[old][0], dims[old][1] and new not in touched)
+                for new, old in enumerate(view.sources(spec))
+            ]
+            spec = view.infer(spec)
+        return dims
+
+
+@dataclass(eq=False)
+class Node:
+    """Any op but a view. A state and its update follow the rule of a copy."""
+
+    op: nn.NnOp[Any]
+    position: int
+    spec: isa.TensorSpec
+    edges: list[Edge]
+    rule: Rule
+    users: list["Node"] = field(default_factory=list)
+    repeated: bool = False
+    # An update's state, and a state's update.
+    partner: "Node | None" = None
+
+    @property
+    def operation(self) -> isa.Operation | None:
+        return self.op.record if isinstance(self.op, nn.ComputeOp) else None
+
+    @property
+    def site(self) -> Site | None:
+        return site_of(self.op)
+
+    @property
+    def is_state(self) -> bool:
+        return isinstance(self.op, nn.StateOp)
+
+    @property
+    def is_constant(self) -> bool:
+        return isinstance(self.op, nn.ConstantOp)
+
+    @property
+    def is_input(self) -> bool:
+        return isinstance(self.op, nn.InputOp)
+
+    @property
+    def is_output(self) -> bool:
+        return isinstance(self.op, nn.OutputOp)
+
+    @property
+    def is_update(self) -> bool:
+        return isinstance(self.op, nn.UpdateOp)
+
+    @property
+    def needs_site(self) -> bool:
+        return not (self.repeated or self.is_constant or self.is_input or self.is_output)
+
+
+def read_graph(module: ModuleOp) -> list[Node]:
+    nodes: list[Node] = []
+    edges: dict[SSAValue, Edge] = {}
+    for op in module.ops:
+        if not isinstance(op, nn.NnOp):
+            continue
+        inputs = [edges[operand] for operand in op.operands]
+        spec = nn.spec_of(op.result) if op.results else inputs[-1].spec
+        if isinstance(op.record, isa.View):
+            edges[op.result] = Edge(inputs[0].root, (*inputs[0].views, op.record), spec)
+            continue
+        state = inputs.pop(0).root if isinstance(op, nn.UpdateOp) else None
+        if isinstance(op, nn.ComputeOp):
+            rule = op.record.rule([edge.spec for edge in inputs], spec)
+        else:
+            rule = Rule(spec.shape, (all_but(spec.rank),) * len(inputs), all_but(spec.rank))
+        node = Node(op, len(nodes), spec, inputs, rule, partner=state)
+        if state:
+            state.partner = node
+        for edge in inputs:
+            edge.root.users.append(node)
+        nodes.append(node)
+        if op.results:
+            edges[op.result] = Edge(node, (), spec)
+    _mark_repeated(nodes)
+    return nodes
+
+
+def _mark_repeated(nodes: list[Node]) -> None:
+    """Step counts, random keys and what follows from them need no flows if each kernel has its own."""
+    for node in nodes:
+        small = node.spec.size <= MOST_REPEATED_ELEMENTS
+        node.repeated = small and not (node.is_input or node.is_output or node.site)
+    spoiled = [node for node in nodes if not node.repeated]
+    while spoiled:
+        node = spoiled.pop()
+        for other in (*node.users, node.partner):
+            if other and other.repeated:
+                other.repeated = False
+                spoiled.append(other)
+
+
+def repeated_for(nodes: list[Node]) -> list[Node]:
+    """The repeated nodes that these need, with the updates of the states among them."""
+    found: set[Node] = set()
+    waiting = [edge.root for node in nodes for edge in node.edges]
+    while waiting:
+        if (node := waiting.pop()).repeated and node not in found:
+            found.add(node)
+            waiting += [edge.root for edge in node.edges] + ([node.partner] if node.partner else [])
+    return sorted(found, key=lambda node: node.position)
+
+
+def steps_overlap(nodes: list[Node]) -> bool:
+    """Whether a step may begin before the last has ended, which a weight's update forbids."""
+    return not any(node.is_update and not node.repeated for node in nodes)

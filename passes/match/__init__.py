@@ -1,0 +1,119 @@
+"""Matching: fuses nn ops into groups, and orders the step."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+from xdsl.passes import ModulePass
+
+from dialects import nn
+from dialects.kernel import Group, GroupOp, Site, SiteAttr
+from passes.graph import COPY, Node, read_graph, steps_overlap
+from passes.match.dimensions import assign_dimensions
+from passes.match.grouping import fuse
+from passes.match.naming import kind_of, name_of
+from wafer_model import isa
+from wafer_model.program import HOST
+
+
+@dataclass(frozen=True)
+class MatchPass(ModulePass):
+    """Gives every op that computes a site. Views get none: they become the index maps of flows."""
+
+    name = "match"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        _copy_passed_through(op)
+        nodes = read_graph(op)
+        # Some kernel has to produce each output, and to keep each state.
+        for node in nodes:
+            if node.is_output and node.edges[0].root.repeated:
+                _copy_operand(node.op).attributes["site"] = SiteAttr(Site("", ()))
+            if node.is_state and node.repeated and not _reaches_site(node):
+                node.op.attributes["site"] = SiteAttr(Site("", ()))
+        nodes = read_graph(op)
+        groups, taken = [], {HOST}
+        for members in fuse(nodes):
+            group = Group(name_of(members, taken), kind_of(members))
+            groups.append(GroupOp(group))
+            for node, dims in assign_dimensions(members).items():
+                node.op.attributes["site"] = SiteAttr(Site(group.name, dims))
+        _reorder(op, groups, _schedule(nodes, [group.record.name for group in groups]))
+
+
+def _copy_operand(user: nn.NnOp) -> Operation:
+    copy = nn.compute_op(COPY, [user.operands[-1]], user.layer or user.record.name)
+    assert user.parent is not None
+    user.parent.insert_op_before(copy, user)
+    user.operands[len(user.operands) - 1] = copy.result
+    return copy
+
+
+def _copy_passed_through(module: ModuleOp) -> None:
+    """Only a computed value can be an output, and a state must be read before any is written."""
+    for node in read_graph(module):
+        if node.is_output or node.is_update:
+            root = node.edges[0].root
+            if root.is_state or (node.is_output and root.operation is None):
+                _copy_operand(node.op)
+
+
+def _reaches_site(state: Node) -> bool:
+    seen, waiting = set(), [state]
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += node.users + ([node.partner] if node.is_update and node.partner else [])
+    return not all(node.repeated for node in seen)
+
+
+def _schedule(nodes: list[Node], groups: list[str]) -> list[Node]:
+    """A pipeline runs group by group. A training step first does what other groups wait for."""
+    rank = {name: index for index, name in enumerate(groups)}
+    if steps_overlap(nodes):
+        ends = {True: len(groups), False: -1}
+        return sorted(
+            nodes, key=lambda n: rank[n.site.group] if n.site else ends[n.is_output or n.is_update]
+        )
+    awaited, fed = set(), set()
+    for node in reversed(nodes):
+        group = node.site and node.site.group
+        elsewhere = (
+            user in awaited or (user.site and user.site.group) != group for user in node.users
+        )
+        if not node.is_update and (node.is_output or not node.site or any(elsewhere)):
+            awaited.add(node)
+    for node in nodes:
+        if node.is_input or any(edge.root in fed for edge in node.edges):
+            fed.add(node)
+    order = sorted(nodes, key=lambda n: (n not in awaited, n in awaited and n in fed))
+    # A state takes its new value as soon as the old one has been read for the last time.
+    place: dict[Node, float] = {node: index for index, node in enumerate(order)}
+    for node in order:
+        if node.is_update and node.partner:
+            before = [node.edges[0].root, node.partner, *node.partner.users]
+            place[node] = max(place[other] for other in before) + 0.5
+    return sorted(order, key=place.__getitem__)
+
+
+def _reorder(module: ModuleOp, groups: list[GroupOp], order: list[Node]) -> None:
+    """Each view moves to just before its first user."""
+    block = module.body.block
+    detached = [block.detach_op(op) for op in list(block.ops)]
+    block.add_ops([*(op for op in detached if not isinstance(op, nn.NnOp)), *groups])
+    for node in order:
+        for operand in node.op.operands:
+            chain, owner = [], operand.owner
+            while (
+                isinstance(owner, nn.NnOp)
+                and isinstance(owner.record, isa.View)
+                and not owner.parent
+            ):
+                chain.append(owner)
+                owner = owner.operands[0].owner
+            block.add_ops(reversed(chain))
+        block.add_op(node.op)
+    for op in reversed(detached):
+        if op.parent is None:
+            op.erase()

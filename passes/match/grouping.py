@@ -1,0 +1,152 @@
+"""Decides which ops fuse: each heavy op leads a group, and light ops join a neighbour's."""
+
+import math
+from dataclasses import dataclass, field
+
+from passes.graph import Edge, Node, steps_overlap
+from passes.match.dimensions import paired_loops
+from wafer_model import isa
+from wafer_model.isa.operation import Access
+
+# Work or a dimension this small may repeat on every PE of a group.
+SMALL_WORK, SMALL_DIMENSION = 256, 16
+# Keeps a group's code well inside a PE's memory.
+MOST_OPS = 300
+
+
+@dataclass(eq=False)
+class Fused:
+    """A group. Where steps overlap, tensors only go to a group of higher `rank`."""
+
+    rank: int
+    members: list[Node] = field(default_factory=list)
+
+
+def work(node: Node) -> int:
+    return math.prod(node.rule.loops)
+
+
+def is_heavy(node: Node) -> bool:
+    if isinstance(node.operation, isa.Gather | isa.Scatter):
+        return node.edges[0].spec.size > SMALL_WORK * SMALL_DIMENSION
+    return isinstance(node.operation, isa.Contract | isa.Conv) and work(node) > SMALL_WORK
+
+
+def _unpaired_work(node: Node, paired: set[int]) -> int:
+    return math.prod(size for loop, size in enumerate(node.rule.loops) if loop not in paired)
+
+
+def _in_place(edge: Edge, access: Access) -> bool:
+    """Whether the user could take this operand as it lies, but for small dimensions."""
+    return all(
+        size <= SMALL_DIMENSION or (index and index.plain and source is not None and kept)
+        for size, (source, kept), index in zip(edge.spec.shape, edge.dims(), access)
+    )
+
+
+class _Grouper:
+    def __init__(self, nodes: list[Node]) -> None:
+        self.overlap = steps_overlap(nodes)
+        self.group_of: dict[Node, Fused] = {}
+        self.groups: list[Fused] = []
+        # Light ops with no grouped operand wait for a user; the value counts those behind them.
+        self.floating: dict[Node, int] = {}
+        self.backward: set[Node] = set()
+        self.gradient_of = _gradients(nodes)
+        for node in nodes:
+            if node.needs_site:
+                self._visit(node)
+        for node in reversed(nodes):
+            if node in self.floating:
+                self._join(node, self._new_group(first=True))
+
+    def _new_group(self, first: bool = False) -> Fused:
+        self.groups.append(Fused(-len(self.groups) if first else len(self.groups)))
+        return self.groups[-1]
+
+    def _visit(self, node: Node) -> None:
+        if any(edge.root in self.backward for edge in node.edges):
+            self.backward.add(node)
+        behind = 1 + sum(self.floating.get(edge.root, 0) for edge in node.edges)
+        fed = any(edge.root in self.group_of for edge in node.edges)
+        if node.is_update and node.partner:
+            group = self.group_of.get(node.partner) or self.group_of.get(node.edges[0].root)
+            group = group or self._new_group()
+            if node.partner in self.floating:
+                self._join(node.partner, group)
+        elif home := self._weight_home(node):
+            group = home
+            self.backward.add(node)
+        elif is_heavy(node):
+            group = self._new_group()
+        elif not fed and behind < MOST_OPS // 3:
+            self.floating[node] = behind
+            return
+        else:
+            group = self._host_for(node) or self._new_group()
+        self._join(node, group)
+
+    def _weight_home(self, node: Node) -> Fused | None:
+        """The group that holds the weight which a heavy op uses again, or finds the gradient of."""
+        if self.overlap or not (is_heavy(node) or isinstance(node.operation, isa.Scatter)):
+            return None
+        states = [edge.root for edge in node.edges if edge.root.is_state]
+        homes = (self.group_of.get(state) for state in states + self.gradient_of.get(node, []))
+        return next((home for home in homes if home and len(home.members) < 2 * MOST_OPS), None)
+
+    def _host_for(self, node: Node) -> Fused | None:
+        """The operand's group that a light op can join without spoiling its tiling."""
+        uses = [use for use in zip(node.edges, node.rule.operands) if use[0].root in self.group_of]
+        if not uses:
+            return None
+
+        def preference(use: tuple[Edge, Access]) -> tuple[int, int]:
+            rank = self.group_of[use[0].root].rank
+            # A gradient goes back to the layer that saved the activation.
+            return (
+                (0, rank)
+                if self.overlap
+                else (use[0].spec.size, -rank if node in self.backward else rank)
+            )
+
+        group = self.group_of[max(uses, key=preference)[0].root]
+        uses = [use for use in uses if self.group_of[use[0].root] is group]
+        paired = {mine for use in uses for _, mine in paired_loops(*use)}
+        fits = work(node) <= SMALL_WORK or _unpaired_work(node, paired) <= SMALL_DIMENSION
+        # A pipeline gains from a stage of its own wherever the tensor has to move anyway.
+        fits = fits and (not self.overlap or all(_in_place(*use) for use in uses))
+        return group if fits and len(group.members) < MOST_OPS else None
+
+    def _join(self, node: Node, group: Fused) -> None:
+        self.floating.pop(node, None)
+        self.group_of[node] = group
+        group.members.append(node)
+        for edge, access in zip(node.edges, node.rule.operands):
+            if (root := edge.root) in self.floating:
+                paired = {theirs for theirs, _ in paired_loops(edge, access)}
+                fits = work(root) <= SMALL_WORK or _unpaired_work(root, paired) <= SMALL_DIMENSION
+                fits = fits and (root.is_state or len(group.members) < MOST_OPS)
+                self._join(root, group if fits else self._new_group(first=True))
+
+
+def _gradients(nodes: list[Node]) -> dict[Node, list[Node]]:
+    """For each heavy op, the states that it updates through ops of the state's own size."""
+    found: dict[Node, list[Node]] = {}
+    for update in nodes:
+        if update.is_update and update.partner and not update.repeated:
+            seen, waiting = set(), [update.edges[0].root]
+            while waiting:
+                if (node := waiting.pop()) in seen or node.spec.size != update.spec.size:
+                    continue
+                seen.add(node)
+                if isinstance(node.operation, isa.Elementwise):
+                    waiting += [edge.root for edge in node.edges]
+                else:
+                    found.setdefault(node, []).append(update.partner)
+    return found
+
+
+def fuse(nodes: list[Node]) -> list[list[Node]]:
+    """The groups, in the order in which a step first reaches them."""
+    groups = sorted(_Grouper(nodes).groups, key=lambda group: group.rank)
+    return [sorted(group.members, key=lambda node: node.position) for group in groups]

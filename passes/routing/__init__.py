@@ -1,0 +1,97 @@
+"""Routing: gives transfers their lanes and colors, and the host its ports."""
+
+from dataclasses import dataclass, replace
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from dialects.fabric import Flow, FlowOp, Routes, RoutesOp, target_of
+from dialects.pe import read_kernels, write_kernels
+from passes.routing.options import Demand
+from passes.routing.router import Choice, Router, route_all
+from wafer_model.program import HOST, Buffer, ChainReduce, Kernel, Multicast, Recv, Send, Spread
+from wafer_model.target import Target
+
+
+@dataclass(frozen=True)
+class RoutePass(ModulePass):
+    name = "route"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        target = target_of(op)
+        kernels, weights = read_kernels(op)
+        demands = _demands(kernels)
+        router, found = route_all(kernels, demands, target)
+        choices = {demand.recv.flow: choice for demand, choice in zip(demands, found)}
+        placed = [_with_colors(k, router, choices) for k in kernels if not k.on_host]
+        write_kernels(op, placed + _ports(placed, demands, choices, target), weights)
+        for flow, (option, bus) in choices.items():
+            op.body.block.add_op(FlowOp(Flow(flow, bus.name, option.plan.lanes, option.cycles)))
+        op.body.block.add_ops(
+            [RoutesOp(Routes(n, tuple(rows))) for n, rows in router.routes.items()]
+        )
+
+
+def _demands(kernels: list[Kernel]) -> list[Demand]:
+    sent = {
+        send.flow: (kernel, kernel.by_name[send.buffer])
+        for kernel in kernels
+        for step in kernel.program
+        if isinstance(send := step.own if isinstance(step, Recv) else step, Send)
+    }
+    receives = ((k, step) for k in kernels for step in k.program if isinstance(step, Recv))
+    return [Demand(*sent[recv.flow], kernel, recv) for kernel, recv in receives]
+
+
+def _with_colors(kernel: Kernel, router: Router, choices: dict[str, Choice]) -> Kernel:
+    def sending(send: Send) -> Send:
+        option, bus = choices[send.flow]
+        return replace(send, color=bus.color, everyone=option.everyone)
+
+    buffers, program = list(kernel.buffers), []
+    for step in kernel.program:
+        if isinstance(step, Send):
+            step = sending(step)
+        elif isinstance(step, Recv):
+            (plan, *_), bus = choices[step.flow]
+            step = replace(step, color=bus.color ^ 1, own=step.own and sending(step.own))
+            if plan.shares:
+                color = router.collectives[kernel.name, "spread", plan.sink_axis]
+                dtype = kernel.by_name[step.buffer].dtype
+                buffers.append(Buffer(f"{step.buffer}.shares", (plan.shares,), dtype))
+                step = replace(
+                    step, spread=Spread(plan.sink_axis, buffers[-1].name, color, color ^ 1)
+                )
+        elif isinstance(step, ChainReduce):
+            color = router.collectives[kernel.name, step.mnemonic, step.axis]
+            step = replace(step, send_color=color, recv_color=color ^ 1)
+        elif isinstance(step, Multicast):
+            step = replace(
+                step, color=router.collectives[kernel.name, step.mnemonic, step.axis] ^ 1
+            )
+        program.append(step)
+    return kernel.with_contents(buffers, program)
+
+
+def _ports(
+    kernels: list[Kernel], demands: list[Demand], choices: dict[str, Choice], target: Target
+) -> list[Kernel]:
+    """One host port for each bus, serving its transfers in the order of the kernel at its end."""
+    by_flow = {demand.recv.flow: demand for demand in demands}
+    ports: dict[str, Kernel] = {}
+    for flow in (s.flow for k in kernels for s in k.program if isinstance(s, Send | Recv)):
+        demand, (option, bus) = by_flow[flow], choices[flow]
+        if demand.source.on_host:
+            channels, buffer = option.sources, replace(demand.sent, splits=option.layout)
+            step = Send(buffer.name, bus.color, flow=flow)
+        elif demand.sink.on_host:
+            channels, buffer = option.sinks, demand.received
+            step = replace(demand.recv, color=bus.color ^ 1)
+        else:
+            continue
+        x, y = channels[0].x0, channels[0].y0
+        empty = Kernel(f"{HOST}:{bus.name}", HOST, x, y, 1, len(channels), target.io_pitch)
+        port = ports.get(bus.name, empty)
+        ports[bus.name] = port.with_contents((*port.buffers, buffer), (*port.program, step))
+    return list(ports.values())

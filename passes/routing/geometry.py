@@ -1,0 +1,165 @@
+"""The router settings of lanes and collectives, on colors 0 and 1 until they are given a pair.
+
+A lane gathers from a band of senders on color 0, changes color at a corner, and fans out over a
+band of receivers on color 1. The change is what lets the lanes of one bus cross one another.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from wafer_model.layout import Axis
+from wafer_model.network import EAST, NORTH, RAMP, SOUTH, WEST, Route
+from wafer_model.target import Target
+
+
+class Area(NamedTuple):
+    """PEs from (x0, y0) to (x1, y1), both included. The host's lie just off the fabric."""
+
+    x0: int
+    x1: int
+    y0: int
+    y1: int
+
+    @property
+    def flipped(self) -> "Area":
+        return Area(self.y0, self.y1, self.x0, self.x1)
+
+
+_FLIPPED_PORTS = {NORTH: WEST, WEST: NORTH, SOUTH: EAST, EAST: SOUTH, RAMP: RAMP}
+_FLIPPED_MASKS = [
+    sum(new for old, new in _FLIPPED_PORTS.items() if mask & old) for mask in range(32)
+]
+
+
+def _flip(rows: Sequence[Route]) -> list[Route]:
+    """Mirrors in the diagonal, so that one drawing serves rows and columns."""
+    masks = _FLIPPED_MASKS
+    return [
+        Route(r.y, r.x, r.height, r.width, r.color, masks[r.rx], masks[r.tx], r.swap) for r in rows
+    ]
+
+
+def _comb(band: Area, trunk: int, pivot: int) -> tuple[list[Route], int]:
+    """Gathers a band into its first or last row, `trunk`, and along that row to column `pivot`.
+
+    Returns the settings of all routers but the pivot, and the ports on which the pivot receives.
+    """
+    rows, inputs = [], 0
+    width, teeth = band.x1 - band.x0 + 1, band.y1 - band.y0
+    outward, inward, tip = (SOUTH, NORTH, band.y1) if trunk == band.y0 else (NORTH, SOUTH, band.y0)
+    if teeth:
+        rows.append(Route(band.x0, tip, width, 1, 0, RAMP, inward))
+    if teeth > 1:
+        rows.append(Route(band.x0, band.y0 + 1, width, teeth - 1, 0, RAMP | outward, inward))
+    low, high = min(band.x0, pivot), max(band.x1, pivot)
+    for x, stop in pairwise(
+        sorted({low, low + 1, band.x0, band.x1 + 1, pivot, pivot + 1, high, high + 1})
+    ):
+        rx = (RAMP | (outward if teeth else 0)) if band.x0 <= x <= band.x1 else 0
+        rx |= (WEST if low < x <= pivot else 0) | (EAST if pivot <= x < high else 0)
+        if x == pivot:
+            inputs = rx
+        else:
+            rows.append(Route(x, trunk, stop - x, 1, 0, rx, EAST if x < pivot else WEST))
+    return rows, inputs
+
+
+def _reversed(rows: Sequence[Route]) -> list[Route]:
+    """The tree that fans out along a gathering tree's links, on the second color."""
+    return [Route(r.x, r.y, r.width, r.height, 1, r.tx, r.rx) for r in rows]
+
+
+def _nearer(low: int, high: int, other_low: int, other_high: int) -> int:
+    return high if other_low + other_high > low + high else low
+
+
+def _crossing(sources: Sequence[Area], sinks: Sequence[Area]) -> list[Route]:
+    """From bands of rows to bands of columns: one bend."""
+    rows = []
+    for source, sink in zip(sources, sinks):
+        y = _nearer(source.y0, source.y1, sink.y0, sink.y1)
+        x = _nearer(sink.x0, sink.x1, source.x0, source.x1)
+        gather, rx = _comb(source, y, x)
+        scatter, tx = _comb(sink.flipped, x, y)
+        rows += [
+            *gather,
+            Route(x, y, 1, 1, 0, rx, _FLIPPED_MASKS[tx], 1),
+            *_reversed(_flip(scatter)),
+        ]
+    return rows
+
+
+def _parallel(sources: Sequence[Area], sinks: Sequence[Area], limit: int) -> list[Route] | None:
+    """From bands of rows to bands of rows: each lane steps over in a column beside the receivers."""
+    starts = [_nearer(a.y0, a.y1, b.y0, b.y1) for a, b in zip(sources, sinks)]
+    ends = [_nearer(b.y0, b.y1, y, y) for b, y in zip(sinks, starts)]
+    # A lane that passes its neighbour's last row must step over one column further out.
+    ranks = [0] * len(starts)
+    for lane in range(1, len(ranks)):
+        if starts[lane] <= ends[lane - 1]:
+            ranks[lane] = ranks[lane - 1] + 1
+    for lane in reversed(range(len(ranks) - 1)):
+        if starts[lane] >= ends[lane + 1]:
+            ranks[lane] = ranks[lane + 1] + 1
+    sink, source = sinks[0], sources[0]
+    sides = [[sink.x0 - 1 - rank for rank in ranks], [sink.x1 + 1 + rank for rank in ranks]]
+    if source.x0 + source.x1 > sink.x0 + sink.x1:
+        sides.reverse()
+    columns = next((side for side in sides if min(side) >= 0 and max(side) < limit), None)
+    if columns is None:
+        return None
+    rows = []
+    for source, sink, start, end, x in zip(sources, sinks, starts, ends, columns):
+        gather, rx = _comb(source, start, x)
+        scatter, tx = _comb(sink, end, x)
+        if start != end:
+            back, onward = (NORTH, SOUTH) if end > start else (SOUTH, NORTH)
+            scatter.append(Route(x, end, 1, 1, 0, tx, back))
+            if abs(end - start) > 1:
+                scatter.append(
+                    Route(x, min(start, end) + 1, 1, abs(end - start) - 1, 0, onward, back)
+                )
+            tx = onward
+        rows += [*gather, Route(x, start, 1, 1, 0, rx, tx, 1), *_reversed(scatter)]
+    return rows
+
+
+def bus_routes(
+    sources: Sequence[Area],
+    source_axis: Axis,
+    sinks: Sequence[Area],
+    sink_axis: Axis,
+    target: Target,
+) -> list[Route] | None:
+    """Lane i joins sources[i] to sinks[i]; each side's bands follow one another along its axis."""
+    flip = source_axis == "x"
+    if flip:
+        sources, sinks = [area.flipped for area in sources], [area.flipped for area in sinks]
+    if source_axis == sink_axis:
+        rows = _parallel(sources, sinks, target.height if flip else target.width)
+    else:
+        rows = _crossing(sources, sinks)
+    if rows is None:
+        return None
+    return [row for row in (_flip(rows) if flip else rows) if 0 <= row.x < target.width]
+
+
+def _along_rows(kind: str, area: Area) -> list[Route]:
+    x, y, width, height = area.x0, area.y0, area.x1 - area.x0 + 1, area.y1 - area.y0 + 1
+    if kind == "reduce":
+        return [
+            Route(x + 1, y, width - 1, height, 0, RAMP, WEST, 1),
+            Route(x, y, width - 1, height, 1, EAST, RAMP),
+        ]
+    inward = [Route(area.x1, y, 1, height, 0, RAMP, WEST)]
+    if width > 2:
+        inward.append(Route(x + 1, y, width - 2, height, 0, RAMP | EAST, WEST))
+    if kind == "spread":
+        return [*inward, Route(x, y, 1, height, 0, RAMP | EAST, RAMP | EAST, 1), *_reversed(inward)]
+    return [Route(x, y, 1, height, 1, RAMP, EAST), *_reversed(inward)]
+
+
+def collective_routes(kind: str, area: Area, axis: Axis) -> list[Route]:
+    """A "reduce" or a "spread" sends on color 0 and receives on 1; a "broadcast" uses only 1."""
+    return _along_rows(kind, area) if axis == "x" else _flip(_along_rows(kind, area.flipped))

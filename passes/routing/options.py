@@ -1,0 +1,159 @@
+"""The buses that could carry a transfer, between two kernels or to and from the host."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from passes.routing.geometry import Area
+from passes.routing.plans import (
+    Bounds,
+    Plan,
+    Sink,
+    even_bounds,
+    lane_plans,
+    line_words,
+    longest_lane,
+    single_lane,
+)
+from wafer_model.index_maps import Source
+from wafer_model.layout import Axis, Grid, Layout, axes_of, even_split
+from wafer_model.program import Buffer, Kernel, Recv
+from wafer_model.target import Target
+
+_HOST_LANES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_MOST_HOST_SPLITS = 3
+
+
+class Demand(NamedTuple):
+    """A transfer to route."""
+
+    source: Kernel
+    sent: Buffer
+    sink: Kernel
+    recv: Recv
+
+    @property
+    def received(self) -> Buffer:
+        return self.sink.by_name[self.recv.buffer]
+
+
+class Option(NamedTuple):
+    """A plan on the fabric. `layout` is how the host deals an input out to its channels."""
+
+    plan: Plan
+    sources: tuple[Area, ...]
+    sinks: tuple[Area, ...]
+    everyone: bool = False
+    layout: Layout = ()
+
+    @property
+    def cycles(self) -> int:
+        """The plan's, and the hops of the longest lane."""
+        return (
+            self.plan.cycles
+            + max(
+                abs(a.x0 + a.x1 - b.x0 - b.x1) + abs(a.y0 + a.y1 - b.y0 - b.y1)
+                for a, b in zip(self.sources, self.sinks)
+            )
+            // 2
+        )
+
+
+def area_of(kernel: Kernel) -> Area:
+    return Area(kernel.x, kernel.x + kernel.width - 1, kernel.y, kernel.y + kernel.height - 1)
+
+
+def _bands(area: Area, axis: Axis, bounds: Bounds) -> tuple[Area, ...]:
+    if axis == "x":
+        return tuple(band.flipped for band in _bands(area.flipped, "y", bounds))
+    return tuple(
+        area._replace(y0=area.y0 + a, y1=min(area.y0 + b - 1, area.y1)) for a, b in pairwise(bounds)
+    )
+
+
+def _senders(demand: Demand, plan: Plan, everyone: bool) -> tuple[Area, ...]:
+    area, axes = area_of(demand.source), axes_of(demand.sent.layout)
+    if not everyone:
+        area = Area(
+            area.x0,
+            area.x1 if "x" in axes else area.x0,
+            area.y0,
+            area.y1 if "y" in axes else area.y0,
+        )
+    return _bands(area, plan.source_axis, plan.source_bounds)
+
+
+def _channels(kernel: Kernel, lanes: int, target: Target) -> tuple[Area, ...]:
+    """The channels of the nearer edge that lie closest to a kernel."""
+    rows = target.channel_rows
+    middle = (kernel.y + (kernel.height - 1) / 2) / rows.step
+    first = min(max(round(middle - (lanes - 1) / 2), 0), len(rows) - lanes)
+    x = -1 if 2 * kernel.x + kernel.width <= target.width else target.width
+    return tuple(Area(x, x, y, y) for y in rows[first : first + lanes])
+
+
+def _lane_counts(most: int) -> list[int]:
+    return [lanes for lanes in _HOST_LANES if lanes < most] + [most]
+
+
+def _from_host(demand: Demand, sink: Sink, target: Target, plain: bool) -> Iterator[Option]:
+    shape, pace, area = demand.sent.shape, target.io_cycles_per_word, area_of(demand.sink)
+    whole = Source(shape, (None,) * len(shape), 1, 1)
+    plan = single_lane(whole, sink.grid, pace)[0]
+    yield Option(plan, _channels(demand.sink, 1, target), (area,))
+    # Past this many lanes, the way to the furthest channel takes longer than the words do.
+    useful = int((4 * demand.sent.spec.size * pace / target.io_pitch) ** 0.5)
+    most = min(len(target.channel_rows), max(sink.grid), useful)
+    for dim in (
+        [] if plain else sorted(range(len(shape)), key=lambda d: -shape[d])[:_MOST_HOST_SPLITS]
+    ):
+        limit = min(most, shape[dim])
+        for lanes in sorted(
+            {*_lane_counts(limit)[-3:], *(min(side, limit) for side in sink.grid)} - {0, 1}
+        ):
+            layout = tuple(
+                even_split("y", lanes, n) if d == dim else None for d, n in enumerate(shape)
+            )
+            for plan in lane_plans(Source(shape, layout, 1, lanes), sink, pace):
+                if plan.lanes == lanes:
+                    sinks = _bands(area, plan.sink_axis, plan.sink_bounds)
+                    yield Option(plan, _channels(demand.sink, lanes, target), sinks, layout=layout)
+
+
+def _to_host(demand: Demand, source: Source, target: Target, plain: bool) -> Iterator[Option]:
+    pace = target.io_cycles_per_word
+    plans = [single_lane(source, Grid(1, 1), pace)[1]]
+    for axis in [] if plain else sorted(axes_of(source.layout)):
+        words = line_words(source, axis) * pace
+        most = min(len(target.channel_rows), int(np.count_nonzero(words)))
+        for lanes in _lane_counts(most) if most > 1 else ():
+            bounds = even_bounds(words, lanes)
+            plans.append(
+                Plan(longest_lane(words, bounds), axis, bounds, "y", tuple(range(lanes + 1)))
+            )
+    for plan in plans:
+        sinks = _channels(demand.source, plan.lanes, target)
+        yield Option(plan, _senders(demand, plan, plain), sinks, plain)
+
+
+def options_for(demand: Demand, target: Target, plain: bool) -> list[Option]:
+    """A `plain` option is one lane with every sender on it: it can carry any tensor."""
+    sent, received = demand.sent, demand.received
+    source = Source(sent.shape, sent.layout, demand.source.width, demand.source.height)
+    sink = Sink(received.shape, received.layout, demand.sink.grid, demand.recv.views)
+    if demand.source.on_host:
+        return list(_from_host(demand, sink, target, plain))
+    if demand.sink.on_host:
+        return list(_to_host(demand, source, target, plain))
+    area = area_of(demand.sink)
+    return [
+        Option(
+            plan,
+            _senders(demand, plan, plain),
+            _bands(area, plan.sink_axis, plan.sink_bounds),
+            plain,
+        )
+        for plan in (*single_lane(source, sink.grid), *(() if plain else lane_plans(source, sink)))
+    ]

@@ -1,0 +1,122 @@
+"""The ways to cut a transfer into lanes, with the time and memory that each takes."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from wafer_model import isa
+from wafer_model.index_maps import Source, count_labels, spread_shares, through_views
+from wafer_model.layout import (
+    AXES,
+    Axis,
+    Grid,
+    Layout,
+    across,
+    axes_of,
+    line_boxes,
+    owner_positions,
+)
+
+Bounds = tuple[int, ...]
+# Below this many words, more lanes cannot repay their routes.
+_FEWEST_WORDS_FOR_LANES = 32
+
+
+class Sink(NamedTuple):
+    shape: isa.Shape
+    layout: Layout
+    grid: Grid
+    views: tuple[isa.Operation, ...]
+
+
+class Plan(NamedTuple):
+    """Lane i runs from the senders' lines source_bounds[i:i + 2] along `source_axis`, to the
+    receivers' lines likewise. With `shares` words kept on a PE, a spread follows."""
+
+    cycles: int
+    source_axis: Axis
+    source_bounds: Bounds
+    sink_axis: Axis
+    sink_bounds: Bounds
+    shares: int = 0
+
+    @property
+    def lanes(self) -> int:
+        return len(self.source_bounds) - 1
+
+
+def line_words(source: Source, axis: Axis) -> np.ndarray:
+    """The words, end markers included, from the senders at each position on `axis`."""
+    words = source.words()
+    return (words + (words > 0)).sum(int(axis == "y"))
+
+
+def even_bounds(words: np.ndarray, lanes: int) -> Bounds:
+    """Bands with equally many lines that hold words."""
+    holding = np.flatnonzero(words)
+    return (0, *(int(holding[len(holding) * i // lanes]) for i in range(1, lanes)), len(words))
+
+
+def longest_lane(words: np.ndarray, bounds: Bounds) -> int:
+    return int(np.add.reduceat(words, bounds[:-1]).max())
+
+
+def single_lane(source: Source, sink: Grid, pace: int = 1) -> list[Plan]:
+    cycles = int(line_words(source, "y").sum()) * pace
+    return [
+        Plan(
+            cycles,
+            axis,
+            (0, source.grid.length(axis)),
+            across(axis),
+            (0, sink.length(across(axis))),
+        )
+        for axis in ("y", "x")
+    ]
+
+
+def _aligned_bounds(counts: np.ndarray) -> tuple[Bounds, Bounds]:
+    """The finest bands such that each band of receivers needs one band of senders."""
+    needs, lines = counts > 0, counts.shape[1]
+    first = np.where(needs.any(1), needs.argmax(1), lines)
+    last = np.where(needs.any(1), lines - 1 - needs[:, ::-1].argmax(1), -1)
+    reached, upcoming = np.maximum.accumulate(last), np.minimum.accumulate(first[::-1])[::-1]
+    sources, sinks = [0], [0]
+    for line in range(1, len(counts)):
+        if sources[-1] <= reached[line - 1] < upcoming[line] < lines:
+            sources.append(int(reached[line - 1]) + 1)
+            sinks.append(line)
+    return (*sources, lines), (*sinks, len(counts))
+
+
+def _lane_plans(source: Source, axis: Axis, sink: Sink, pace: int) -> Iterator[Plan]:
+    words = line_words(source, axis) * pace
+    labels = through_views(
+        owner_positions(source.shape, source.layout, axis), source.shape, sink.views
+    )
+    for lines in AXES:
+        counts = count_labels(
+            labels, line_boxes(sink.shape, sink.layout, sink.grid, lines), len(words)
+        )
+        sources, sinks = _aligned_bounds(counts)
+        if len(sources) > 2:
+            yield Plan(longest_lane(words, sources), axis, sources, lines, sinks)
+        length = sink.grid.length(across(lines))
+        if (lanes := min(length, int(np.count_nonzero(words)))) > 1:
+            sources = even_bounds(words, lanes)
+            sinks = tuple(length * lane // lanes for lane in range(lanes + 1))
+            listens = np.repeat(np.arange(lanes), np.diff(sinks))
+            shares = spread_shares(np.add.reduceat(counts, sources[:-1], 1), listens)
+            cycles = longest_lane(words, sources) + int(shares.sum(1).max()) + 3 * length
+            yield Plan(cycles, axis, sources, across(lines), sinks, max(int(shares.max()), 1))
+
+
+@functools.lru_cache(maxsize=1024)
+def lane_plans(source: Source, sink: Sink, pace: int = 1) -> tuple[Plan, ...]:
+    """Every plan with more than one lane. A word leaves a sender every `pace` cycles."""
+    if np.prod(source.shape) * pace < _FEWEST_WORDS_FOR_LANES:
+        return ()
+    axes = sorted(axes_of(source.layout))
+    return tuple(plan for axis in axes for plan in _lane_plans(source, axis, sink, pace))

@@ -1,0 +1,87 @@
+"""Whether a sized model fits in the fabric's memory, and what to tell a user if it does not."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from dialects.diagnostics import Problem
+from passes.graph import Node
+from passes.sizing.tables import Sized, share
+
+# Below these shares, fragmented memory and imperfect packing cannot make a compile fail.
+_SAFE_MEMORY, _SAFE_AREA = 0.6, 0.25
+_SAFE_SIDE = 4
+
+
+class Verdict(NamedTuple):
+    """`certain` is false where only placing the model can tell."""
+
+    problems: list[Problem]
+    certain: bool
+    weight_bytes: int
+
+
+def _weight_bytes(members: list[Node]) -> int:
+    weights = {edge.root for node in members for edge in node.edges if edge.root.is_constant}
+    return sum(node.spec.nbytes for node in weights | {n for n in members if n.is_state})
+
+
+def _remedy(sized: Sized, growth: float) -> str:
+    target = sized.target
+    side = math.ceil(math.sqrt(target.width * target.height * growth * 1.5))
+    larger = (
+        f"a larger --target (about {side}x{side})"
+        if side <= 750
+        else "a larger --target if there is one"
+    )
+    return f"Use {larger}, a smaller batch, or smaller layers"
+
+
+def crowding(sized: Sized) -> Problem:
+    """Each layer fits alone, but they do not fit together."""
+    target = sized.target
+    whole = share(sized.tables, sized.budget, roomy=False)
+    each = [
+        int(table.prices.kept[choice[-1]]) for table, choice in zip(sized.tables, whole.choices)
+    ]
+    largest = int(np.argmax(each))
+    needed = max(int(whole.bytes[-1]) + target.runtime_bytes, 0)
+    cause = (
+        f"the layers do not fit together on {target.width}x{target.height} PEs. Sharing them all, "
+        f"they need {needed:,} bytes on each, this one {each[largest]:,} of those, and "
+        f"{target.sram_bytes:,} bytes are available"
+    )
+    if needed <= target.sram_bytes:
+        cause += ", which leaves too little room to lay their buffers out"
+    return Problem(
+        f"layer {sized.groups[largest].name!r}", cause, _remedy(sized, needed / target.sram_bytes)
+    )
+
+
+def judge(sized: Sized) -> Verdict:
+    target, budget = sized.target, sized.budget
+    pes = target.width * target.height
+    problems, safe_area = [], 0.0
+    for group, table in zip(sized.groups, sized.tables):
+        if (needed := int(table.prices.peak.min()) + target.runtime_bytes) > target.sram_bytes:
+            cause = (
+                f"needs {needed:,} bytes on each PE even with all {target.width}x{target.height} "
+                f"to itself, and {target.sram_bytes:,} bytes are available"
+            )
+            problems.append(
+                Problem(f"layer {group.name!r}", cause, _remedy(sized, needed / target.sram_bytes))
+            )
+        alone = share([table], budget * _SAFE_MEMORY, roomy=False).bytes <= budget * _SAFE_MEMORY
+        alone &= (table.widths * _SAFE_SIDE <= target.width) & (
+            table.heights * _SAFE_SIDE <= target.height
+        )
+        safe_area += (table.widths * table.heights)[alone].min() if alone.any() else math.inf
+    weights = sum(map(_weight_bytes, sized.members))
+    if not problems and weights > pes * budget:
+        problems.append(crowding(sized))
+    together = (
+        share(sized.tables, budget * _SAFE_MEMORY, roomy=False).bytes.min() if sized.tables else 0
+    )
+    certain = together <= budget * _SAFE_MEMORY or safe_area <= _SAFE_AREA * pes
+    return Verdict(problems, bool(certain), weights)

@@ -1,0 +1,285 @@
+"""The artifact: a folder that holds all that the wafer needs. docs/artifact.md describes it."""
+
+import hashlib
+import io
+import json
+import os
+import shutil
+import tempfile
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pydantic
+import safetensors
+import safetensors.numpy
+
+from wafer_model import isa
+from wafer_model.errors import Error
+from wafer_model.index_maps import IndexMap, Lanes, Source
+from wafer_model.network import Route
+from wafer_model.phase import Phase
+from wafer_model.program import Kernel
+from wafer_model.records import from_plain, to_plain
+from wafer_model.target import Target
+
+FORMAT, VERSION = "waferc-artifact", 1
+MANIFEST, PROGRAMS, ROUTES = "manifest.json", "programs.json", "routes.npz"
+MAPS, WEIGHTS = "index_maps.npz", "weights.safetensors"
+REPORT, REPORT_TEXT = "compile_report.json", "compile_report.txt"
+FILES = (PROGRAMS, ROUTES, MAPS, WEIGHTS, REPORT, REPORT_TEXT)
+_REMEDY = "Compile the model again"
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. `declared` is the model's dtype where the wafer holds a narrower one."""
+
+    name: str
+    shape: isa.Shape
+    dtype: str
+    declared: str | None = None
+
+
+@dataclass(frozen=True)
+class HostStep:
+    """An op that the driver runs on the host before phase `before`, on tensors named here."""
+
+    before: int
+    layer: str
+    op_type: str
+    reason: str
+    model: str
+    inputs: tuple[str, ...]
+    outputs: tuple[Port, ...]
+
+
+@dataclass(frozen=True)
+class Interface:
+    """`results` names the tensor in the host's memory that each output is read from."""
+
+    inputs: tuple[Port, ...] = ()
+    outputs: tuple[Port, ...] = ()
+    results: tuple[str, ...] = ()
+    host_steps: tuple[HostStep, ...] = ()
+
+
+@dataclass(frozen=True)
+class Artifact:
+    target: Target
+    interface: Interface
+    phases: tuple[Phase, ...]
+    report: dict[str, Any]
+    report_text: str
+
+
+@dataclass(frozen=True)
+class _MapRecord:
+    kernel: int
+    instruction: int
+    source: Source
+
+
+@dataclass(frozen=True)
+class _PhaseRecord:
+    kernels: tuple[Kernel, ...]
+    index_maps: tuple[_MapRecord, ...]
+
+
+def _json(value: Any, indent: int | None = 1) -> bytes:
+    return json.dumps(value, indent=indent).encode() + b"\n"
+
+
+def _npz(arrays: dict[str, Any]) -> bytes:
+    packed = io.BytesIO()
+    np.savez_compressed(packed, **arrays)
+    return packed.getvalue()
+
+
+def _tiles_name(number: int, kernel: Kernel, buffer: str) -> str:
+    return f"{number}/{kernel.name}/{buffer}"
+
+
+def _write_files(artifact: Artifact, folder: Path) -> None:
+    records, routes, maps, weights = [], [np.zeros((0, 1 + len(Route._fields)), np.int32)], {}, {}
+    for number, phase in enumerate(artifact.phases):
+        headers = tuple(_MapRecord(*key, found.source) for key, found in phase.maps.items())
+        records.append(to_plain(_PhaseRecord(phase.kernels, headers)))
+        routes.append(np.insert(phase.routes.astype(np.int32), 0, number, axis=1))
+        for (k, index), found in phase.maps.items():
+            maps |= {f"{number}/{k}/{index}/{part}": x for part, x in found.lanes._asdict().items()}
+        for (k, name), tiles in phase.tiles.items():
+            weights[_tiles_name(number, phase.kernels[k], name)] = tiles
+    (folder / PROGRAMS).write_bytes(_json({"phases": records}, None))
+    (folder / ROUTES).write_bytes(_npz({"routes": np.concatenate(routes)}))
+    (folder / MAPS).write_bytes(_npz(maps))
+    safetensors.numpy.save_file(weights, folder / WEIGHTS)
+    shutil.copymode(folder / MAPS, folder / WEIGHTS)
+    (folder / REPORT).write_bytes(_json(artifact.report))
+    (folder / REPORT_TEXT).write_bytes(artifact.report_text.encode())
+    manifest = {"format": FORMAT, "version": VERSION, "target": artifact.target.model_dump()}
+    manifest |= {"interface": to_plain(artifact.interface), "checksums": _checksums(folder)}
+    (folder / MANIFEST).write_bytes(_json(_signed(manifest)))
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    sums = {}
+    for name in FILES:
+        with open(folder / name, "rb") as file:
+            sums[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return sums
+
+
+def _signed(manifest: dict[str, Any]) -> dict[str, Any]:
+    """The manifest with a checksum of its own contents."""
+    rest = {key: value for key, value in manifest.items() if key != "checksum"}
+    return rest | {
+        "checksum": hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
+    }
+
+
+def check_replaceable(folder: Path) -> None:
+    """Saving replaces the whole folder, so it may hold an artifact and nothing else."""
+    if folder.exists() and not folder.is_dir():
+        raise Error(f"{folder} is a file. Name a folder for the artifact.")
+    if folder.exists() and (
+        others := sorted({p.name for p in folder.iterdir()} - {MANIFEST, *FILES})
+    ):
+        raise Error(
+            f"{folder} holds {others[0]!r}, which is no part of an artifact. Name a new folder."
+        )
+
+
+def save(artifact: Artifact, folder: str | Path) -> None:
+    """Writes under a temporary name and then renames, so a failure leaves an earlier one whole."""
+    folder = Path(folder).resolve()
+    try:
+        check_replaceable(folder)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+            new, old = Path(scratch, "new"), Path(scratch, "old")
+            new.mkdir()
+            _write_files(artifact, new)
+            if folder.exists():
+                folder.rename(old)
+            try:
+                new.rename(folder)
+            except BaseException:
+                if old.exists():
+                    old.rename(folder)
+                raise
+    except (OSError, safetensors.SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise Error(
+            f"{folder}: cannot write the artifact ({cause}). Choose another folder."
+        ) from None
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    if not path.is_file():
+        cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+        raise Error(f"{folder} is not an artifact: {cause}. Name a folder from `waferc compile`.")
+    try:
+        manifest = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise Error(f"{path} is damaged ({error}). {_REMEDY}.") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise Error(f"{path} is not the manifest of a waferc artifact. {_REMEDY}.")
+    if manifest.get("version") != VERSION:
+        raise Error(f"{path} has format version {manifest.get('version')!r}. Upgrade waferc.")
+    return manifest
+
+
+def _present_checksums(folder: Path) -> dict[str, str]:
+    try:
+        return _checksums(folder)
+    except OSError as error:
+        raise Error(f"{error.filename}: {error.strerror}. {_REMEDY}.") from None
+
+
+def seal(folder: str | Path) -> None:
+    """Renews the checksums of an artifact that was edited by hand."""
+    folder = Path(folder)
+    manifest = _read_manifest(folder) | {"checksums": _present_checksums(folder)}
+    scratch = folder / f".{MANIFEST}"
+    scratch.write_bytes(_json(_signed(manifest)))
+    os.replace(scratch, folder / MANIFEST)
+
+
+def _checked_manifest(folder: Path) -> dict[str, Any]:
+    manifest = _read_manifest(folder)
+    changed = [MANIFEST] if manifest != _signed(manifest) else []
+    sums = {} if changed else _present_checksums(folder)
+    changed += [name for name, value in sums.items() if manifest["checksums"].get(name) != value]
+    if changed:
+        raise Error(
+            f"{folder / changed[0]} does not match its checksum. {_REMEDY}; "
+            "or, if you edited it on purpose, call waferc.seal on the folder."
+        )
+    return manifest
+
+
+def _read_phases(folder: Path, reading: list[str]) -> tuple[Phase, ...]:
+    reading.append(ROUTES)
+    with np.load(folder / ROUTES) as stored:
+        routes = stored["routes"]
+    if (
+        routes.ndim != 2
+        or routes.shape[1] != 1 + len(Route._fields)
+        or routes.dtype.kind not in "iu"
+    ):
+        raise ValueError(f"`routes` needs integer rows of phase, {', '.join(Route._fields)}")
+    reading.append(WEIGHTS)
+    weights = safetensors.numpy.load_file(folder / WEIGHTS)
+    reading.append(PROGRAMS)
+    plain = json.loads((folder / PROGRAMS).read_bytes())["phases"]
+    records = [from_plain(_PhaseRecord, entry) for entry in plain]
+    reading.append(MAPS)
+    phases = []
+    with np.load(folder / MAPS) as stored:
+        for number, record in enumerate(records):
+            maps = {}
+            for header in record.index_maps:
+                prefix = f"{number}/{header.kernel}/{header.instruction}"
+                lanes = Lanes(*(stored[f"{prefix}/{p}"].astype(np.int32) for p in Lanes._fields))
+                maps[header.kernel, header.instruction] = IndexMap(header.source, lanes)
+            tiles = {
+                (k, buffer.name): weights[name]
+                for k, kernel in enumerate(record.kernels)
+                for buffer in kernel.buffers
+                if (name := _tiles_name(number, kernel, buffer.name)) in weights
+            }
+            phases.append(Phase(record.kernels, routes[routes[:, 0] == number, 1:], maps, tiles))
+    if ((routes[:, 0] < 0) | (routes[:, 0] >= len(phases))).any():
+        reading.append(ROUTES)
+        raise ValueError("a route belongs to a phase that does not exist")
+    return tuple(phases)
+
+
+def load(folder: str | Path) -> Artifact:
+    folder = Path(folder)
+    manifest = _checked_manifest(folder)
+    reading = [MANIFEST]
+    try:
+        target = Target(**manifest["target"])
+        interface = from_plain(Interface, manifest["interface"])
+        phases = _read_phases(folder, reading)
+        reading.append(REPORT)
+        report = dict(json.loads((folder / REPORT).read_bytes()))
+        return Artifact(
+            target, interface, phases, report, (folder / REPORT_TEXT).read_text("utf-8")
+        )
+    except pydantic.ValidationError as error:
+        detail = error.errors()[0]
+        cause = f"{detail['loc'][0]}: {detail['msg'].lower()}"
+    except KeyError as error:
+        cause = f"it lacks {error}"
+    except (
+        *(Error, ValueError, TypeError, OSError, EOFError, RecursionError),
+        *(zipfile.BadZipFile, safetensors.SafetensorError),
+    ) as error:
+        cause = str(error)
+    raise Error(f"{folder / reading[-1]} is damaged ({cause}). {_REMEDY}.")

@@ -1,0 +1,1 @@
+"""What must hold of a phase before the wafer runs it. Each breach is a located Fault."""

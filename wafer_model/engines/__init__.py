@@ -1,0 +1,1 @@
+"""The ways to run a loaded phase: fused, PE by PE, and cycle by cycle."""

@@ -1,0 +1,3 @@
+from waferc.cli import main
+
+main()

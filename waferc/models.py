@@ -1,0 +1,41 @@
+"""Chooses the frontend for a model."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from dialects.text import read_module
+from wafer_model.errors import Error
+
+
+def import_model(
+    model: Any,
+    example_inputs: Sequence[Any] | None,
+    dims: Mapping[str, int] | None,
+    shapes: Mapping[str, Sequence[int]] | None,
+) -> ModuleOp:
+    """A module of the caller's own, which passes may change."""
+    path = Path(model) if isinstance(model, str | os.PathLike) else None
+    if path and not path.exists():
+        raise Error(f"{path}: there is no such file. Check the path of the model.")
+    suffix = path.suffix.lower() if path else ""
+    is_proto = "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto)
+    if is_proto or (path and path.is_file() and suffix not in (".keras", ".mlir")):
+        from frontends.onnx import import_onnx
+
+        return import_onnx(model, dims=dims, shapes=shapes)
+    if dims or shapes:
+        raise Error(
+            "dims and shapes are for ONNX models. Fix this one's sizes with example_inputs."
+        )
+    if isinstance(model, ModuleOp):
+        return model.clone()
+    if path and suffix == ".mlir":
+        return read_module(path)
+    from frontends.functions import import_function
+
+    return import_function(model, example_inputs)

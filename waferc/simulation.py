@@ -1,0 +1,90 @@
+"""The result of running a program on the cycle engine."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from codegen.report_text import percent, printable
+from wafer_model.engines.cycle import Activity, CycleEngine, LinkLoad, Span, chrome_trace
+from wafer_model.errors import Error
+
+_LINKS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """`outputs` are the last step's. There is one engine for each phase."""
+
+    outputs: dict[str, np.ndarray]
+    steps: int
+    clock_hz: int
+    engines: list[CycleEngine]
+
+    @property
+    def cycles(self) -> int:
+        return sum(engine.cycle for engine in self.engines)
+
+    @property
+    def output_cycles(self) -> list[int]:
+        """The cycle in which each step's last output left the wafer."""
+        if len(self.engines) == 1:
+            return self.engines[0].output_cycles[: self.steps]
+        step = sum(engine.output_cycles[0] for engine in self.engines)
+        return [step * count for count in range(1, self.steps + 1)]
+
+    @property
+    def cycles_per_step(self) -> float:
+        """The mean interval between outputs in the later half of the run; for one step, its time."""
+        times = [0, *self.output_cycles]
+        settled = (len(times) - 1) // 2 if self.steps > 1 else 0
+        return (times[-1] - times[settled]) / (len(times) - 1 - settled)
+
+    @property
+    def kernels(self) -> list[Activity]:
+        return [activity for engine in self.engines for activity in engine.activity()]
+
+    @property
+    def links(self) -> list[LinkLoad]:
+        """Each phase's links, the busiest first."""
+        return [link for engine in self.engines for link in engine.link_loads()]
+
+    @property
+    def timeline(self) -> list[Span]:
+        spans, offset = [], 0
+        for engine in self.engines:
+            spans += [
+                s._replace(start=s.start + offset, end=s.end + offset) for s in engine.timeline()
+            ]
+            offset += engine.cycle
+        return spans
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes a JSON file that Perfetto opens."""
+        try:
+            Path(path).write_text(json.dumps(chrome_trace(self.timeline, self.clock_hz)))
+        except OSError as error:
+            raise Error(
+                f"{path}: cannot write the trace ({error.strerror}). Choose another path."
+            ) from None
+
+    def __str__(self) -> str:
+        kernels = self.kernels
+        width = max([len("kernel"), *(len(printable(found.kernel)) for found in kernels)])
+        measure = "between outputs" if self.steps > 1 else "from input to output"
+        lines = [
+            f"Simulated {self.steps} step(s) in {self.cycles:,} cycles: {self.cycles_per_step:,.0f} {measure}.",
+            "",
+            f"{'kernel':<{width}}  {'busy':>7}  {'starved':>7}  {'blocked':>7}",
+        ]
+        for name, *parts in kernels:
+            shares = "  ".join(f"{percent(part / sum(parts)):>7}" for part in parts)
+            lines.append(f"{printable(name):<{width}}  {shares}")
+        lines += ["", "Busiest links:"]
+        for link in sorted(self.links, key=lambda link: -link.wavelets)[:_LINKS_SHOWN]:
+            lines.append(
+                f"  into ({link.x}, {link.y}) from the {link.side}: {link.wavelets:,} wavelets"
+            )
+        return "\n".join(lines)

@@ -40,12 +40,12 @@ def support_table() -> str:
         for (constants, note), names in sorted(rows.items(), key=lambda row: any(row[0])):
             lines.append(f"| {family.name} | {', '.join(names)} | {constants} | {note} |")
     lines += [
-        f"| Expanded from ONNX's function bodies | {', '.join(expanded)} |  | those of the body's ops |",
+        f"| ONNX's function bodies | {', '.join(expanded)} |  | those of the ops in the body |",
         "",
         "## Ops that do not run on the wafer",
         "",
-        "These, and the ops of `ai.onnx.ml`, are folded if their inputs are constant. Otherwise they",
-        "need `--allow-host`, and results of static shape that are not strings.",
+        "These, and the ops of `ai.onnx.ml`, are folded if their inputs are constant. Otherwise",
+        "they need `--allow-host`, and results of static shape that are not strings.",
         "",
         ", ".join(name for name in others if name not in expanded),
     ]

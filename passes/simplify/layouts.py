@@ -92,7 +92,7 @@ def _sink_renaming(
 
 
 def _sink_past_reshape(b: Rewriter, shape: isa.Shape, x: Value) -> Value | None:
-    """Splits or merges axes before a transpose that keeps them together, as in a channel shuffle."""
+    """Splits or merges axes before a transpose that keeps them together: a channel shuffle."""
     view = peel(x)
     if not view.reorders or renamed_axes(isa.Reshape(shape), x.shape) is not None:
         return None

@@ -1,4 +1,4 @@
-"""What cannot be imported is named once, with its cause; what the host can run becomes a host op."""
+"""What cannot be imported is named once, with its cause, or becomes a host op."""
 
 import base64
 import dataclasses

@@ -25,7 +25,7 @@ def place(
             min=0,
             max=100_000,
             metavar="N",
-            help="Work to spend, about a second each (default 12); 0 is the simple placer.",
+            help="Work to spend, about a second each (default 10); 0 is the simple placer.",
         ),
     ] = None,
     seed: Annotated[

@@ -82,6 +82,7 @@ def _wire(start: tuple[float, float], end: tuple[float, float], adapted: bool) -
     """Bowed, so that wires along one row stay apart."""
     (x0, y0), (x1, y1) = start, end
     bend_x, bend_y = (x0 + x1) / 2 + (y1 - y0) / 4, (y0 + y1) / 2 - (x1 - x0) / 4
+    bend_x, bend_y = min(max(bend_x, _MARGIN), _MARGIN + _SIDE), max(bend_y, _HEADING)
     return (
         f'<path d="M {x0:.1f} {y0:.1f} Q {bend_x:.1f} {bend_y:.1f} {x1:.1f} {y1:.1f}" fill="none" '
         f'stroke="{_ADAPTED_WIRE if adapted else _PLAIN_WIRE}" stroke-width="1.2"/>'

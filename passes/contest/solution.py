@@ -10,7 +10,7 @@ from passes.placement import Cost, Edge, Problem, Rect, solve
 from passes.placement.objective import distance
 from wafer_model.errors import Error
 
-CONTEST_EFFORT = 12
+CONTEST_EFFORT = 10
 
 
 class Choice(NamedTuple):

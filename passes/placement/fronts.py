@@ -34,6 +34,7 @@ class Menu:
             fits |= (widths <= width) & (heights <= height)
         fitting = np.flatnonzero(fits)
         by_time = fitting[np.argsort(times[fitting], kind="stable")]
+        self.every_time = np.unique(times[by_time])
         size = heights[by_time] << 32 | widths[by_time]
         # Of shapes with one size, only the fastest matters here.
         self.shapes = by_time[np.unique(size, return_index=True)[1]]

@@ -23,7 +23,7 @@ class Ladder:
         self._shared = problem.time == "max"
         if self._shared:
             uses = Counter(menus)
-            times = np.unique(np.concatenate([menu.times for menu in uses]))
+            times = np.unique(np.concatenate([menu.every_time for menu in uses]))
             self.times = times[times >= self._fastest.max()]
             changes = np.zeros(len(self.times), np.int64)
             for menu, count in uses.items():
@@ -83,7 +83,7 @@ def _slowdowns(menu: Menu) -> np.ndarray:
         for start, end in pairwise(hull)
         for point in range(start + 1, end + 1)
     ]
-    slowest = float(menu.times.max())
+    slowest = float(menu.every_time[-1])
     if slowest > times[-1]:
         # A shape that is neither small nor fast may still be the only one that fits a gap.
         steps.append((np.inf, slowest, slowest - times[-1], 0))

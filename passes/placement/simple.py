@@ -5,7 +5,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from passes.placement.fronts import Front, Menu
-from passes.placement.gaps import THOROUGH, free_space, pack_gaps
+from passes.placement.gaps import free_space, pack_gaps
 from passes.placement.limits import Ladder
 from passes.placement.objective import cost, overlaps
 from passes.placement.problem import Placement, Problem
@@ -44,7 +44,7 @@ class SimplePlacer:
         if packed(low) is None:
             high = ladder.last
             if packed(high) is None:
-                return self.pack(ladder.limits(high), THOROUGH)
+                return self.pack(ladder.limits(high), thorough=True)
             while high - low > 1 and ladder.times[high] > _RESOLUTION * ladder.times[low]:
                 middle = (low + high) // 2
                 low, high = (middle, high) if packed(middle) is None else (low, middle)
@@ -69,7 +69,7 @@ class SimplePlacer:
         front_of = cache(Menu.front)
         return [front_of(menu, limit) for menu, limit in zip(self.menus, limits.tolist())]
 
-    def pack(self, limits: np.ndarray, retries: int = 0) -> Placement | None:
+    def pack(self, limits: np.ndarray, thorough: bool = False) -> Placement | None:
         problem = self.problem
         fronts = self.fronts(limits)
         if sum(int(front.areas.min()) for front in fronts) > problem.width * problem.height:
@@ -79,8 +79,8 @@ class SimplePlacer:
             placement = pack_rows(choice, problem.width, problem.height)
             if placement and not self._hits_damage(placement):
                 return placement
-        if retries or problem.blocked or len(fronts) <= _FEW:
-            return pack_gaps(fronts, self.free, retries)
+        if thorough or problem.blocked or len(fronts) <= _FEW:
+            return pack_gaps(fronts, self.free, thorough)
         return None
 
     def _hits_damage(self, placement: Placement) -> bool:

@@ -9,9 +9,11 @@ import numba
 import numpy as np
 
 from passes.placement.search.arrays import (
+    JIT_OPTIONS,
     NO_SHAPE,
     SHAPE,
     STATE_ROWS,
+    WIDTH,
     Board,
     Stock,
     inlined,
@@ -51,7 +53,7 @@ def _dress(board: Board, stock: Stock, state: np.ndarray, hints: np.ndarray) -> 
     for kernel in range(state.shape[1]):
         kind = board.kinds[kernel]
         height = hints[kernel, 0] if len(hints) else board.height
-        shape = stock.thinnest[kind, 0, -1]
+        shape = stock.thinnest[kind, WIDTH, -1]
         for shared in range(board.keys + 1 if len(hints) else 0):
             found = thinnest_matching(
                 board, stock, kind, height < 0, height, hints[kernel, 1], shared
@@ -116,7 +118,7 @@ def _compile() -> _Anneal:
         _dress(board, stock, states[0], hints)
         return _run(board, stock, states, plan)
 
-    return numba.njit(cache=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)(run)
+    return numba.njit(cache=True, **JIT_OPTIONS)(run)
 
 
 _anneal = _compile()

@@ -73,14 +73,13 @@ class Stock(NamedTuple):
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
+# The search allocates nothing, and counting references to its arrays would take most of its time.
+JIT_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
 
 def inner(function: _Function) -> _Function:
-    """Compile a function that only compiled code calls, and that allocates nothing.
-
-    Counting references to the arrays above would take most of the search's time.
-    """
-    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(_Function, numba.njit(error_model="numpy", **options)(function))
+    """Compile a function that only compiled code calls."""
+    return cast(_Function, numba.njit(no_cpython_wrapper=True, **JIT_OPTIONS)(function))
 
 
 def inlined(function: _Function) -> _Function:

@@ -1,6 +1,5 @@
 """Work out where a state puts each kernel, and what that costs."""
 
-
 from passes.placement.search.arrays import (
     CENTRE_X,
     CENTRE_Y,

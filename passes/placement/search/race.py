@@ -127,7 +127,7 @@ class _Race:
             found.append(starts.structure(order, np.array([row[0] for row in plan])))
             fewest = math.ceil(sum(int(front.widths[-1]) for front in fronts) / self.board.width)
             more = fewest + 1 + int(self.random.random() ** 3 * max(len(plan) - fewest, 1))
-            found += [starts.even_rows(order, areas, rows) for rows in (fewest, more)]
+            found += [starts.even_rows(self.problem, order, areas, rows) for rows in (fewest, more)]
         return found
 
     def _anneal(

@@ -39,8 +39,14 @@ def structure(order: np.ndarray, row_starts: np.ndarray) -> np.ndarray:
     return np.stack((order, cuts))
 
 
-def even_rows(order: np.ndarray, areas: np.ndarray, rows: int) -> np.ndarray:
-    """The kernels in rows of about equal area."""
-    filled = np.cumsum(areas[order]) - areas[order] / 2
-    row = (filled * rows / areas.sum()).astype(np.int64)
-    return structure(order, np.flatnonzero(np.diff(row)) + 1)
+def even_rows(problem: Problem, order: np.ndarray, areas: np.ndarray, rows: int) -> np.ndarray:
+    """The kernels in rows of roughly equal area, which end where few wires would be cut."""
+    position = np.argsort(order)
+    changes = np.zeros(len(order) + 1)
+    for source, sink, weight in problem.edges:
+        changes[min(position[source], position[sink]) + 1] += weight
+        changes[max(position[source], position[sink]) + 1] -= weight
+    crossing = np.cumsum(changes)[:-1]
+    rows_before = (np.cumsum(areas[order]) - areas[order]) * rows / areas.sum()
+    unevenness = np.abs(rows_before - np.arange(1, rows)[:, None])
+    return structure(order, np.argmin(crossing + (crossing.mean() + 1e-9) * 2 * unevenness, axis=1))

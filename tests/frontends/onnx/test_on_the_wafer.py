@@ -1,0 +1,93 @@
+"""ONNX models through the whole compiler and the wafer model."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import waferc
+from benchmarks import conformance, onnx_networks
+from waferc import onnx_backend
+from waferc.support_table import support_table
+
+ROOT = Path(__file__).parents[3]
+
+
+def test_a_fixed_sample_of_onnx_own_cases():
+    results = [conformance.run_case(case, "16x16") for case in conformance.collect_cases()[::60]]
+    assert [result for result in results if result.verdict not in ("pass", "refused")] == []
+    assert sum(result.verdict == "pass" for result in results) >= 0.9 * len(results)
+
+
+def test_the_conformance_judge_sees_a_wrong_answer(models):
+    model, feeds = models.one_node("Neg", [np.float32([1, 2])])
+    for wanted, verdict in [([-1, -2], "pass"), ([-1, -2.01], "wrong"), ([[-1, -2]], "wrong")]:
+        case = conformance.Case("neg", model, [feeds["x0"]], [np.float32(wanted)], 1e-3, 1e-7)
+        assert conformance.run_case(case, "4x4").verdict == verdict
+
+
+def test_the_backend_compiles_again_when_a_bound_input_changes(models, floats):
+    text = "g (float[n] x, int64[2] s) => (float[?, ?] y) { t = Neg(x)\n y = Reshape(t, s) }"
+    prepared = onnx_backend.prepare(models.parse(text), target="4x4")
+    for shape in ([2, 3], [2, 3], [3, 2], [2, 4]):
+        x = floats(np.prod(shape))
+        np.testing.assert_array_equal(prepared.run([x, np.array(shape)])["y"], -x.reshape(shape))
+    assert prepared.bound == ["s"]
+
+
+def test_the_backend_runs_one_node():
+    node = helper.make_node("ArgMax", ["x"], ["y"], axis=1, keepdims=0)
+    (y,) = onnx_backend.run_node(node, [np.float32([[1, 5, 2], [7, 0, 7]])], target="4x4")
+    np.testing.assert_array_equal(y, np.int64([1, 0]), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("feeds", "message"),
+    [
+        ([], "takes the inputs"),
+        ({}, "input 'x' is missing"),
+        ([np.zeros(3, np.int64)], r"its shape is \[2\], not \[3\]"),
+        ([np.zeros(2, np.float32)], "is float32, but the model takes int64"),
+        ([np.int64([1, 2**40])], "holds 1099511627776"),
+    ],
+)
+def test_bad_feeds(models, feeds, message):
+    model = models.parse("g (int64[2] x) => (int64[2] y) { y = Neg(x) }")
+    with pytest.raises(waferc.Error, match=message):
+        onnx_backend.run_model(model, feeds, target="4x4")
+
+
+def test_a_host_op_needs_permission_and_is_reported(models, floats, tmp_path):
+    model = models.parse("""g (float[2, 3, 3] x) => (float[2] y) {
+        t = Tanh(x)
+        [volume] d = Det(t)
+        y = Abs(d)
+    }""")
+    with pytest.raises(waferc.Error, match=r"volume.*Det.*--allow-host"):
+        waferc.compile(model, "8x8")
+    waferc.compile(model, "8x8", allow_host=True).save(tmp_path / "program")
+    program, feeds = waferc.load(tmp_path / "program"), {"x": floats(2, 3, 3)}
+    assert "volume" in str(program.report["host_ops"])
+    np.testing.assert_allclose(program.run(feeds)["y"], models.oracle(model, feeds)[0], atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in onnx_networks.NETWORKS if name != "minilm"])
+def test_a_real_network_matches_onnxruntime(name):
+    found = onnx_networks.measure(name, "wse2")
+    assert found.error <= onnx_networks.TOLERANCE
+    assert found.dependence >= onnx_networks.LEAST_DEPENDENCE
+
+
+def test_the_example_leaves_padding_out_of_its_embeddings():
+    similarities = runpy.run_path(str(ROOT / "examples/minilm/run.py"))["similarities"]
+    hidden = np.array([[[3.0, 0], [0, 4]], [[0, 2], [9, 9]]])
+    np.testing.assert_allclose(
+        similarities(hidden, np.array([[1, 1], [1, 0]])), [[1, 0.8], [0.8, 1]]
+    )
+
+
+def test_the_page_of_ops_is_current():
+    assert (ROOT / "docs/ops.md").read_text() == support_table(), "run: waferc ops > docs/ops.md"

@@ -109,7 +109,8 @@ def connect(
             raise Fault(f"{place(received[len(sent)])}: waits for words that no kernel sends it")
         if len(sent) > len(received):
             raise Fault(f"{place(sent[len(received)])}: sends words that no kernel receives")
-        if len({actions[k][a].lead for k, a in received}) > 1:
+        # A spread sends and receives in one action, so its two ends keep step at any lead.
+        if sent != received and len({actions[k][a].lead for k, a in received}) > 1:
             raise Fault(f"{place(received[0])}: the receives that share a route need one lead")
         bus = _bus(network, sides[key, True], sides[key, False], kernels[received[0].kernel].grid)
         transfers += [Transfer(*pair, bus) for pair in zip(sent, received)]

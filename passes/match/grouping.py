@@ -59,6 +59,19 @@ class _Grouper:
         for node in reversed(nodes):
             if node in self.floating:
                 self._join(node, self._new_group(first=True))
+        if self.overlap:
+            self._follow_operands(nodes)
+
+    def _follow_operands(self, nodes: list[Node]) -> None:
+        """While an op floated, another user may have taken its operand to a later group."""
+        for node in filter(self.group_of.__contains__, nodes):
+            related = [node, *(edge.root for edge in node.edges if edge.root in self.group_of)]
+            latest = max((self.group_of[x] for x in related), key=lambda group: group.rank)
+            if latest is not self.group_of[node]:
+                self.group_of[node].members.remove(node)
+                self.group_of[node] = latest
+                latest.members.append(node)
+        self.groups = [group for group in self.groups if group.members]
 
     def _new_group(self, first: bool = False) -> Fused:
         self.groups.append(Fused(-len(self.groups) if first else len(self.groups)))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
 from dialects.diagnostics import Error
@@ -83,6 +83,19 @@ class Source:
         return file
 
 
+def _has_broken_name(message: Message) -> bool:
+    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    for field in message.DESCRIPTOR.fields:
+        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE) or field.name == "doc_string":
+            continue
+        found = getattr(message, field.name)
+        items = found if field.is_repeated else [found] * message.HasField(field.name)
+        for item in items:
+            if isinstance(item, bytes) or (isinstance(item, Message) and _has_broken_name(item)):
+                return True
+    return False
+
+
 def load(model: str | Path | ModelProto) -> Source:
     if isinstance(model, ModelProto):
         source = Source(model, None)
@@ -101,5 +114,10 @@ def load(model: str | Path | ModelProto) -> Source:
         raise Error(
             f"{source.path or 'the model'}: it has no outputs or no opset, so it is not a whole "
             "ONNX model. Export or copy it again."
+        )
+    if _has_broken_name(source.model):
+        raise Error(
+            f"{source.path or 'the model'}: a name in it is not UTF-8, so it is damaged. Export or "
+            "copy it again."
         )
     return source

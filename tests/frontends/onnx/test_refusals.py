@@ -17,7 +17,11 @@ RELU = "g (float[n, 3] x) => (float[n, 3] y) { y = Relu(x) }"
 
 def test_unreadable_files(models, tmp_path):
     whole = models.parse(RELU).SerializeToString()
-    for name, content, cause in [("cut", whole[:30], "cut short"), ("empty", b"", "no outputs")]:
+    for name, content, cause in [
+        ("cut", whole[:30], "cut short"),
+        ("empty", b"", "no outputs"),
+        ("garbled", whole.replace(b"Relu", b"R\xffl\xfe"), "not UTF-8"),
+    ]:
         (tmp_path / name).write_bytes(content)
         with pytest.raises(Error, match=f"{name}: .*{cause}"):
             import_onnx(tmp_path / name)

@@ -1,6 +1,7 @@
 """Finds out which framework a model_fn is written in, by capturing it."""
 
 import sys
+from collections.abc import Callable
 
 from estimator_api.inputs import Batch
 from estimator_api.jax_step import JaxStep
@@ -40,5 +41,9 @@ class Capturer:
         raise Error("\n".join(["model_fn fails in both frameworks:", *lines, advice])) from first
 
 
-def _step_class(framework: str) -> type[JaxStep]:
+def _step_class(framework: str) -> Callable[[BoundModel, Batch, str, int], Step]:
+    if framework == "tensorflow":
+        from estimator_api.tf.step import TensorFlowStep  # Imports TensorFlow.
+
+        return TensorFlowStep
     return JaxStep

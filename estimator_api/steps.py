@@ -15,6 +15,7 @@ from frontends.stablehlo import Functions, Signature, import_stablehlo
 from frontends.trees import named_leaves, with_leaves
 
 GLOBAL_STEP = "global_step"
+RANDOM_SEED = "random_seed"
 Arrays = dict[str, np.ndarray]
 # model_fn with its mode and params bound: (features, labels) -> spec.
 BoundModel = Callable[[Any, Any], EstimatorSpec]

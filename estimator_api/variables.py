@@ -14,12 +14,10 @@ import numpy as np
 from jax.core import Tracer
 
 from estimator_api.messages import suggestion
-from estimator_api.steps import GLOBAL_STEP, Variable
+from estimator_api.steps import GLOBAL_STEP, RANDOM_SEED, Variable
 from frontends.stablehlo import held_dtype
 from frontends.trees import named_leaves, with_leaves
 from wafer_model.errors import Error
-
-RANDOM_SEED = "random_seed"
 
 
 class Trace:
@@ -144,11 +142,11 @@ def _default_values(seed: int, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def get_variable_tree(
-    name: str, initialize: Callable[[jax.Array], Any], trainable: Callable[[str], bool]
+    initialize: Callable[[jax.Array], Any], trainable: Callable[[str], bool]
 ) -> Any:
-    """A variable for each leaf that `initialize(key)` gives, named by its path under `name`."""
+    """A variable for each leaf that `initialize(key)` gives, named by its path."""
     trace = _trace()
-    root = trace.scope + name
+    root = trace.scope.removesuffix("/")
     shapes = jax.eval_shape(initialize, jax.random.key(0))
 
     @functools.cache
@@ -158,7 +156,8 @@ def get_variable_tree(
     values = {}
     for path, leaf in named_leaves(shapes, root).items():
         initial = functools.partial(lambda path: np.asarray(initial_leaves()[path]), path)
-        values[path] = trace.read(path, Variable(leaf.shape, leaf.dtype, trainable(path)), initial)
+        variable = Variable(leaf.shape, leaf.dtype, trainable(path.removeprefix(trace.scope)))
+        values[path] = trace.read(path, variable, initial)
     return with_leaves(shapes, values, root)
 
 

@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from dialects.diagnostics import Error
 from frontends.stablehlo import Functions, Signature, import_stablehlo, read_module
-from frontends.trees import bind_examples, named_leaves, named_outputs, with_leaves
+from frontends.trees import bind_examples, named_outputs
 
 
 def lower_jax(function: Callable[..., Sequence[Any]], arguments: Sequence[Any]) -> Functions:
@@ -21,22 +21,18 @@ def lower_jax(function: Callable[..., Sequence[Any]], arguments: Sequence[Any]) 
 
 def import_jax(function: Callable[..., Any], example_inputs: Any) -> ModuleOp:
     bound = bind_examples(function, example_inputs)
-    given = dict(bound.arguments)
-    examples = {name: _described(name, leaf) for name, leaf in named_leaves(given).items()}
+    examples = {name: _described(name, leaf) for name, leaf in bound.leaves.items()}
     outputs: list[str] = []
 
     def flat(*leaves: Any) -> list[Any]:
-        bound.arguments.update(with_leaves(given, dict(zip(examples, leaves))))
-        results = named_outputs(function(*bound.args, **bound.kwargs))
+        results = named_outputs(bound.call(function, dict(zip(examples, leaves))))
         outputs[:] = results
         return list(results.values())
 
-    # Inputs are listed in the order of the parameters, where JAX sorts a dict's keys.
-    examples = {name: examples[name] for key in given for name in named_leaves(given[key], key)}
     title = getattr(function, "__name__", type(function).__name__)
     try:
         functions = lower_jax(flat, list(examples.values()))
-    except (TypeError, ValueError, IndexError) as error:
+    except (TypeError, ValueError, IndexError, AttributeError) as error:
         shapes = ", ".join(f"{name}: {x.dtype}{list(x.shape)}" for name, x in examples.items())
         raise Error(
             f"{title}: JAX cannot trace it on {shapes}: {first_lines(error)}\nMake it work under "
@@ -59,5 +55,5 @@ def _described(name: str, example: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(example.shape, example.dtype)
 
 
-def first_lines(error: BaseException, count: int = 2) -> str:
+def first_lines(error: object, count: int = 2) -> str:
     return " ".join(str(error).strip().splitlines()[:count])[:400]

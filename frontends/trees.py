@@ -38,7 +38,30 @@ def named_outputs(results: Any) -> dict[str, Any]:
     return named_leaves(results, "output")
 
 
-def bind_examples(function: Callable[..., Any], examples: Any) -> inspect.BoundArguments:
+class Examples:
+    """A function's example arguments, as named leaves in the order of its parameters."""
+
+    def __init__(self, bound: inspect.BoundArguments) -> None:
+        self._bound = bound
+        parameters = bound.signature.parameters
+        # What a ** parameter collects is named by its keys alone.
+        self._roots = {
+            name: "" if parameters[name].kind is inspect.Parameter.VAR_KEYWORD else name
+            for name in bound.arguments
+        }
+        self.leaves: dict[str, Any] = {}
+        for name, root in self._roots.items():
+            self.leaves |= named_leaves(bound.arguments[name], root)
+
+    def call(self, function: Callable[..., Any], leaves: Mapping[str, Any], **more: Any) -> Any:
+        """Calls `function` with `leaves` in place of the examples."""
+        bound = self._bound.signature.bind_partial()
+        for name, root in self._roots.items():
+            bound.arguments[name] = with_leaves(self._bound.arguments[name], leaves, root)
+        return function(*bound.args, **bound.kwargs, **more)
+
+
+def bind_examples(function: Callable[..., Any], examples: Any) -> Examples:
     """A tuple or list gives positional arguments, a dict keywords, anything else the only one."""
     name = getattr(function, "__name__", type(function).__name__)
     if examples is None:
@@ -49,8 +72,9 @@ def bind_examples(function: Callable[..., Any], examples: Any) -> inspect.BoundA
         signature = inspect.signature(lambda *input: None)
     try:
         if isinstance(examples, Mapping):
-            return signature.bind(**examples)
-        return signature.bind(*(examples if isinstance(examples, tuple | list) else [examples]))
+            return Examples(signature.bind(**examples))
+        listed = examples if isinstance(examples, tuple | list) else [examples]
+        return Examples(signature.bind(*listed))
     except TypeError as error:
         raise Error(
             f"{name}: example_inputs do not fit its parameters {signature}: {error}. Give a tuple "

@@ -28,9 +28,9 @@ def import_model(
         from frontends.onnx import import_onnx
 
         return import_onnx(model, dims=dims, shapes=shapes)
-    if dims or shapes:
+    if (dims or shapes) and (isinstance(model, ModuleOp) or suffix == ".mlir"):
         raise Error(
-            "dims and shapes are for ONNX models. Fix this one's sizes with example_inputs."
+            "dims and shapes do not apply to an nn module, whose sizes are fixed. Omit them."
         )
     if isinstance(model, ModuleOp):
         return model.clone()
@@ -38,4 +38,4 @@ def import_model(
         return read_module(path)
     from frontends.functions import import_function
 
-    return import_function(model, example_inputs)
+    return import_function(model, example_inputs, dims, shapes)

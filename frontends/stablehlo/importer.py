@@ -23,7 +23,14 @@ from frontends.stablehlo import (
 )
 from frontends.stablehlo.names import split_scope
 from frontends.stablehlo.reader import Functions, Op, Region, Type
-from frontends.stablehlo.tensors import NARROWER, Handler, Tensor, Unsupported, as_tensor
+from frontends.stablehlo.tensors import (
+    NARROWER,
+    Handler,
+    Tensor,
+    Unsupported,
+    as_tensor,
+    dynamic_shape,
+)
 
 HANDLERS: dict[str, Handler] = {
     **control.HANDLERS,
@@ -41,7 +48,6 @@ _REMEDIES = {
     "rng": "Draw random numbers from a seed, as tf.random.stateless_uniform does",
     "custom_call": "Remove it from the model, or do that work in the input pipeline",
 }
-_FIXED_SHAPES = "Keep shapes fixed: mask with `where` in place of boolean_mask, unique or nonzero"
 
 
 @dataclass(frozen=True)
@@ -122,7 +128,7 @@ def _refuse_type(kind: Type) -> Unsupported | None:
     if _spec(kind).dtype not in isa.DTYPES:
         return Unsupported(f"PEs hold no {kind.dtype} values", "Use real floats, integers or bool")
     if min(kind.shape, default=0) < 0:
-        return Unsupported("a tensor's shape depends on data", _FIXED_SHAPES)
+        return dynamic_shape()
     return None
 
 
@@ -220,8 +226,8 @@ class _Importer:
 
 
 def _unknown(op: Op) -> Unsupported:
-    if "dynamic" in op.name or op.name == "set_dimension_size":
-        return Unsupported("a tensor's shape depends on data", _FIXED_SHAPES)
+    if "dynamic" in op.name:
+        return dynamic_shape()
     name = op.attributes.get("call_target_name", op.name)
     remedy = _REMEDIES.get(op.name, "Write this step with other ops")
     return Unsupported(f"the wafer has no kernel for {name}", remedy)

@@ -4,7 +4,7 @@ import numpy as np
 
 from dialects.nn import Value, isa
 from frontends.stablehlo.reader import Op
-from frontends.stablehlo.tensors import Context, Handler, Result, Tensor, slice_axis
+from frontends.stablehlo.tensors import Context, Handler, Result, Tensor, dynamic_shape, slice_axis
 
 
 def _broadcast_in_dim(context: Context, op: Op, x: Tensor) -> Tensor:
@@ -84,6 +84,12 @@ def _dimension_size(context: Context, op: Op, x: Tensor) -> Value:
     return context.builder.scalar(x.shape[op["dimension"]], "int32")
 
 
+def _set_dimension_size(context: Context, op: Op, x: Tensor, size: Tensor) -> Tensor:
+    if size.number != x.shape[op["dimension"]]:
+        raise dynamic_shape()
+    return x
+
+
 HANDLERS: dict[str, Handler] = {
     "broadcast_in_dim": _broadcast_in_dim,
     "broadcast": _broadcast,
@@ -93,5 +99,6 @@ HANDLERS: dict[str, Handler] = {
     "pad": _pad,
     "reverse": _reverse,
     "concatenate": _concatenate,
+    "set_dimension_size": _set_dimension_size,
     "get_dimension_size": _dimension_size,
 }

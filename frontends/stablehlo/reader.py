@@ -104,7 +104,8 @@ def _region(region: Any, numbers: dict[Any, int]) -> Region:
 
 def _op(op: Any, numbers: dict[Any, int]) -> Op:
     location = op.location
-    line = re.search(r'"([^"]+\.py)":(\d+)', str(location))
+    lines = re.finditer(r'"([^"]+\.py)":(\d+)', str(location))
+    line = next((found for found in lines if "-packages/" not in found[1]), None)
     return Op(
         op.name.partition(".")[2],
         [numbers[value] for value in op.operands],

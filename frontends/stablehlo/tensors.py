@@ -20,6 +20,13 @@ class Unsupported(Exception):
         self.cause, self.remedy = cause, remedy
 
 
+def dynamic_shape() -> Unsupported:
+    return Unsupported(
+        "a tensor's shape depends on data",
+        "Keep shapes fixed: mask with `where` in place of boolean_mask, unique or nonzero",
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class Tensor:
     """`held` stretched to `shape`; elementwise ops read it without storing the repeats.

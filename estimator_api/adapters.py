@@ -1,0 +1,173 @@
+"""Models of other libraries, called inside a model_fn so that the estimator trains them.
+
+Each makes the model's weights variables, under their own names and the current variable scope.
+"""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from estimator_api.variables import (
+    get_variable,
+    get_variable_tree,
+    in_jax_model_fn,
+    next_random_key,
+    set_variable,
+)
+from frontends.extras import require
+from frontends.trees import named_leaves, named_outputs, with_leaves
+from wafer_model.errors import Error
+
+
+def apply_flax(module: Any, *inputs: Any, **options: Any) -> Any:
+    """Calls a Linen or NNX module in a JAX model_fn. Dropout and batch statistics just work."""
+    if isinstance(module, require("flax.nnx").Module):
+        return _apply_nnx(module, inputs, options)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
+
+    def initialize(key: jax.Array) -> Any:
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+        return module.init(key, *zeros, **options)
+
+    variables = get_variable_tree(initialize, lambda path: path.startswith("params/"))
+    changing = [collection for collection in variables if collection != "params"]
+    # Linen falls back on the stream "params" for dropout and any other.
+    keys = {"params": next_random_key()}
+    result, changed = module.apply(variables, *inputs, rngs=keys, mutable=changing, **options)
+    for name, value in named_leaves(changed).items():
+        set_variable(name, value)
+    return result
+
+
+def _apply_nnx(module: Any, inputs: Any, options: dict[str, Any]) -> Any:
+    nnx = require("flax.nnx")
+    layout, weights, keys, counts, others = nnx.split(
+        module, nnx.Param, nnx.RngKey, nnx.RngCount, ...
+    )
+
+    def variables(state: Any, trainable: bool) -> Any:
+        tree = nnx.to_pure_dict(state)
+        named = {
+            name: get_variable(name, initializer=value, trainable=trainable)
+            for name, value in named_leaves(tree).items()
+        }
+        return jax.tree.unflatten(
+            jax.tree.structure(state), jax.tree.leaves(with_leaves(tree, named))
+        )
+
+    keys = jax.tree.map(lambda key: jax.random.split(next_random_key(), key.shape), keys)
+    parts = variables(weights, True), keys, counts, variables(others, False)
+    copy = nnx.merge(layout, *parts, copy=True)
+    result = copy(*inputs, **options)
+    changed = nnx.split(copy, nnx.Param, nnx.RngState, ...)[-1]
+    for name, value in named_leaves(nnx.to_pure_dict(changed)).items():
+        set_variable(name, value)
+    return result
+
+
+def apply_keras(model: Any, inputs: Any, training: bool = False) -> Any:
+    """Calls a built Keras 3 model, starting from its weights and leaving them as they are.
+
+    The model_fn is in the framework that Keras runs on: TensorFlow, or JAX.
+    """
+    backend = require("keras").backend.backend()
+    if backend != ("jax" if in_jax_model_fn() else "tensorflow"):
+        raise Error(f"Keras runs on {backend}. Write model_fn in that, or set KERAS_BACKEND.")
+    if not model.built:
+        raise Error(f"{model.name} has no weights yet. Call it once, or give it an Input.")
+    make, write = (_jax_variable, set_variable) if backend == "jax" else _tensorflow_variables()
+    groups = model.trainable_variables, model.non_trainable_variables
+    names: dict[int, str] = {}
+    for variable in [*groups[0], *groups[1]]:
+        repeated = variable.path in names.values()
+        names[id(variable)] = f"{variable.path}_{len(names)}" if repeated else variable.path
+    weights, others = (
+        [make(names[id(variable)], variable, trainable) for variable in group]
+        for group, trainable in zip(groups, (True, False))
+    )
+    result, changed = model.stateless_call(weights, others, inputs, training=training)
+    for variable, old, new in zip(groups[1], others, changed):
+        if new is not old:
+            write(names[id(variable)], new)
+    return result
+
+
+def _jax_variable(name: str, variable: Any, trainable: bool) -> Any:
+    return get_variable(name, initializer=np.asarray(variable.value), trainable=trainable)
+
+
+def _tensorflow_variables() -> tuple[Callable[..., Any], Callable[[str, Any], None]]:
+    from estimator_api.tf.graph import STEP_UPDATES, tf  # Imports TensorFlow.
+
+    v1, made = tf.compat.v1, {}
+
+    def make(name: str, variable: Any, trainable: bool) -> Any:
+        with require("tensorflow.python.eager.context").eager_mode():
+            value = variable.numpy()
+        with v1.variable_scope(v1.get_variable_scope(), reuse=v1.AUTO_REUSE):
+            made[name] = v1.get_variable(
+                name, initializer=value, dtype=value.dtype, trainable=trainable
+            )
+        return made[name].read_value()
+
+    return make, lambda name, value: v1.add_to_collection(STEP_UPDATES, made[name].assign(value).op)
+
+
+def apply_onnx(
+    model: Any, inputs: Any, training: bool = False, trainable: str = ".*"
+) -> dict[str, jax.Array]:
+    """Calls an ONNX file or ModelProto in a JAX model_fn, and gives its outputs by name.
+
+    `inputs` is a dict, a sequence or one array. Weights whose names start with a match of
+    `trainable` are trained. In `training`, batch norm uses and tracks the batch's statistics.
+    """
+    source = Path(model) if isinstance(model, os.PathLike) else model
+    return _apply_onnx(source, inputs, training, lambda name: bool(re.match(trainable, name)))
+
+
+def apply_torch(module: Any, *inputs: Any, training: bool = False) -> Any:
+    """Calls a PyTorch module in a JAX model_fn, through its ONNX export, which has no dropout.
+
+    Parameters that require a gradient are trained; variables have their state_dict names.
+    """
+    from frontends.pytorch import export_torch  # Loads onnx.
+
+    # PyTorch's indices are int64, and JAX has narrowed them.
+    zeros = jax.tree.map(
+        lambda x: np.zeros(x.shape, np.int64 if x.dtype == np.int32 else x.dtype), inputs
+    )
+    model, example, names = export_torch(module, zeros)
+    parameters = module.named_parameters(remove_duplicate=False)
+    trained = {name for name, parameter in parameters if parameter.requires_grad}
+    feeds = dict(zip(names, jax.tree.leaves(inputs)))
+    outputs = _apply_onnx(model, feeds, training, trained.__contains__, unbiased=True)
+    leaves = [outputs[name] for name in named_outputs(example)]
+    return jax.tree.unflatten(jax.tree.structure(example), leaves)
+
+
+def _apply_onnx(
+    model: Any,
+    inputs: Any,
+    training: bool,
+    trainable: Callable[[str], bool],
+    unbiased: bool = False,
+) -> dict[str, jax.Array]:
+    from frontends.onnx_functions import OnnxFunction  # Loads onnx.
+
+    function = OnnxFunction(model, inputs, training)
+    weights = {
+        name: get_variable(
+            name, initializer=value, trainable=trainable(name) and name not in function.statistics
+        )
+        for name, value in function.weights.items()
+    }
+    outputs, statistics = function(inputs, weights, unbiased)
+    for name, value in statistics.items():
+        set_variable(name, value)
+    return outputs

@@ -1,0 +1,9 @@
+"""Trains, evaluates or compiles fc_mnist, written in TensorFlow. See --help."""
+
+from data import eval_input_fn, train_input_fn
+from model import model_fn
+
+from estimator_api.run import main
+
+if __name__ == "__main__":
+    main(model_fn, train_input_fn, eval_input_fn)

@@ -117,7 +117,7 @@ def _in_first_corner(kernels: list[int], fronts: list[Front], free: np.ndarray) 
         front = fronts[kernel]
         if (sizes := front.widths.tobytes() + front.heights.tobytes()) not in tried:
             tried.add(sizes)
-            front = front.only(fit[here].any(axis=0))
+            front = front.only(np.flatnonzero(fit[here].any(axis=0)))
             for pick in np.argsort(front.areas, kind="stable"):
                 rect = Rect(x, y, int(front.widths[pick]), int(front.heights[pick]))
                 yield kernel, Placed(int(front.shapes[pick]), rect)

@@ -41,10 +41,8 @@ class RowPlanner:
 
     def plan(self, strip: int) -> list[tuple[int, int, int]] | None:
         """The rows (first kernel, end, height) of least total height, by dynamic programming."""
-        levels, stops = self.ends.shape
-        # Offsets make one sorted array of all levels, so that one search serves them all.
-        flat = self.ends + np.arange(levels)[:, None] * (self.ends.max() + strip + 1)
-        reach = (np.searchsorted(flat.ravel(), flat + strip, side="right") - 1).T % stops
+        reach = self._reach(strip)
+        stops = len(reach)
         remaining = np.full(stops, np.inf)
         remaining[-1] = 0
         level = np.zeros(stops, np.int64)
@@ -60,6 +58,29 @@ class RowPlanner:
             plan.append((first, end, int(self.heights[level[first]])))
             first = end
         return plan
+
+    def starts_of_few(self, rows: int, strip: int, height: int) -> list[int] | None:
+        """Where at most `rows` rows start, if that many can hold the kernels within `height`."""
+        reach = self._reach(strip)
+        remaining = np.append(np.full(len(reach) - 1, np.inf), 0)
+        ends = []
+        for _ in range(rows):
+            totals = self.heights + remaining[reach]
+            ends.append(reach[np.arange(len(reach)), totals.argmin(axis=1)])
+            remaining = np.append(totals.min(axis=1)[:-1], 0)
+        if remaining[0] > height:
+            return None
+        starts = [0]
+        for end in ends[:0:-1]:
+            starts.append(int(end[starts[-1]]))
+        return sorted(set(starts) - {len(reach) - 1})
+
+    def _reach(self, strip: int) -> np.ndarray:
+        """[first, level]: the end of the longest row of that height that starts at `first`."""
+        levels, stops = self.ends.shape
+        # Offsets make one sorted array of all levels, so that one search serves them all.
+        flat = self.ends + np.arange(levels)[:, None] * (self.ends.max() + strip + 1)
+        return (np.searchsorted(flat.ravel(), flat + strip, side="right") - 1).T % stops
 
 
 def _lay(fronts: list[Front], plan: list[tuple[int, int, int]], strip: int) -> Placement:

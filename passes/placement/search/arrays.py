@@ -79,7 +79,8 @@ JIT_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_
 
 def inner(function: _Function) -> _Function:
     """Compile a function that only compiled code calls."""
-    return cast(_Function, numba.njit(no_cpython_wrapper=True, **JIT_OPTIONS)(function))
+    options: dict[str, Any] = {**JIT_OPTIONS, "no_cpython_wrapper": True}
+    return cast(_Function, numba.njit(**options)(function))
 
 
 def inlined(function: _Function) -> _Function:

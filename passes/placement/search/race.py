@@ -1,6 +1,7 @@
 """Race layouts across time limits: anneal many briefly, then breed from the best for longer."""
 
 import math
+from copy import copy
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -22,6 +23,10 @@ WORK_PER_EFFORT = 40_000_000
 # The share of the work that goes to first tries, and how many layouts each later round keeps.
 _FIRST_TRIES = 0.3
 _SURVIVORS = (10, 8, 6, 4, 3, 2, 1)
+# Layouts of up to this many rows each get a try at the tightest limits that they fit.
+_FEW_ROWS = 4
+# Where adapters count: the shares of work for a race without them and for matching its winners.
+_SCOUTING, _MATCHING, _SCOUTS = 0.25, 0.2, 4
 # A layout that stays small on purpose may still exceed the simple placer's outline by this much.
 _ELBOW_ROOM = 1.1
 
@@ -56,7 +61,7 @@ class _Race:
     ) -> None:
         self.simple, self.problem, self.ladder = simple, problem, simple.ladder
         first_cost = cost(problem, first)
-        self.work = effort * WORK_PER_EFFORT
+        self.work = float(effort * WORK_PER_EFFORT)
         self.random = np.random.default_rng(seed % 2**64)
         area = sum(rect.width * rect.height for _, rect in first)
         area_weight = problem.thrift * first_cost.total / area
@@ -79,7 +84,27 @@ class _Race:
         self.breadth = min(self.work / (count * (count + 30) * 1e5), 1.0) ** 0.5
 
     def run(self) -> Placement:
-        entries = self._first_tries()
+        self._breed(self._scouted() if self.board.keys else [])
+        return self.best
+
+    def _scouted(self) -> list[_Entry]:
+        """Layouts that won a race without adapters, and were given matching tilings afterwards.
+
+        Matching takes long in a tight layout, so a plain race drops those before they are ready.
+        """
+        scout = copy(self)
+        scout.board = self.board._replace(keys=0)
+        scout.work, work = _SCOUTING * self.work, _MATCHING * self.work
+        self.work -= scout.work + work
+        winners = self._fittest(scout._breed([]), math.ceil(_SCOUTS * self.breadth))
+        return [
+            entry
+            for winner in winners
+            for entry in self._anneal(winner.rung, winner.state, winner, work / len(winners), 0.3)
+        ]
+
+    def _breed(self, entries: list[_Entry]) -> list[_Entry]:
+        entries += self._first_tries()
         rounds = [math.ceil(survivors * self.breadth) for survivors in _SURVIVORS]
         for number, survivors in enumerate(rounds):
             parents = self._fittest(entries, survivors)
@@ -93,15 +118,18 @@ class _Race:
                 for rung in rungs:
                     heat = 10 ** self.random.uniform(-1.2, 0)
                     entries += self._anneal(rung, parent.state, parent, work, heat)
-        return self.best
+        return entries
 
     def _first_tries(self) -> list[_Entry]:
         """Climb the ladder until time alone costs more than the best layout so far."""
         ladder, entries = self.ladder, []
         orders = starts.orders(self.problem)
         steps = 3 + round(17 * self.breadth)
-        work = self.work * _FIRST_TRIES / (3 * steps * len(orders))
-        low, loosest = self.tightest, self.tightest
+        work = self.work * _FIRST_TRIES / (4 * steps * len(orders) + 2 * _FEW_ROWS)
+        for rows in range(1, _FEW_ROWS + 1):
+            for rung, structure in self._tightest_with(rows, orders[0]):
+                entries += self._anneal(rung, structure, None, 2 * work, 0.1)
+        low = self.tightest
         for step in range(steps):
             # The steps widen as they climb, to reach the slowest time that could still win.
             base = ladder.times[self.tightest]
@@ -116,8 +144,24 @@ class _Race:
             low = min(loosest + 1, ladder.last)
         return entries
 
+    def _tightest_with(self, rows: int, order: np.ndarray) -> list[tuple[int, np.ndarray]]:
+        """The first rung, if any, at which so few rows fit: wires get much shorter there."""
+        width, height = self.board.width, self.board.height
+        found = []
+        low, high = self.tightest - 1, self.ladder.rung(self._slowest()) + 1
+        rung = high - 1
+        while low < rung < high:
+            fronts = self.simple.fronts(self.ladder.limits(rung))
+            planner = RowPlanner([fronts[kernel] for kernel in order], width)
+            if row_starts := planner.starts_of_few(rows, width, height):
+                high, found = rung, [(rung, starts.structure(order, np.array(row_starts)))]
+            else:
+                low = rung
+            rung = (low + high) // 2
+        return found
+
     def _structures(self, rung: int, orders: list[np.ndarray]) -> list[np.ndarray]:
-        """For each order: the rows that pack tightest, and two ways with fewer, longer rows."""
+        """For each order: the rows that pack tightest, and three ways with shorter wires."""
         fronts = self.simple.fronts(self.ladder.limits(rung))
         areas = np.array([front.areas.min() for front in fronts])
         found = []
@@ -128,6 +172,8 @@ class _Race:
             fewest = math.ceil(sum(int(front.widths[-1]) for front in fronts) / self.board.width)
             more = fewest + 1 + int(self.random.random() ** 3 * max(len(plan) - fewest, 1))
             found += [starts.even_rows(self.problem, order, areas, rows) for rows in (fewest, more)]
+            either_way = order[:: self.random.choice((1, -1))]
+            found.append(starts.slabs_and_row(either_way, areas, self.random.uniform(0.1, 0.5)))
         return found
 
     def _anneal(

@@ -50,3 +50,12 @@ def even_rows(problem: Problem, order: np.ndarray, areas: np.ndarray, rows: int)
     rows_before = (np.cumsum(areas[order]) - areas[order]) * rows / areas.sum()
     unevenness = np.abs(rows_before - np.arange(1, rows)[:, None])
     return structure(order, np.argmin(crossing + (crossing.mean() + 1e-9) * 2 * unevenness, axis=1))
+
+
+def slabs_and_row(order: np.ndarray, areas: np.ndarray, share: float) -> np.ndarray:
+    """One row, under kernels that hold `share` of the area and each lie flat across the fabric.
+
+    The wires of flat slabs run straight down, which is shorter than along a second row and back.
+    """
+    slabs = int(np.searchsorted(np.cumsum(areas[order]), share * areas.sum()))
+    return structure(order, np.arange(min(slabs + 1, len(order))))

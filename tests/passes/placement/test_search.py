@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from passes.placement import Edge, Placed, Problem, Rect, cost, solve
+from passes.placement.fronts import Front
+from passes.placement.rows import RowPlanner
 from passes.placement.search import starts
 from passes.placement.search.anneal import Schedule, anneal
 from passes.placement.search.arrays import ROW
@@ -69,6 +71,15 @@ def test_first_rows_end_between_blocks():
     problem = Problem(9, 9, (shapes((1, 1, 1)),) * 10, chain(10) + skips)
     cuts = starts.even_rows(problem, np.arange(10), np.ones(10), 2)[1]
     assert np.flatnonzero(cuts == ROW).tolist() == [0, 4]
+
+
+@pytest.mark.parametrize(
+    ("rows", "height", "row_starts"),
+    [(1, 8, [0]), (1, 7, None), (2, 6, [0, 2]), (2, 5, None), (4, 4, [0, 1, 2, 3])],
+)
+def test_planning_few_rows(rows, height, row_starts):
+    front = Front(np.arange(3), widths=np.array([8, 4, 2]), heights=np.array([1, 3, 8]))
+    assert RowPlanner([front] * 4, 8).starts_of_few(rows, 8, height) == row_starts
 
 
 def test_it_stacks_kernels_beside_a_tall_one():

@@ -59,28 +59,56 @@ def _trains(loaded: LoadedPhase) -> bool:
 
 
 def _bottleneck(
-    kernels: list[dict[str, Any]], cycles: int, phases: Sequence[LoadedPhase]
+    kernels: list[dict[str, Any]],
+    cycles: int,
+    phases: Sequence[LoadedPhase],
+    estimates: list[Estimate],
 ) -> dict[str, Any]:
     if not kernels:
         return {"kind": "none", "kernel": None, "text": "Nothing runs on the wafer."}
     worst = max(kernels, key=lambda kernel: kernel["cycles"])
     kind, spent = max(worst["cycles_by_part"].items(), key=lambda entry: entry[1])
-    text = f"Kernel {worst['name']!r} works for {worst['cycles']:,} cycles a step, {spent:,} of them on {_PARTS[kind]}."
-    if cycles > _CLOSE * worst["cycles"]:
-        if len(phases) > 1:
-            kind, why = "phases", "Host ops cut the model into phases that run one after another."
-        elif _trains(phases[0]):
-            kind, why = (
-                "training",
-                "A step must pass forward and back before the next can use the weights.",
-            )
-        else:
-            kind, why = (
-                "waiting",
-                "Kernels wait for each other: on long routes, shared links or skip connections.",
-            )
-        text = f"{why} The busiest part: {text[0].lower()}{text[1:]}"
-    return {"kind": kind, "kernel": worst["name"], "text": text}
+    text = (
+        f"Kernel {worst['name']!r} works for {worst['cycles']:,} cycles a step, "
+        f"{spent:,} of them on {_PARTS[kind]}."
+    )
+    (x, y, side), on_link = estimates[0].link, round(estimates[0].link_cycles)
+    if len(phases) > 1:
+        kind, why = "phases", "Host ops cut the model into phases that run one after another."
+    elif cycles <= _CLOSE * worst["cycles"] and on_link <= worst["cycles"]:
+        return {"kind": kind, "kernel": worst["name"], "text": text}
+    elif cycles <= _CLOSE * on_link:
+        at_edge = (x, side) in (
+            (0, "west"),
+            (phases[0].target.width - 1, "east"),
+        ) or side == "router"
+        kind, link = (
+            ("io", f"I/O channel at row {y}")
+            if at_edge
+            else ("link", f"link into ({x}, {y}) from the {side}")
+        )
+        why = f"The {link} is busy for {on_link:,} cycles a step."
+    elif _trains(phases[0]):
+        kind, why = "training", "A step must pass forward and back before the next can begin."
+    else:
+        kind, why = "waiting", "Kernels wait for each other, on shared links or skip connections."
+    return {"kind": kind, "kernel": worst["name"], "text": f"{why} {text}"}
+
+
+def _heading(target: Target) -> dict[str, Any]:
+    described = target.model_dump(mode="json") | {"origins": target.origins()}
+    return {
+        "version": REPORT_VERSION,
+        "target": described,
+        "mode": "pipelined",
+        "precision": "fp32",
+    }
+
+
+def stalled_report(target: Target, fault: str) -> dict[str, Any]:
+    """For hand-written kernels that can deadlock: they have no speed to estimate."""
+    speeds = dict.fromkeys(("cycles_per_step", "samples_per_second"))
+    return _heading(target) | speeds | {"fault": fault, "host_ops": [], "kernels": []}
 
 
 def build_report(
@@ -106,24 +134,21 @@ def build_report(
 
     active = max(on_each_phase(lambda k: k["width"] * k["height"]), default=0)
     computing = [k["cycles_by_part"]["compute"] for k in kernels]
+    moving = [k["cycles"] - compute for k, compute in zip(kernels, computing)]
+    moving += [found.link_cycles for found in estimates]
     work = sum(k["width"] * k["height"] * compute for k, compute in zip(kernels, computing))
     return {
-        "version": REPORT_VERSION,
-        "target": target.model_dump() | {"origins": target.origins()},
-        "mode": "pipelined",
-        "precision": "fp32",
+        **_heading(target),
         "phases": len(phases),
         "batch": batch,
         "cycles_per_step": cycles,
         "first_step_cycles": round(latency),
         "samples_per_second": rate(cycles),
         "compute_samples_per_second": rate(max(computing, default=0)),
-        "transmission_samples_per_second": rate(
-            max((k["cycles"] - c for k, c in zip(kernels, computing)), default=0)
-        ),
+        "transmission_samples_per_second": rate(max(moving, default=0)),
         "active_pes": active,
         "utilization": work / max(active * cycles, 1),
-        "bottleneck": _bottleneck(kernels, cycles, phases),
+        "bottleneck": _bottleneck(kernels, cycles, phases, estimates),
         "host_ops": [
             {"name": s.layer, "op": s.op_type, "reason": s.reason} for s in interface.host_steps
         ],

@@ -33,7 +33,7 @@ def percent(share: float) -> str:
 
 
 def _table(kernels: list[dict[str, Any]], phases: int) -> list[str]:
-    rows = [_COLUMNS]
+    rows: list[tuple[str, ...]] = [_COLUMNS]
     for k in kernels:
         numbers = (k["cycles"], *k["cycles_by_part"].values(), k["bytes_per_pe"])
         place = (f"{k['phase']}: " if phases > 1 else "") + f"{k['x']},{k['y']}"
@@ -50,6 +50,8 @@ def _table(kernels: list[dict[str, Any]], phases: int) -> list[str]:
 
 
 def format_report(report: dict[str, Any]) -> str:
+    if "fault" in report:
+        return f"There is no estimate, for these kernels can reach a {printable(report['fault'])}\n"
     target = report["target"]
     pes = target["width"] * target["height"]
     facts = {
@@ -61,9 +63,9 @@ def format_report(report: dict[str, Any]) -> str:
         "Compute Utilization": f"{percent(report['utilization'])} of the active PEs' cycles",
     }
     lines = [
-        f"waferc compile report: {report['mode']}, {report['precision']}, on {printable(target['name'])} "
-        f"({target['width']}x{target['height']} PEs of {target['sram_bytes']:,} bytes, "
-        f"{target['clock_hz'] / 1e6:g} MHz)",
+        f"waferc compile report: {report['mode']}, {report['precision']}, "
+        f"on {printable(target['name'])} ({target['width']}x{target['height']} PEs "
+        f"of {target['sram_bytes']:,} bytes, {target['clock_hz'] / 1e6:g} MHz)",
         "Speeds are estimates for this model of the wafer, not measurements of hardware.",
         "",
         *(f"{label + ':':<24}{value}" for label, value in facts.items()),

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from wafer_model.errors import Error
 
@@ -47,6 +47,13 @@ class Target(BaseModel):
     issue_cycles: int = _constant(4, "assumed", "start-up of any other instruction", least=0)
     instruction_bytes: int = _constant(32, "assumed", "code size of an instruction", least=0)
     runtime_bytes: int = _constant(2048, "assumed", "a PE's stack and library code", least=0)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_values(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("a number is needed")
+        return value
 
     @property
     def channel_rows(self) -> range:

@@ -9,7 +9,7 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from codegen.emit import emit_phase, interface_of
-from codegen.report import build_report
+from codegen.report import build_report, stalled_report
 from codegen.report_text import format_report
 from dialects import nn
 from dialects.diagnostics import ValidationError
@@ -27,7 +27,7 @@ from passes.sizing.tables import size_groups
 from passes.sizing.verdict import Verdict, judge
 from passes.validate import model_problems
 from wafer_model.artifact import Artifact, HostStep, Interface, Port
-from wafer_model.errors import Error
+from wafer_model.errors import Error, Fault
 from wafer_model.phase import LoadedPhase
 from wafer_model.target import Target, resolve_target
 from waferc import cache
@@ -114,9 +114,8 @@ def _interface(module: ModuleOp, phases: Phases) -> Interface:
 
 
 def _program(
-    loaded: list[LoadedPhase], interface: Interface, target: Target, batch: int | None
+    loaded: list[LoadedPhase], interface: Interface, target: Target, report: dict[str, Any]
 ) -> Program:
-    report = build_report(loaded, interface, target, batch)
     phases = tuple(found.phase for found in loaded)
     return Program(Artifact(target, interface, phases, report, format_report(report)), loaded)
 
@@ -188,7 +187,9 @@ def compile(
                 placed = run_backend(passes, phase, lambda p: show(p.name, 1 + names.index(p.name)))
                 show("emit", len(BACKEND) + 1)
                 loaded.append(emit_phase(placed))
-            return _program(loaded, interface, target, batch)
+            return _program(
+                loaded, interface, target, build_report(loaded, interface, target, batch)
+            )
 
         if cache_dir is None:
             return build()
@@ -204,4 +205,10 @@ def assemble(ir: str | os.PathLike[str] | ModuleOp) -> Program:
         )
     run_passes([AllocatePass()], module)
     loaded = emit_phase(module)
-    return _program([loaded], interface_of(loaded.phase), target_of(module), batch=1)
+    interface = interface_of(loaded.phase)
+    try:
+        report = build_report([loaded], interface, loaded.target, batch=1)
+    except Fault as deadlock:
+        # The author may still want to watch it happen on the cycle engine.
+        report = stalled_report(loaded.target, str(deadlock))
+    return _program([loaded], interface, loaded.target, report)

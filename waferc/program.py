@@ -165,7 +165,10 @@ class Program:
         max_cycles: int | None = None,
         keep_state: bool = False,
     ) -> "Simulation":
-        """Feeds these inputs step after step on the cycle engine, until `steps` have come out."""
+        """Feeds these inputs step after step on the cycle engine, until `steps` have come out.
+
+        With more than one, the clock runs on for up to 12 more, until outputs come evenly.
+        """
         from wafer_model.engines.cycle import DEFAULT_CYCLE_LIMIT, CycleEngine
         from wafer_model.engines.tiles import TileEngine
         from waferc.simulation import Simulation
@@ -180,7 +183,7 @@ class Program:
             engines.append(engine := CycleEngine(self.phases[number]))
             limit = DEFAULT_CYCLE_LIMIT if max_cycles is None else max_cycles
             with progress_bar(rounds) as show:
-                engine.run(rounds, limit, lambda cycle, done: show(f"cycle {cycle:,}", done))
+                engine.run(rounds, limit, lambda at, done: show(f"cycle {at:,}", done), rounds > 1)
                 pes, outputs = (
                     TileEngine(self.phases[number], self._state[number], engine.post()),
                     {},

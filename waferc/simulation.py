@@ -12,6 +12,8 @@ from wafer_model.engines.cycle import Activity, CycleEngine, LinkLoad, Span, chr
 from wafer_model.errors import Error
 
 _LINKS_SHOWN = 5
+# Intervals that never become equal go round in a pattern; this many cover the usual ones.
+_UNSETTLED_INTERVALS = 6
 
 
 @dataclass(frozen=True)
@@ -28,19 +30,14 @@ class Simulation:
         return sum(engine.cycle for engine in self.engines)
 
     @property
-    def output_cycles(self) -> list[int]:
-        """The cycle in which each step's last output left the wafer."""
-        if len(self.engines) == 1:
-            return self.engines[0].output_cycles[: self.steps]
-        step = sum(engine.output_cycles[0] for engine in self.engines)
-        return [step * count for count in range(1, self.steps + 1)]
-
-    @property
     def cycles_per_step(self) -> float:
-        """The mean interval between outputs in the later half of the run; for one step, its time."""
-        times = [0, *self.output_cycles]
-        settled = (len(times) - 1) // 2 if self.steps > 1 else 0
-        return (times[-1] - times[settled]) / (len(times) - 1 - settled)
+        """The steady interval between outputs. A single step, or one of several phases, does not
+        overlap the next: then it is the time from the first input to the last output."""
+        if self.steps == 1 or len(self.engines) != 1:
+            return float(sum(engine.output_cycles[0] for engine in self.engines))
+        (engine,) = self.engines
+        later = np.diff(engine.output_cycles)[-_UNSETTLED_INTERVALS:]
+        return engine.steady_interval() or float(later.mean())
 
     @property
     def kernels(self) -> list[Activity]:
@@ -75,7 +72,7 @@ class Simulation:
         width = max([len("kernel"), *(len(printable(found.kernel)) for found in kernels)])
         measure = "between outputs" if self.steps > 1 else "from input to output"
         lines = [
-            f"Simulated {self.steps} step(s) in {self.cycles:,} cycles: {self.cycles_per_step:,.0f} {measure}.",
+            f"Simulated {self.cycles:,} cycles: {self.cycles_per_step:,.0f} {measure}.",
             "",
             f"{'kernel':<{width}}  {'busy':>7}  {'starved':>7}  {'blocked':>7}",
         ]

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from codegen.estimate.contention import find_contention
+from codegen.estimate.contention import Contention
 from codegen.estimate.timetable import Timetable
 from codegen.estimate.transfers import LumpedTiming, timing_of
 from wafer_model.phase import LoadedPhase
 from wafer_model.program import Compute
 
-_STEPS, _SETTLING_STEPS = 8, 3
+_STEPS, _SETTLING_STEPS = 16, 9
 # Past this product of PEs and kernels, each kernel gets one clock instead of one for each PE.
 MOST_DETAIL = 400_000
 
@@ -36,6 +36,9 @@ class Estimate:
     period: float
     latency: float
     kernels: list[Occupation]
+    # The busiest link, as `Network.describe_link` gives it, and its cycles in a step.
+    link: tuple[int, int, str]
+    link_cycles: float
 
 
 def _occupations(loaded: LoadedPhase, durations: list[float]) -> list[Occupation]:
@@ -59,7 +62,7 @@ def estimate(loaded: LoadedPhase, most_detail: int = MOST_DETAIL) -> Estimate:
     sizes = [kernel.width * kernel.height for kernel in loaded.kernels]
     timings = [timing_of(loaded, transfer) for transfer in loaded.transfers]
     durations = [timing.duration for timing in timings]
-    contention = find_contention(loaded, durations)
+    contention = Contention(loaded, durations)
     if sum(sizes) * len(sizes) > most_detail:
         ends = (
             (sizes[sender.kernel], sizes[receiver.kernel])
@@ -71,4 +74,10 @@ def estimate(loaded: LoadedPhase, most_detail: int = MOST_DETAIL) -> Estimate:
         clocks = [np.zeros(size) for size in sizes]
     times = Timetable(loaded, timings, contention, clocks).output_times(_STEPS)
     period = (times[-1] - times[_SETTLING_STEPS]) / (_STEPS - 1 - _SETTLING_STEPS)
-    return Estimate(period, times[0], _occupations(loaded, durations))
+    return Estimate(
+        max(period, contention.link_cycles),
+        times[0],
+        _occupations(loaded, durations),
+        loaded.network.describe_link(contention.link),
+        contention.link_cycles,
+    )

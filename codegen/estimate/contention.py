@@ -1,20 +1,13 @@
 """Which transfers share links, and how much they slow one another while both run."""
 
-from typing import NamedTuple
+import itertools
+from collections.abc import Set
 
 import numpy as np
 from scipy import sparse
 
 from wafer_model.network import NONE
 from wafer_model.phase import LoadedPhase
-
-
-class Contention(NamedTuple):
-    """`busiest[t]` is the time that transfer t takes of its busiest link. While t and u both run,
-    t needs 1 + rivals[t][u] cycles for each that it would alone."""
-
-    busiest: list[float]
-    rivals: list[dict[int, float]]
 
 
 def link_loads(loaded: LoadedPhase) -> sparse.csr_array:
@@ -49,22 +42,63 @@ def link_loads(loaded: LoadedPhase) -> sparse.csr_array:
     return loads
 
 
-def find_contention(loaded: LoadedPhase, durations: list[float]) -> Contention:
-    loads = link_loads(loaded)
-    spans = list(zip(loads.indptr, loads.indptr[1:]))
-    busiest = [float(loads.data[start:stop].max(initial=0)) for start, stop in spans]
-    # The share of a transfer's time for which it keeps each link busy.
-    shares = loads.data / np.repeat(np.maximum(durations, busiest), np.diff(loads.indptr))
-    by_link = sparse.csr_array((shares, loads.indices, loads.indptr), shape=loads.shape).T.tocsr()
-    rivals: list[dict[int, float]] = []
-    for t, (start, stop) in enumerate(spans):
-        others = by_link[loads.indices[start:stop]]
-        worst = np.zeros(len(spans))
-        np.maximum.at(
-            worst,
-            others.indices,
-            others.data * np.repeat(shares[start:stop], np.diff(others.indptr)),
-        )
-        worst[t] = 0
-        rivals.append({int(u): float(worst[u]) for u in np.flatnonzero(worst)})
-    return Contention(busiest, rivals)
+class Contention:
+    """`busiest[t]` is the time that transfer t takes of its busiest link. No step can be shorter
+    than `link_cycles`, what all transfers together take of the link numbered `link`."""
+
+    def __init__(self, loaded: LoadedPhase, durations: list[float]) -> None:
+        loads = link_loads(loaded)
+        spans = itertools.pairwise(loads.indptr)
+        self.busiest = [float(loads.data[start:stop].max(initial=0)) for start, stop in spans]
+        totals = np.bincount(loads.indices, loads.data, minlength=1)
+        self.link, self.link_cycles = int(totals.argmax()), float(totals.max())
+        # The share of a transfer's time for which it keeps each link busy.
+        loads.data /= np.repeat(np.maximum(durations, self.busiest), np.diff(loads.indptr))
+        self._links = _contested(loads.T.tocsr())
+        self._links_of: list[list[int]] = [[] for _ in durations]
+        self._rivals: list[set[int]] = [set() for _ in durations]
+        for number, shares in enumerate(self._links):
+            for t in shares:
+                self._links_of[t].append(number)
+                self._rivals[t] |= shares.keys() - {t}
+        self._known: dict[frozenset[int], dict[int, float]] = {}
+
+    def speeds_around(self, changed: int, active: Set[int]) -> dict[int, float]:
+        """New speeds, as shares of full speed, for the transfers that a start or an end affects."""
+        joined, waiting = set(), [changed]
+        while waiting:
+            found = (self._rivals[waiting.pop()] & active) - joined
+            joined |= found
+            waiting += found
+        key = frozenset(joined | ({changed} & active))
+        if key not in self._known:
+            self._known[key] = self._fair_speeds(key)
+        return self._known[key]
+
+    def _fair_speeds(self, running: frozenset[int]) -> dict[int, float]:
+        """All speed up together; those on a link that fills up stay at that speed."""
+        numbers = sorted({number for t in running for number in self._links_of[t]})
+        links = [{t: x for t, x in self._links[n].items() if t in running} for n in numbers]
+        speeds: dict[int, float] = {}
+        while links := [link for link in links if len(link) > 1 and link.keys() - speeds.keys()]:
+            limits = [
+                (1 - sum(x * speeds.get(t, 0) for t, x in link.items()))
+                / sum(x for t, x in link.items() if t not in speeds)
+                for link in links
+            ]
+            if (limit := min(limits)) >= 1:
+                break
+            speeds = dict.fromkeys(links[limits.index(limit)], limit) | speeds
+        return dict.fromkeys(running, 1.0) | speeds
+
+
+def _contested(by_link: sparse.csr_array) -> list[dict[int, float]]:
+    """Of the links that the same transfers would overfill, the fullest: its share of each."""
+    totals, links = by_link.sum(1), np.arange(by_link.shape[0])  # pyright: ignore[reportOptionalSubscript]
+    links = links[totals > 1.001]
+    marks = np.random.default_rng(0).integers(1, 2**40, by_link.shape[1])  # pyright: ignore[reportOptionalSubscript]
+    users = np.append(0, np.cumsum(marks[by_link.indices]))[by_link.indptr]
+    links = links[np.argsort(-totals[links], kind="stable")]
+    fullest = links[np.unique(np.diff(users)[links], return_index=True)[1]]
+    spans = (slice(by_link.indptr[link], by_link.indptr[link + 1]) for link in fullest)
+    return [dict(zip(by_link.indices[s].tolist(), by_link.data[s].tolist())) for s in spans]

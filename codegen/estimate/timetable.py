@@ -1,5 +1,7 @@
 """Follows every kernel's program, a whole transfer at a time, until steps come out evenly."""
 
+import heapq
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,12 +16,23 @@ from wafer_model.wiring import Site
 
 @dataclass
 class _Running:
-    """A transfer that both ends have reached. It needs `left` more cycles at full speed."""
+    """A transfer that, as of the time `since`, needs `left` more cycles at full speed.
 
-    finish: Finish
-    start: float
+    It has no `finish` while the host only fills the queues towards a receiver that is not there.
+    """
+
+    finish: Finish | None
+    since: float
     left: float
     delay: float = 0.0
+    speed: float = 1.0
+    event: int = 0
+
+    def catch_up(self, now: float) -> None:
+        elapsed = max(now - self.since, 0)
+        self.left -= elapsed * self.speed
+        self.delay += elapsed * (1 - self.speed)
+        self.since = now
 
 
 class Timetable:
@@ -43,6 +56,9 @@ class Timetable:
         self._step = [-max(action.lead for action in actions) for actions in loaded.actions]
         self._reached: set[int] = set()
         self._running: dict[int, _Running] = {}
+        self._active: set[int] = set()
+        self._events: list[tuple[float, int, int]] = []
+        self._numbers = itertools.count()
         self._now = 0.0
         self._step_ends: list[list[float]] = [[] for _ in clocks]
         kernels = loaded.kernels
@@ -58,7 +74,7 @@ class Timetable:
         self._steps = steps
         for k in range(len(self._clocks)):
             self._proceed(k)
-        while self._running and any(self._step[k] < steps for k in self._watched):
+        while any(self._step[k] < steps for k in self._watched):
             self._next_event()
         return [max(self._step_ends[k][step] for k in self._watched) for step in range(steps)]
 
@@ -71,45 +87,63 @@ class Timetable:
             if self._step[k] + action.lead >= 0:
                 self._clocks[k] = self._clocks[k] + action.delay
                 if site in self._transfer_at:
-                    self._reach(self._transfer_at[site])
+                    self._reach(self._transfer_at[site], k)
                     return
                 self._step_ends[k].append(float(np.max(self._clocks[k])))
             self._step[k] += self._action[k] == 0
 
-    def _reach(self, t: int) -> None:
-        sender, receiver, _ = self._loaded.transfers[t]
+    def _reach(self, t: int, k: int) -> None:
+        (sender, receiver, _), timing = self._loaded.transfers[t], self._timings[t]
         if sender != receiver and t not in self._reached:
             self._reached.add(t)
+            if timing.early and k == sender.kernel:
+                start = max(float(np.max(self._clocks[k])), self._now)
+                self._running[t] = _Running(None, start, timing.early)
+                self._expect(t, start)
             return
         self._reached.discard(t)
-        timing = self._timings[t]
+        if t in self._running:
+            self._end(t)
         finish = timing.finish(self._clocks[sender.kernel], self._clocks[receiver.kernel])
         # Lanes of one bus may share a link too.
         extra = max(self._contention.busiest[t] - timing.duration - 1, 0)
         start = max(finish.end - timing.duration, self._now)
         self._running[t] = _Running(finish, start, max(finish.end + extra - start, 0), extra)
+        self._expect(t, start)
+
+    def _expect(self, t: int, time: float) -> None:
+        """Sets the time of a transfer's next event, its start or its end, in place of any other."""
+        self._running[t].event = next(self._numbers)
+        heapq.heappush(self._events, (time, self._running[t].event, t))
 
     def _next_event(self) -> None:
-        """Moves on to when a transfer starts or ends. Those that share links share their speed."""
-        active = {t for t, running in self._running.items() if running.start <= self._now}
-        rivals = self._contention.rivals
-        slowness = {
-            t: 1 + sum(rivals[t][u] for u in sorted(rivals[t].keys() & active)) for t in active
-        }
-        then, first = min(
-            (self._now + running.left * slowness[t] if t in active else running.start, t)
-            for t, running in self._running.items()
-        )
-        for t in active:
-            progress = (then - self._now) / slowness[t]
-            self._running[t].left = max(self._running[t].left - progress, 0)
-            self._running[t].delay += then - self._now - progress
-        self._now = then
-        if first in active:
-            done = self._running.pop(first)
-            sender, receiver, _ = self._loaded.transfers[first]
-            clocks = {sender.kernel: done.finish.sender, receiver.kernel: done.finish.receiver}
-            for k, clock in clocks.items():
-                self._clocks[k] = clock + done.delay
-            for k in clocks:
-                self._proceed(k)
+        time, event, t = heapq.heappop(self._events)
+        if t in self._running and self._running[t].event == event:
+            self._now = time
+            if t in self._active:
+                self._end(t)
+            else:
+                self._active.add(t)
+                self._share_links(t)
+
+    def _share_links(self, changed: int) -> None:
+        for t, speed in self._contention.speeds_around(changed, self._active).items():
+            running = self._running[t]
+            if t == changed or speed != running.speed:
+                running.catch_up(self._now)
+                running.speed = speed
+                self._expect(t, self._now + max(running.left, 0) / speed)
+
+    def _end(self, t: int) -> None:
+        done, (sender, receiver, _) = self._running.pop(t), self._loaded.transfers[t]
+        done.catch_up(self._now)
+        self._active.discard(t)
+        self._share_links(t)
+        if done.finish is None:
+            self._clocks[sender.kernel] = self._clocks[sender.kernel] + done.delay
+            return
+        clocks = {sender.kernel: done.finish.sender, receiver.kernel: done.finish.receiver}
+        for k, clock in clocks.items():
+            self._clocks[k] = clock + done.delay
+        for k in clocks:
+            self._proceed(k)

@@ -21,7 +21,11 @@ class Finish(NamedTuple):
 
 
 class Timing(Protocol):
+    """`duration` is the longest lane's time; an I/O channel can do `early` of it before the
+    receivers are ready, into the queues on the way."""
+
     duration: float
+    early: float
 
     def finish(self, sender: Clock, receiver: Clock) -> Finish: ...
 
@@ -76,6 +80,7 @@ class LaneTiming:
         self._leaves_early = np.where(
             waits, self._to_hub * (2 * pace - 1 if to_host else 1), np.inf
         )
+        self.early = float(np.minimum(self._heard, 2 * room).min() * pace * from_host)
         self._order = np.argsort(self._listens, kind="stable")
         self._first_listener = np.searchsorted(
             self._listens[self._order], np.arange(bus.lanes.size)
@@ -112,7 +117,7 @@ class ChainTiming:
         self._grid, self._along_x = kernel.grid, step.axis == "x"
         self._words = self._lines(action.recv.words)[:, :1] + 1
         self._lag = (2 * loaded.target.ramp_cycles + 2) * np.arange(kernel.grid.length(step.axis))
-        self.duration = float(self._words.max())
+        self.duration, self.early = float(self._words.max()), 0.0
 
     def _lines(self, array: np.ndarray) -> np.ndarray:
         return array if self._along_x else array.T
@@ -130,7 +135,7 @@ class LumpedTiming:
 
     def __init__(self, timing: Timing, senders: int, receivers: int) -> None:
         found = timing.finish(np.zeros(senders), np.zeros(receivers))
-        self.duration = timing.duration
+        self.duration, self.early = timing.duration, timing.early
         self.alone = Finish(float(found.sender.max()), float(found.receiver.max()), found.end)
 
     def finish(self, sender: Clock, receiver: Clock) -> Finish:

@@ -13,30 +13,22 @@ from wafer_model.phase import LoadedPhase
 class Deliveries:
     """Each core's ids, as runs of consecutive ones."""
 
-    def __init__(self, cores: int) -> None:
-        self._cores = cores
+    def __init__(self) -> None:
         self._chunks: list[np.ndarray] = [np.zeros((3, 0), np.int32)]
 
-    def add(self, heard: np.ndarray) -> None:
-        """`heard[cycle, core]` is an id, or negative."""
-        active = np.flatnonzero(heard.max(0, initial=-1) >= 0)
-        by_core = heard[:, active].T
-        came = by_core >= 0
-        ids, cores = by_core[came], np.repeat(active, came.sum(1))
-        if len(ids):
-            starts = np.flatnonzero(np.append(True, (np.diff(ids) != 1) | (np.diff(cores) != 0)))
-            lengths = np.diff(starts, append=len(ids))
-            self._chunks.append(np.array([cores[starts], ids[starts], lengths], np.int32))
+    def add(self, new_run: np.ndarray, total: np.ndarray) -> None:
+        """`new_run[cycle, core]` is the first id of a run, or negative; `total` words precede it."""
+        spots = np.flatnonzero(new_run >= 0)
+        columns = [spots % new_run.shape[1], new_run.ravel()[spots], total.ravel()[spots]]
+        self._chunks.append(np.array(columns, np.int32))
 
-    def close(self) -> None:
-        cores, first, lengths = np.hstack(self._chunks)
+    def close(self, totals: np.ndarray) -> None:
+        """Lays all cores' runs end to end, given how many words each heard."""
+        cores, first, before = np.hstack(self._chunks)
         order = np.argsort(cores, kind="stable")
-        self._ends = np.cumsum(lengths[order], dtype=np.int64)
-        self._shifts = first[order] - (self._ends - lengths[order])
-        self._bounds = np.append(0, self._ends)[
-            np.searchsorted(cores[order], np.arange(self._cores + 1))
-        ]
-        self._chunks = []
+        self._bounds = np.append(0, np.cumsum(totals, dtype=np.int64))
+        starts = (self._bounds[cores] + before)[order]
+        self._ends, self._shifts = np.append(starts[1:], self._bounds[-1]), first[order] - starts
 
     def ids(self, core: int, start: int = 0, count: int | None = None) -> np.ndarray:
         """`count` of the ids that a core heard, from its `start`-th on."""

@@ -6,18 +6,29 @@ import numpy as np
 
 from wafer_model.actions import ABSENT, Stream
 from wafer_model.errors import Error
-from wafer_model.network import NONE, Ends
+from wafer_model.network import NONE, Ends, Network
 from wafer_model.phase import LoadedPhase
 from wafer_model.program import Kernel, Recv
+from wafer_model.target import Target
 
 # The columns of `Machine.actions`. A count includes the end marker, and is 0 for no part.
 SEND_COUNT, SEND_END, RECV_COUNT, RECV_END, RELAY, LEAD, NEXT_DELAY, NEXT_LEAD = range(8)
+MOST_IDS = 2**30 - 1
+
+
+class Inlets(NamedTuple):
+    """Queues that take wavelets from links. `givers[turn]` and `links[turn]` are each one's input
+    in that turn; a giver is a router's queue, or after those the top of a ramp up."""
+
+    givers: tuple[np.ndarray, ...]
+    links: tuple[np.ndarray, ...]
+    fan_in: np.ndarray
+    color_bit: np.ndarray
+    link_pace: np.ndarray
 
 
 class Machine(NamedTuple):
-    """Cores are PEs and the host's channel ends. Takers are the queues that take from a link:
-    every router's queue for a color, then the top of each ramp down. Givers are the routers'
-    queues, then the top of each ramp up."""
+    """Cores are PEs and the host's ends of I/O channels."""
 
     # One row for each action of each core; a core's next action is `row_step` rows on.
     actions: np.ndarray
@@ -33,12 +44,10 @@ class Machine(NamedTuple):
     first_id: np.ndarray
     id_count: np.ndarray
     receiver_core: np.ndarray
-    # For each taker: (giver, link) of each input in turn, their number, and its color's bit.
-    inputs: np.ndarray
-    fan_in: np.ndarray
-    color_bit: np.ndarray
+    # Every router's queue for each of its colors, and the top of every ramp down.
+    routers: Inlets
+    ramps: Inlets
     fan_out: np.ndarray
-    link_pace: np.ndarray
 
 
 def first_cores(kernels: tuple[Kernel, ...]) -> np.ndarray:
@@ -54,25 +63,37 @@ def _columns(kernel: Kernel, stream: Stream | None, ends: Ends) -> tuple[np.ndar
     return words + 1, np.where(words != ABSENT, found, 0)
 
 
-def _takers(loaded: LoadedPhase) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each taker's inputs, and the pace and the network's number of each link in use."""
-    network, target = loaded.network, loaded.target
-    turns = max(int(network.fan_in.max(initial=1)), 1)
-    slots = np.argsort(network.inputs == NONE, 0, kind="stable")[:turns].astype(np.int8)
-    givers = np.take_along_axis(network.inputs, slots, 0)
-    links = np.where(givers == NONE, NONE, network.link_ids(network.x, network.y, slots))
-    ramp_givers = np.full((turns, len(network.receivers)), NONE, np.int32)
-    ramp_links = ramp_givers.astype(np.int64)
-    ramp_givers[0], ramp_links[0] = network.receivers.node, network.receiver_links()
-    givers, links = np.hstack([givers, ramp_givers]), np.hstack([links, ramp_links])
-    ids = np.unique(links[links != NONE])
-    links = np.searchsorted(ids, links).astype(np.int32)
-    ends_x = np.concatenate([np.zeros_like(network.x), network.senders.x])
-    paced = (givers != NONE) & ((ends_x[givers] < 0) | (ends_x[givers] >= target.width))
-    paced[0, len(network) :] = (network.receivers.x < 0) | (network.receivers.x >= target.width)
+def _inlets(
+    givers: np.ndarray, links: np.ndarray, paces: np.ndarray, colors: np.ndarray
+) -> tuple[Inlets, np.ndarray]:
+    """Numbers the links in use from 0, and also returns the network's number of each."""
+    present = givers != NONE
+    ids = np.unique(links[present])
+    links = np.where(present, np.searchsorted(ids, links), 0).astype(np.int32)
     pace = np.ones(len(ids), np.int32)
-    pace[links[paced]] = target.io_cycles_per_word
-    return np.stack([np.maximum(givers, 0).T, links.T], -1), pace, ids
+    pace[links[present]] = paces[present]
+    bits = np.uint32(1) << colors.astype(np.uint32)
+    fan_in = present.sum(0).astype(np.int8)
+    return Inlets(tuple(np.maximum(givers, 0)), tuple(links), fan_in, bits, pace), ids
+
+
+def _pace(x: np.ndarray, target: Target) -> np.ndarray:
+    return np.where((x < 0) | (x >= target.width), target.io_cycles_per_word, 1).astype(np.int32)
+
+
+def _router_inlets(network: Network) -> tuple[Inlets, np.ndarray]:
+    turns = int(network.fan_in.max(initial=1))
+    slots = np.argsort(network.inputs == NONE, 0, kind="stable")[:turns]
+    givers = np.take_along_axis(network.inputs, slots, 0)
+    paces = _pace(np.append(network.x, network.senders.x), network.target)[givers]
+    return _inlets(givers, network.link_ids(network.x, network.y, slots), paces, network.color)
+
+
+def _ramp_inlets(network: Network) -> tuple[Inlets, np.ndarray]:
+    ends = network.receivers
+    columns = (ends.node, network.receiver_links(), _pace(ends.x, network.target))
+    givers, links, paces = (column[None] for column in columns)
+    return _inlets(givers, links, paces, ends.color)
 
 
 def build_machine(loaded: LoadedPhase) -> tuple[Machine, np.ndarray]:
@@ -101,13 +122,15 @@ def build_machine(loaded: LoadedPhase) -> tuple[Machine, np.ndarray]:
             blocks.append(block)
     # Two steps' worth of ids, so that a word of the wrong step cannot pass for the right one.
     id_count = np.maximum(2 * words, 1)
-    if id_count.sum() >= 2**31:
-        raise Error("a step moves over a billion words, too many to simulate. Use the fast engine.")
+    if id_count.sum() >= MOST_IDS:
+        raise Error(
+            "a step moves over half a billion words, too many to simulate. Use the fast engine."
+        )
     counts = np.array([len(actions) for actions in loaded.actions])
     leads = [max(action.lead for action in actions) for actions in loaded.actions]
     drains = [k.on_host and any(isinstance(step, Recv) for step in k.program) for k in kernels]
     first_rows = np.cumsum(counts * sizes) - counts * sizes - starts[:-1]
-    inputs, pace, link_ids = _takers(loaded)
+    (routers, router_links), (ramps, ramp_links) = _router_inlets(network), _ramp_inlets(network)
     machine = Machine(
         actions=np.concatenate(blocks),
         first_row=np.repeat(first_rows, sizes) + np.arange(starts[-1]),
@@ -121,11 +144,8 @@ def build_machine(loaded: LoadedPhase) -> tuple[Machine, np.ndarray]:
         first_id=np.cumsum(id_count) - id_count,
         id_count=id_count,
         receiver_core=receiver_core,
-        inputs=inputs,
-        fan_in=np.append(network.fan_in, np.ones(len(receiver_core))).astype(np.int8),
-        color_bit=np.uint32(1)
-        << np.append(network.color, network.receivers.color).astype(np.uint32),
-        fan_out=np.append(network.fan_out, np.ones(len(sender_core))).astype(np.int32),
-        link_pace=pace,
+        routers=routers,
+        ramps=ramps,
+        fan_out=np.append(network.fan_out, np.ones(len(sender_core))).astype(np.int8),
     )
-    return Machine(*(x.astype(np.int32) if x.dtype == np.int64 else x for x in machine)), link_ids
+    return machine, np.append(router_links, ramp_links)

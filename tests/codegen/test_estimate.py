@@ -1,0 +1,36 @@
+import pytest
+
+import waferc
+from benchmarks.estimate_accuracy import compare
+from benchmarks.random_graphs import random_case
+from codegen.estimate import estimate
+from codegen.report_text import percent
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, 9, 10, 11])
+def test_the_cycle_engine_confirms_the_estimate_and_the_values(seed):
+    comparison = compare(seed)
+    assert abs(comparison.miss) < 0.1
+    assert comparison.value_error < 1e-4
+
+
+def test_one_clock_a_kernel_stays_close_when_transfers_are_long():
+    loaded = waferc.compile(random_case(1, "residual", scale=40).module, "32x32").phases[0]
+    assert estimate(loaded, most_detail=0).period == pytest.approx(
+        estimate(loaded).period, rel=0.05
+    )
+
+
+def test_the_bottleneck_is_named():
+    def bottleneck(kind, **constants):
+        target = waferc.Target(width=12, height=12, **constants)
+        return waferc.compile(random_case(3, kind).module, target).report["bottleneck"]
+
+    assert bottleneck("mlp", io_cycles_per_word=1, loop_start_cycles=5000)["kind"] == "compute"
+    assert bottleneck("mlp", io_cycles_per_word=400)["kind"] == "io"
+    assert bottleneck("train_mlp")["kind"] == "training"
+
+
+def test_a_small_share_is_never_rounded_to_nothing():
+    shares = (0, 1e-7, 0.00123, 0.05, 0.0999, 0.5, 1)
+    assert [percent(x) for x in shares] == ["0%", "0.00001%", "0.12%", "5%", "10%", "50%", "100%"]

@@ -32,7 +32,7 @@ class Schema:
         self.raw = raw
         self._inputs = [_formal(parameter) for parameter in raw.inputs]
         self._outputs = [_formal(parameter) for parameter in raw.outputs]
-        self._attributes = {name: found.type.value for name, found in raw.attributes.items()}
+        self._attributes = {name: found.type.value for name, found in raw.attributes.items()}  # pyright: ignore
         self._required = {name for name, found in raw.attributes.items() if found.required}
 
     def check(self, node: NodeProto, inputs: Sequence[Item]) -> None:

@@ -46,7 +46,7 @@ def draw(graph: KernelGraph, solution: Solution) -> str:
     centres = [(x + wide / 2, y + tall / 2) for x, y, wide, tall in boxes]
     for source, sink in graph.edges:
         adapted = count_adapters(solution[source].tiling, solution[sink].tiling)
-        parts.append(_wire(centres[source], centres[sink], bool(adapted)))
+        parts.append(_wire(centres[source], centres[sink], bool(adapted), height - _MARGIN))
     return "\n".join([*parts, "</svg>", ""])
 
 
@@ -78,11 +78,12 @@ def _kernel(
     return parts
 
 
-def _wire(start: tuple[float, float], end: tuple[float, float], adapted: bool) -> str:
+def _wire(start: tuple[float, float], end: tuple[float, float], adapted: bool, bottom: int) -> str:
     """Bowed, so that wires along one row stay apart."""
     (x0, y0), (x1, y1) = start, end
     bend_x, bend_y = (x0 + x1) / 2 + (y1 - y0) / 4, (y0 + y1) / 2 - (x1 - x0) / 4
-    bend_x, bend_y = min(max(bend_x, _MARGIN), _MARGIN + _SIDE), max(bend_y, _HEADING)
+    bend_x = min(max(bend_x, _MARGIN), _MARGIN + _SIDE)
+    bend_y = min(max(bend_y, _HEADING), bottom)
     return (
         f'<path d="M {x0:.1f} {y0:.1f} Q {bend_x:.1f} {bend_y:.1f} {x1:.1f} {y1:.1f}" fill="none" '
         f'stroke="{_ADAPTED_WIRE if adapted else _PLAIN_WIRE}" stroke-width="1.2"/>'

@@ -20,10 +20,15 @@ class OutOfMemory(Error):
 
 
 def with_addresses(kernel: Kernel, target: Target) -> Kernel:
-    """First fit: what lasts the whole step, and then the largest."""
+    """First fit: what lasts the whole step, and then the largest. Elementwise ops work in place."""
     lifetimes = kernel.lifetimes()
     always = (0, len(kernel.program))
-    buffers = [buffer for buffer in kernel.buffers if buffer.name in lifetimes]
+    home = {name: name for name in lifetimes}
+    for old, new in kernel.overwritable():
+        if home[new] == new:
+            home[new] = home[old]
+            lifetimes[home[old]] = (lifetimes[home[old]][0], lifetimes[new][1])
+    buffers = [buffer for buffer in kernel.buffers if home.get(buffer.name) == buffer.name]
     buffers.sort(key=lambda buffer: (lifetimes[buffer.name] != always, -buffer.bytes_per_pe))
     born, dead = np.array([lifetimes[b.name] for b in buffers], np.int64).reshape(-1, 2).T
     low, high = np.zeros((2, len(buffers)), np.int64)
@@ -37,7 +42,9 @@ def with_addresses(kernel: Kernel, target: Target) -> Kernel:
         high[index] = low[index] + buffer.bytes_per_pe
     address = {buffer.name: int(start) for buffer, start in zip(buffers, low)}
     placed = (
-        dataclasses.replace(b, address=address[b.name]) for b in kernel.buffers if b.name in address
+        dataclasses.replace(b, address=address[home[b.name]])
+        for b in kernel.buffers
+        if b.name in home
     )
     return kernel.with_contents(placed, kernel.program)
 

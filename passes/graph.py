@@ -113,7 +113,7 @@ def read_graph(module: ModuleOp) -> list[Node]:
 
 
 def _mark_repeated(nodes: list[Node]) -> None:
-    """Step counts, random keys and what follows from them need no flows if each kernel has its own."""
+    """Step counts, random keys and their like need no flows if each kernel has its own."""
     for node in nodes:
         small = node.spec.size <= MOST_REPEATED_ELEMENTS
         node.repeated = small and not (node.is_input or node.is_output or node.site)

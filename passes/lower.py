@@ -165,7 +165,7 @@ class _Lowering:
         """A buffer of this kernel that holds the edge's value in this layout."""
         root, views = edge.root, edge.views
         if root.is_constant:
-            # Views of a constant are rare once folding has run; those that remain start from it whole.
+            # Folding leaves hardly any views of constants; those start from the whole tensor.
             self._load_constant(root, program, (None,) * root.spec.rank if views else layout)
         held = program.holds.setdefault(root, [])
         for done, buffer in sorted(held, key=lambda entry: -len(entry[0])):

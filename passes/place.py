@@ -15,7 +15,7 @@ from dialects.fabric import Rectangle, RectangleOp
 from dialects.kernel import TilingOp
 from passes.placement import solve
 from passes.placement.problem import Edge, Problem, Shapes
-from passes.sizing.tables import Sized, share, size_groups
+from passes.sizing.tables import FITS, Fit, Sized, share, size_groups
 from passes.sizing.verdict import crowding, judge
 
 
@@ -40,17 +40,17 @@ class PlacePass(ModulePass):
         count = min(count, self.most_kernels or count)
         while count:
             kernels = _merged(sized, count)
-            for roomy in (True, False):
-                if placed := self._place(sized, kernels, roomy):
+            for fit in FITS[: 3 if count == 1 else 2]:
+                if placed := self._place(sized, kernels, fit):
                     op.body.block.add_ops(placed)
                     return
             count = math.ceil(count / 2) if count > 1 else 0
         if sized.groups:
             raise ValidationError([crowding(sized)])
 
-    def _place(self, sized: Sized, kernels: list[list[int]], roomy: bool) -> list[Operation] | None:
+    def _place(self, sized: Sized, kernels: list[list[int]], fit: Fit) -> list[Operation] | None:
         budget = sized.budget * self.memory_percent / 100
-        options = [share([sized.tables[g] for g in kernel], budget, roomy) for kernel in kernels]
+        options = [share([sized.tables[g] for g in kernel], budget, fit) for kernel in kernels]
         cells = [np.flatnonzero(option.bytes <= budget) for option in options]
         if not all(map(len, cells)):
             return None

@@ -129,7 +129,7 @@ class IndexMap(NamedTuple):
         for start, stop in zip(lanes.starts, lanes.starts[1:]):
             before = 0
             for sender in lanes.senders[start:stop].tolist():
-                if count := words[sender]:
+                if count := int(words[sender]):
                     y, x = divmod(sender, source.width)
                     tile = positions[(*box_at(source.shape, source.layout, x, y), ...)]
                     tile[...] = np.arange(before, before + count).reshape(tile.shape)

@@ -26,7 +26,7 @@ StepKey = tuple[int, int]
 
 @dataclass(frozen=True)
 class Phase:
-    """`routes` has the columns of `network.Route`; `tiles` are stacked as `layout.to_tiles` does."""
+    """`routes` has the columns of `network.Route`; `tiles` come from `layout.to_tiles`."""
 
     kernels: tuple[Kernel, ...]
     routes: np.ndarray

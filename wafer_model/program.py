@@ -262,6 +262,22 @@ class Kernel:
             if buffer.resident or buffer.name in spans
         }
 
+    def overwritable(self) -> list[tuple[str, str]]:
+        """(input, output) pairs that may have one address: an elementwise instruction reads the
+        input for the last time, and each element of it before writing that of the output."""
+        lifetimes, pairs = self.lifetimes(), []
+        for index, step in enumerate(self.program):
+            if isinstance(step, Compute) and isinstance(step.operation, isa.Elementwise):
+                new = self.by_name[step.output]
+                pairs += [
+                    (old.name, new.name)
+                    for old in map(self.by_name.__getitem__, step.inputs)
+                    if lifetimes[old.name][1] == index == lifetimes[new.name][0]
+                    and (old.tile, old.bytes_per_pe) == (new.tile, new.bytes_per_pe)
+                    and new.kind == "temporary"
+                ]
+        return pairs
+
     def place_of(self, index: int) -> str:
         instruction = self.program[index]
         name = instruction.operation.name if isinstance(instruction, Compute) else None

@@ -86,14 +86,13 @@ def connect(
     """The n-th send on a bus meets the n-th receive on it."""
     uses: dict[bytes, tuple[list[Site], list[Site]]] = defaultdict(lambda: ([], []))
     sides: dict[tuple[bytes, bool], Side] = {}
-    known: dict[tuple[int, int, bool, int], bytes] = {}
+    known: dict[tuple[int, int, bool, bytes], bytes] = {}
     for k, kernel in enumerate(kernels):
         for a, action in enumerate(actions[k]):
             for sends, stream in ((True, action.send), (False, action.recv)):
                 if stream is None:
                     continue
-                # On one color of one kernel, the count of members tells legal sets apart.
-                memo = (k, stream.color, sends, hash((stream.words != ABSENT).tobytes()))
+                memo = (k, stream.color, sends, (stream.words != ABSENT).tobytes())
                 if memo not in known:
                     side = _side(network, kernel, action, stream, sends)
                     known[memo] = np.unique(side.lanes).tobytes()

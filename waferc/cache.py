@@ -41,7 +41,9 @@ def structure_key(modules: Sequence[ModuleOp], settings: object) -> str:
     digest = hashlib.sha256(repr((_compiler_version(), settings)).encode())
     for module in modules:
         digest.update(repr(target_of(module)).encode())
-        numbers = {value: n for n, value in enumerate(x for op in module.ops for x in op.results)}
+        numbers: dict[object, int] = {
+            value: n for n, value in enumerate(x for op in module.ops for x in op.results)
+        }
         for op in module.ops:
             if isinstance(op, nn.NnOp):
                 operands = [numbers[operand] for operand in op.operands]

@@ -13,7 +13,6 @@ from codegen.report import build_report, stalled_report
 from codegen.report_text import format_report
 from dialects import nn
 from dialects.diagnostics import ValidationError
-from dialects.fabric import target_of
 from dialects.pe import ProgramOp
 from dialects.text import read_module
 from passes.allocate import AllocatePass

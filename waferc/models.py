@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -27,7 +27,7 @@ def import_model(
     if is_proto or (path and path.is_file() and suffix not in (".keras", ".mlir")):
         from frontends.onnx import import_onnx
 
-        return import_onnx(model, dims=dims, shapes=shapes)
+        return import_onnx(path or cast(Any, model), dims=dims, shapes=shapes)
     if (dims or shapes) and (isinstance(model, ModuleOp) or suffix == ".mlir"):
         raise Error(
             "dims and shapes do not apply to an nn module, whose sizes are fixed. Omit them."

@@ -13,7 +13,7 @@ from xdsl.irdl import (
     var_operand_def,
     var_result_def,
 )
-from xdsl.parser import Parser
+from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
@@ -37,6 +37,13 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Named:
     name: str = ""
+
+
+def _defined(parser: Parser, operand: UnresolvedOperand) -> SSAValue:
+    values = parser.ssa_values.get(operand.operand_name, ())
+    if operand.index >= len(values):
+        parser.raise_error("this value is used before its definition", operand.span)
+    return values[operand.index]
 
 
 class NnOp(IRDLOperation, Holding[T]):
@@ -93,8 +100,8 @@ class NnOp(IRDLOperation, Holding[T]):
         start = parser.pos
         operands = []
         if cls.ARITY[0] != 0:
-            while (operand := parser.parse_optional_operand()) is not None:
-                operands.append(operand)
+            while (operand := parser.parse_optional_unresolved_operand()) is not None:
+                operands.append(_defined(parser, operand))
                 if not parser.parse_optional_punctuation(","):
                     break
         plain = parse_plain(parser) if parser._current_token.text == "{" else {}

@@ -47,7 +47,7 @@ def assign_dimensions(members: Sequence[Node]) -> dict[Node, tuple[int, ...]]:
         if node.is_update and node.partner:
             for loop in range(node.spec.rank):
                 ties.tie((node, loop), (node.partner, loop))
-    # The largest tensors choose first. Tying through a tensor from elsewhere lets it come just once.
+    # The largest tensors choose first. Tying through a tensor from elsewhere lets it come once.
     uses = [(node, *use) for node in members for use in zip(node.edges, node.rule.operands)]
     for node, edge, access in sorted(uses, key=lambda use: -use[1].spec.size):
         for theirs, mine in paired_loops(edge, access):

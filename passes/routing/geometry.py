@@ -91,7 +91,7 @@ def _crossing(sources: Sequence[Area], sinks: Sequence[Area]) -> list[Route]:
 
 
 def _parallel(sources: Sequence[Area], sinks: Sequence[Area], limit: int) -> list[Route] | None:
-    """From bands of rows to bands of rows: each lane steps over in a column beside the receivers."""
+    """From bands of rows to bands of rows: lanes step over in columns beside the receivers."""
     starts = [_nearer(a.y0, a.y1, b.y0, b.y1) for a, b in zip(sources, sinks)]
     ends = [_nearer(b.y0, b.y1, y, y) for b, y in zip(sinks, starts)]
     # A lane that passes its neighbour's last row must step over one column further out.

@@ -36,7 +36,7 @@ class Choice(NamedTuple):
 
 class Router:
     def __init__(self, kernels: Sequence[Kernel], target: Target, most_buses: int | None) -> None:
-        """Two kernels get one plain bus each way, and up to `most_buses` fitted to their tensors."""
+        """Two kernels get a plain bus each way, and up to `most_buses` fitted to tensors."""
         self.target, self.most_buses = target, most_buses
         self.routes: dict[str, list[Route]] = {}
         self.collectives: dict[tuple[str, str, Axis], int] = {}

@@ -8,7 +8,7 @@ import numpy as np
 
 from passes.graph import COPY, Edge, Node, repeated_for
 from passes.sizing.candidates import Candidates
-from wafer_model.isa import TensorSpec
+from wafer_model.isa import Elementwise, TensorSpec
 from wafer_model.isa.operation import Access, Count, ceil_div, volume
 from wafer_model.layout import AXES, Axis, across
 from wafer_model.program import word_aligned
@@ -19,12 +19,13 @@ _TRANSFERS_PER_STEP = 3
 
 
 class Prices(NamedTuple):
-    """One entry a candidate. `kept` bytes stay in use while another group on these PEs runs;
-    `extra` bytes would hold skip connections and spreads, which are not needed to be correct."""
+    """One entry a candidate. While another group on these PEs runs, at least `fixed` and at most
+    `kept` bytes stay in use. `extra` bytes for skip connections and spreads only add speed."""
 
     cycles: np.ndarray
     peak: np.ndarray
     kept: np.ndarray
+    fixed: np.ndarray
     extra: np.ndarray
 
 
@@ -128,7 +129,8 @@ class Pricer:
         if node.operation:
             last = max((user.position for user in node.users), default=node.position)
             leaves = any(user not in self.members for user in node.users)
-            self.live[node] = [node.position, last, result.bytes, leaves]
+            born = node.position + 0.75 * any(self._overwrites(node, e) for e in node.edges)
+            self.live[node] = [born, max(last, born), result.bytes, leaves]
         for axis in AXES:
             partial = self._on(axis, [node.site.dims[loop] for loop in node.rule.reduced]) > 1
             if np.any(partial):
@@ -142,6 +144,17 @@ class Pricer:
         }
         for user in others.values():
             self._transfer(self._send_cycles(result, user.is_output))
+
+    def _overwrites(self, node: Node, edge: Edge) -> bool:
+        """Whether a result can take an operand's place, and so needs memory only once that dies."""
+        root = edge.root
+        return (
+            isinstance(node.operation, Elementwise)
+            and root.operation is not None
+            and (edge.spec.shape, edge.spec.nbytes) == (node.spec.shape, node.spec.nbytes)
+            and not edge.views
+            and all(user in self.members and user.position <= node.position for user in root.users)
+        )
 
     def _operand(self, node: Node, edge: Edge, access: Access, operand: _Tensor) -> Any:
         """Counts what it takes to have the operand here, and returns where it comes by a flow."""
@@ -248,20 +261,21 @@ class Pricer:
         overlap = self.levels is not None
         lasting: Count = 0
         changes: dict[float, Count] = {}
-        for first, last, size, leaves in self.live.values():
+        for key, (first, last, size, leaves) in self.live.items():
             if overlap and leaves:
+                # A stage receives before all its work, and sends after it.
+                first, last = (first, math.inf) if isinstance(key, Node) else (-1, last)
                 lasting = lasting + size
-            else:
-                changes[first] = changes.get(first, 0) + size
-                changes[last + 0.5] = changes.get(last + 0.5, 0) - size
+            changes[first] = changes.get(first, 0) + size
+            end = last + 0.5 if last % 1 == 0 else last + 0.125
+            changes[end] = changes.get(end, 0) - size
         held: Count = 0
         most: Count = 0
         for moment in sorted(changes):
             held = held + changes[moment]
-            if math.floor(moment) == moment:
-                most = np.maximum(most, held)
-        kept = self.resident + lasting + self.instructions * self.target.instruction_bytes
+            most = np.maximum(most, held)
+        fixed = self.resident + self.instructions * self.target.instruction_bytes
         cycles = np.maximum(self.cycles, overlap * _TRANSFERS_PER_STEP * self.longest_transfer)
         extra = self.extra + np.minimum(self.spread_room, self.target.sram_bytes // 4)
-        columns = (cycles, kept + most, kept if overlap else kept + most, extra)
+        columns = (cycles, fixed + most, fixed + (lasting if overlap else most), fixed, extra)
         return Prices(*(np.broadcast_to(column, self.candidates.cell.shape) for column in columns))

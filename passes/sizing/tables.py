@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -16,6 +16,11 @@ from wafer_model.target import Target
 
 # Groups that share PEs try ever smaller shares of the memory, until together they fit.
 _SHARES = (1.0, 0.7, 0.5, 0.35, 0.25, 0.12, 0.06, 0.03, 0.0)
+
+# Roomy leaves space for what only adds speed. Lean is an upper bound on what is needed. Hopeful is
+# a lower bound, which allocation then has to confirm.
+Fit = Literal["roomy", "lean", "hopeful"]
+FITS: tuple[Fit, ...] = ("roomy", "lean", "hopeful")
 
 
 class Table:
@@ -67,12 +72,14 @@ class Shared(NamedTuple):
     choices: np.ndarray
 
 
-def share(tables: Sequence[Table], budget: float, roomy: bool) -> Shared:
+def share(tables: Sequence[Table], budget: float, fit: Fit) -> Shared:
+    roomy = fit == "roomy"
     found: Any = None
     for fraction in _SHARES if len(tables) > 1 else _SHARES[:1]:
         choices = np.array([table.best(budget * fraction, roomy) for table in tables])
         rows = [[column[best] for column in t.prices] for t, best in zip(tables, choices)]
-        cycles, peak, kept, extra = np.array(rows).transpose(1, 0, 2)
+        cycles, peak, kept, fixed, extra = np.array(rows).transpose(1, 0, 2)
+        kept = fixed if fit == "hopeful" else kept
         tried = Shared(cycles.sum(0), kept.sum(0) + (peak - kept + extra * roomy).max(0), choices)
         if found:
             tried = Shared(

@@ -41,7 +41,7 @@ def _remedy(sized: Sized, growth: float) -> str:
 def crowding(sized: Sized) -> Problem:
     """Each layer fits alone, but they do not fit together."""
     target = sized.target
-    whole = share(sized.tables, sized.budget, roomy=False)
+    whole = share(sized.tables, sized.budget, "lean")
     each = [
         int(table.prices.kept[choice[-1]]) for table, choice in zip(sized.tables, whole.choices)
     ]
@@ -72,7 +72,7 @@ def judge(sized: Sized) -> Verdict:
             problems.append(
                 Problem(f"layer {group.name!r}", cause, _remedy(sized, needed / target.sram_bytes))
             )
-        alone = share([table], budget * _SAFE_MEMORY, roomy=False).bytes <= budget * _SAFE_MEMORY
+        alone = share([table], budget * _SAFE_MEMORY, "lean").bytes <= budget * _SAFE_MEMORY
         alone &= (table.widths * _SAFE_SIDE <= target.width) & (
             table.heights * _SAFE_SIDE <= target.height
         )
@@ -80,8 +80,6 @@ def judge(sized: Sized) -> Verdict:
     weights = sum(map(_weight_bytes, sized.members))
     if not problems and weights > pes * budget:
         problems.append(crowding(sized))
-    together = (
-        share(sized.tables, budget * _SAFE_MEMORY, roomy=False).bytes.min() if sized.tables else 0
-    )
+    together = share(sized.tables, budget * _SAFE_MEMORY, "lean").bytes.min() if sized.tables else 0
     certain = together <= budget * _SAFE_MEMORY or safe_area <= _SAFE_AREA * pes
     return Verdict(problems, bool(certain), weights)

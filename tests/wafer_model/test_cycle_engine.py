@@ -43,7 +43,8 @@ def test_two_flows_on_a_link_each_get_half():
     kernels += [pe("b", 1, Send("data", 1)), pe("d", 5, Recv("got", 1))]
     program = assemble(ROW, kernels, eastward(0, 0, 4) + eastward(1, 1, 5))
     shared = program.simulate({})
-    assert alone.cycles_per_step == WORDS + 1
+    # The words, the end marker, and a cycle to start the program again.
+    assert alone.cycles_per_step == WORDS + 2
     assert shared.cycles_per_step == 2 * (WORDS + 1)
     ends = first_ends(shared)
     assert abs(ends["c", "recv"] - ends["d", "recv"]) < 8
@@ -73,7 +74,7 @@ def test_a_multicast_reaches_every_pe_once_and_in_order_for_the_price_of_one():
     engine.run(2)
     for core in range(1, 6):
         assert engine.deliveries.ids(core, 0, 2 * WORDS).tolist() == list(range(2 * WORDS))
-    assert np.diff(engine.output_cycles).tolist() == [WORDS + 1]
+    assert np.diff(engine.output_cycles).tolist() == [WORDS + 2]
     program.run({}, engine="cycle")
     np.testing.assert_array_equal(program.get_state()["all.got"], data)
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -92,14 +93,15 @@ def test_a_dropped_send_starves_its_receiver(folder):
         resealed(folder)
 
 
-def test_a_dropped_reduce_leaves_partial_results(folder):
+def test_a_dropped_reduce_leaves_partial_results(tmp_path):
     def drop(kernels):
         kernel, step = steps_of(kernels, "reduce")[0]
         kernel["program"].remove(step)
 
-    edit_kernels(folder, drop)
-    with pytest.raises(waferc.Fault, match="partial results"):
-        resealed(folder)
+    waferc.assemble(Path(__file__).parents[2] / "examples/kernels/gemv_grid.mlir").save(tmp_path)
+    edit_kernels(tmp_path, drop)
+    with pytest.raises(waferc.Fault, match=r"instruction 2 \(send\): 'y' holds partial results"):
+        resealed(tmp_path)
 
 
 def assert_both_engines_differ_alike(folder, feeds, before):
@@ -157,7 +159,9 @@ def test_less_sram_is_a_fault(folder):
 
 def test_buffers_that_share_memory_in_use_are_a_fault(folder):
     def alias(kernels):
-        kernel, step = next(x for x in steps_of(kernels, "compute") if x[1]["inputs"])
+        kernel, step = next(
+            x for x in steps_of(kernels, "compute") if "equation" in x[1]["operation"]
+        )
         buffers = {buffer["name"]: buffer for buffer in kernel["buffers"]}
         buffers[step["output"]]["address"] = buffers[step["inputs"][0]]["address"]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from wafer_model import isa
 from wafer_model.errors import Error, Fault
-from wafer_model.layout import AXES, Axis, Split, axes_of, fits_grid, is_partition, layout_for
+from wafer_model.layout import AXES, Split, axes_of, fits_grid, is_partition, layout_for
 from wafer_model.program import (
     Buffer,
     ChainReduce,
@@ -21,8 +21,8 @@ from wafer_model.program import (
 class _Contents(NamedTuple):
     """Axes along which a buffer holds partial results, and those where only position 0 is right."""
 
-    partial: frozenset[tuple[Axis, str]] = frozenset()
-    rooted: frozenset[Axis] = frozenset()
+    partial: frozenset[tuple[str, str]] = frozenset()
+    rooted: frozenset[str] = frozenset()
 
 
 def check_dataflow(kernel: Kernel) -> None:

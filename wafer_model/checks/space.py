@@ -51,6 +51,7 @@ def check_memory(kernel: Kernel, target: Target) -> None:
     buffers = [b for b in kernel.buffers if b.name in lifetimes and b.bytes_per_pe]
     spans = [(b.address, b.address + b.bytes_per_pe, *lifetimes[b.name]) for b in buffers]
     low, high, born, dead = np.array(spans, np.int64).reshape(-1, 4).T
+    in_place = set(map(frozenset, kernel.overwritable()))
     for index, buffer in enumerate(buffers):
         if buffer.address < kernel.code_bytes(target):
             raise Fault(f"{place}: buffer {buffer.name!r} overwrites the code")
@@ -60,6 +61,8 @@ def check_memory(kernel: Kernel, target: Target) -> None:
             & (born <= dead[index])
             & (born[index] <= dead)
         )
-        if clash[:index].any():
-            other = buffers[int(clash.argmax())].name
-            raise Fault(f"{place}: buffers {other!r} and {buffer.name!r} share memory while in use")
+        for other in map(buffers.__getitem__, np.flatnonzero(clash[:index]).tolist()):
+            if other.address != buffer.address or {other.name, buffer.name} not in in_place:
+                raise Fault(
+                    f"{place}: buffers {other.name!r} and {buffer.name!r} share memory while in use"
+                )

@@ -131,9 +131,7 @@ def initial_state(machine: Machine, ramp_cycles: int) -> State:
 def _pick(array: Any, index: Any) -> Array:
     if not len(array):
         return jnp.zeros((*index.shape, *array.shape[1:]), array.dtype)
-    # Without the barriers XLA computes the array afresh for each element that is picked.
-    picked = lax.optimization_barrier(array).at[index].get(**_IN_BOUNDS)
-    return lax.optimization_barrier(picked)
+    return array.at[index].get(**_IN_BOUNDS)
 
 
 def _shift(stages: tuple[Queues, ...], word: Array, pop: Array) -> tuple[tuple[Queues, ...], Array]:
@@ -250,9 +248,7 @@ def _cycle(machine: Machine, state: State) -> tuple[State, Array]:
     up, went_up = _shift(up, sent, given[count:])
     down, went_down = _shift(down, to_ramps, popped)
     routers = routers.moved(given[:count], to_routers)
-    heads = lax.optimization_barrier(
-        jnp.concatenate(lax.optimization_barrier([routers.head, up[-1].head]))
-    )
+    heads = jnp.concatenate([routers.head, up[-1].head])
 
     def skip() -> Array:
         times = (issue.cores.wake, into_routers.free_at, into_ramps.free_at)
@@ -283,15 +279,7 @@ def _cycle(machine: Machine, state: State) -> tuple[State, Array]:
     return state, issue.new_run
 
 
-# XLA's CPU pipeline would drop the barriers of `_pick` before it fuses.
-_OPTIONS = (
-    {"xla_disable_hlo_passes": "cse_barrier_expander"} if jax.default_backend() == "cpu" else {}
-)
-
-
-@functools.partial(
-    jax.jit, static_argnames="rows", donate_argnames="state", compiler_options=_OPTIONS
-)
+@functools.partial(jax.jit, static_argnames="rows", donate_argnames="state")
 def advance(machine: Machine, state: State, steps: int, limit: int, rows: int) -> tuple[State, Log]:
     """Up to `rows` cycles; fewer once every core has done `steps`, all are stuck, or time is up."""
 

@@ -14,7 +14,7 @@ VENDOR_RATE = 0.5e6
 
 
 def measure(target: Target, words: int, cycles: int) -> float:
-    """Router-cycles a second while all PEs sum a vector and share it. Skipped cycles do not count."""
+    """Router-cycles a second while all PEs sum a vector and share it, skipped ones aside."""
     engine = CycleEngine(all_reduce(target, words).phases[0])
     engine.advance(MOST_CYCLES, MOST_CYCLES)
     before, start = engine.cycles_stepped, time.perf_counter()

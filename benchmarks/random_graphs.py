@@ -1,6 +1,7 @@
 """Seeded random networks with awkward sizes, each with its answer from plain JAX."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -71,7 +72,7 @@ def _with_skip(branch: Forward) -> Forward:
 
 def _mlp(net: _Network) -> tuple[Forward, tuple[int, ...]]:
     sizes = [net.size(3, 70) for _ in range(net.rng.integers(2, 6))]
-    return _chain([net.dense(*pair) for pair in zip(sizes, sizes[1:])]), (net.size(1, 16), sizes[0])
+    return _chain([net.dense(*pair) for pair in pairwise(sizes)]), (net.size(1, 16), sizes[0])
 
 
 def _residual(net: _Network) -> tuple[Forward, tuple[int, ...]]:
@@ -79,7 +80,7 @@ def _residual(net: _Network) -> tuple[Forward, tuple[int, ...]]:
     layers = [net.dense(inputs, width)]
     for _ in range(net.rng.integers(1, 3)):
         sizes = [width, *(net.size(4, 40) for _ in range(net.rng.integers(0, 3))), width]
-        layers.append(_with_skip(_chain([net.dense(*pair) for pair in zip(sizes, sizes[1:])])))
+        layers.append(_with_skip(_chain([net.dense(*pair) for pair in pairwise(sizes)])))
     return _chain(layers), (net.size(1, 12), inputs)
 
 

@@ -51,7 +51,7 @@ def _table(kernels: list[dict[str, Any]], phases: int) -> list[str]:
 
 def format_report(report: dict[str, Any]) -> str:
     if "fault" in report:
-        return f"There is no estimate, for these kernels can reach a {printable(report['fault'])}\n"
+        return f"No estimate: these kernels can reach a {printable(report['fault'])}\n"
     target = report["target"]
     pes = target["width"] * target["height"]
     facts = {

@@ -32,6 +32,7 @@ class MatchPass(ModulePass):
                 _copy_operand(node.op).attributes["site"] = SiteAttr(Site("", ()))
             if node.is_state and node.repeated and not _reaches_site(node):
                 node.op.attributes["site"] = SiteAttr(Site("", ()))
+        _receive_inputs_once(read_graph(op))
         nodes = read_graph(op)
         groups, taken = [], {HOST}
         for members in fuse(nodes):
@@ -57,6 +58,21 @@ def _copy_passed_through(module: ModuleOp) -> None:
             root = node.edges[0].root
             if root.is_state or (node.is_output and root.operation is None):
                 _copy_operand(node.op)
+
+
+def _receive_inputs_once(nodes: list[Node]) -> None:
+    """I/O channels are slow, so an input that several stages need gets a stage to hand it on."""
+    if not steps_overlap(nodes):
+        return
+    group_of = {node: number for number, members in enumerate(fuse(nodes)) for node in members}
+    for node in nodes:
+        if node.is_input and len({group_of.get(user) for user in node.users}) > 1:
+            value, copy = node.op.result, nn.compute_op(COPY, [node.op.result], node.op.record.name)
+            value.replace_uses_with_if(
+                copy.result, lambda use, copy=copy: use.operation is not copy
+            )
+            assert node.op.parent is not None
+            node.op.parent.insert_op_after(copy, node.op)
 
 
 def _reaches_site(state: Node) -> bool:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from passes.graph import Edge, Node, steps_overlap
+from passes.graph import COPY, Edge, Node, steps_overlap
 from passes.match.dimensions import paired_loops
 from wafer_model import isa
 from wafer_model.isa.operation import Access
@@ -30,6 +30,10 @@ def is_heavy(node: Node) -> bool:
     if isinstance(node.operation, isa.Gather | isa.Scatter):
         return node.edges[0].spec.size > SMALL_WORK * SMALL_DIMENSION
     return isinstance(node.operation, isa.Contract | isa.Conv) and work(node) > SMALL_WORK
+
+
+def _hands_on_input(node: Node) -> bool:
+    return node.operation == COPY and node.edges[0].root.is_input and len(node.users) > 1
 
 
 def _unpaired_work(node: Node, paired: set[int]) -> int:
@@ -90,7 +94,7 @@ class _Grouper:
         elif home := self._weight_home(node):
             group = home
             self.backward.add(node)
-        elif is_heavy(node):
+        elif is_heavy(node) or _hands_on_input(node):
             group = self._new_group()
         elif not fed and behind < MOST_OPS // 3:
             self.floating[node] = behind

@@ -44,7 +44,8 @@ def test_odd_names_and_numbers_survive():
 
 X = '%x = nn.input {name = "x"} : tensor<4xf32>\n'
 RECT = 'fabric.rect {name = "k", kind = "fc", x = 0, y = 0, width = 2, height = 1}\n'
-HALVES = 'pe.buffer {name = "a", shape = [4], splits = [{axis = "x", parts = 2, step = 2}], kind = "constant"}'
+SPLITS = 'splits = [{axis = "x", parts = 2, step = 2}]'
+HALVES = f'pe.buffer {{name = "a", shape = [4], {SPLITS}, kind = "constant"}}'
 NEGATE = 'pe.compute {operation = {op = "neg"}, inputs = ["a"], output = "b"}'
 
 

@@ -32,7 +32,7 @@ VIEWS = {
 
 
 def retiled(view, before, after, corners):
-    """Negates on 3x5 PEs, and then doubles on 4x2; `before` and `after` are each one's (x, y) dims."""
+    """Negates on 3x5 PEs, then doubles on 4x2; `before` and `after` are their (x, y) dims."""
     builder = nn.Builder()
     first = -builder.input("x", nn.TensorSpec(X.shape, "float32"))
     moved = view(builder, first)

@@ -1,6 +1,7 @@
 """The fabric's behaviour, on kernels small enough to work out by hand."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import waferc
 from benchmarks.handwritten import all_reduce, assemble, chain_cycles, gemv
+from benchmarks.random_graphs import random_case
 from wafer_model import isa
 from wafer_model.engines.cycle import CycleEngine, Deadlock
 from wafer_model.network import EAST, RAMP, WEST
@@ -80,8 +82,6 @@ def test_a_multicast_reaches_every_pe_once_and_in_order_for_the_price_of_one():
 
 
 def test_no_wavelet_is_lost_doubled_or_reordered_where_flows_merge_and_contend():
-    from benchmarks.random_graphs import random_case
-
     loaded = waferc.compile(random_case(10, "attention").module, "16x16").phases[0]
     engine = CycleEngine(loaded)
     engine.run(1)
@@ -174,4 +174,4 @@ def test_the_hand_written_examples(name, answer, tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     slices = [event for event in events if event["ph"] == "X" and event["tid"] == 1]
     assert {"recv", "send"} < {event["name"] for event in slices}
-    assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-9 for a, b in zip(slices, slices[1:]))
+    assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-9 for a, b in pairwise(slices))

@@ -17,7 +17,7 @@ class Deliveries:
         self._chunks: list[np.ndarray] = [np.zeros((3, 0), np.int32)]
 
     def add(self, new_run: np.ndarray, total: np.ndarray) -> None:
-        """`new_run[cycle, core]` is the first id of a run, or negative; `total` words precede it."""
+        """`new_run[cycle, core]` is a run's first id, or negative; `total` words precede it."""
         spots = np.flatnonzero(new_run >= 0)
         columns = [spots % new_run.shape[1], new_run.ravel()[spots], total.ravel()[spots]]
         self._chunks.append(np.array(columns, np.int32))

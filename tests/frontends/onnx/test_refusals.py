@@ -172,6 +172,12 @@ def test_a_host_op_runs_with_narrowed_types(models, floats):
         run_host_op(shift.record, [np.uint32([4])])
 
 
+@pytest.mark.parametrize(("x", "to"), [(np.uint32([2**31]), 7), (np.int32([-1]), 13)])
+def test_a_cast_that_would_wrap_on_the_wafer_is_checked_on_the_host(models, x, to):
+    with pytest.raises(Error, match="does not fit"):
+        run_host_op(host_op(models.one_node("Cast", [x], to=to)[0]).record, [x])
+
+
 def test_an_op_that_only_the_host_knows_is_folded_on_constants(models):
     (y,) = models.run(*models.one_node("NonZero", [np.float32([0, 3, 0, 1])], fed=0))
     np.testing.assert_array_equal(y, np.array([[1, 3]]), strict=True)

@@ -94,9 +94,10 @@ class LocalInput:
 
     def _read(self, seed: int) -> Iterator[Batch]:
         try:
-            if tensorflow := sys.modules.get("tensorflow"):
-                tensorflow.random.set_seed(seed)
+            seeded = _seed_tensorflow(seed)
             dataset = self._open_dataset()
+            if not seeded and _seed_tensorflow(seed):  # input_fn itself imported TensorFlow.
+                dataset = self._open_dataset()
             self.from_tensorflow = comes_from(dataset, "tensorflow")
             for item in _items(dataset):
                 batch = self._batch(item)
@@ -119,6 +120,12 @@ class LocalInput:
             if array.dtype.kind in "OUS":
                 raise Error(f"{name} holds {array.dtype} values. Turn them into numbers first.")
         return batch
+
+
+def _seed_tensorflow(seed: int) -> bool:
+    if tensorflow := sys.modules.get("tensorflow"):
+        tensorflow.random.set_seed(seed)
+    return tensorflow is not None
 
 
 def _is_number_list(value: Any) -> bool:

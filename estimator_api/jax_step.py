@@ -12,6 +12,7 @@ from jax.core import Tracer
 from estimator_api.hooks import held_by
 from estimator_api.host import jax_device
 from estimator_api.inputs import Batch
+from estimator_api.messages import describe_failure
 from estimator_api.metrics import metric_outputs
 from estimator_api.spec import EstimatorSpec, ModeKeys
 from estimator_api.steps import GLOBAL_STEP, Arrays, BoundModel, Step, Variable, spec_outputs
@@ -85,8 +86,15 @@ class JaxStep(Step):
         return [x for x in held_by(spec.hooks(self.mode)) if isinstance(x, Tracer)]
 
     def _step(self, feeds: Any, state: Values) -> tuple[Values, Values]:
-        if self.mode != ModeKeys.TRAIN:
+        """The outputs, and the variables' new values."""
+        try:
+            if self.mode == ModeKeys.TRAIN:
+                return self._train(feeds, state)
             return self._forward(Trace(self._seed, state), feeds)[1], {}
+        except Exception as error:
+            raise Error(describe_failure("model_fn", error)) from error
+
+    def _train(self, feeds: Any, state: Values) -> tuple[Values, Values]:
         optimizers = []
 
         def loss(weights: Values) -> tuple[Any, tuple[Values, Values]]:

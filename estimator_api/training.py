@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from estimator_api import checkpoints
 from estimator_api.checkpoints import Checkpoint
 from estimator_api.config import RunConfig
@@ -24,10 +26,10 @@ Sparsifier = Callable[[int, Arrays], Mapping[str, Any] | None]
 
 
 class NanLossError(Error):
-    def __init__(self, step: int, loss: float) -> None:
+    def __init__(self, step: int, finding: str) -> None:
         self.step = step
         super().__init__(
-            f"step {step}: the loss is {'NaN' if math.isnan(loss) else 'infinite'}. Nothing from "
+            f"step {step}: {finding}. Nothing from "
             "this step is saved. Lower the learning rate, or check this batch for bad values."
         )
 
@@ -91,7 +93,7 @@ class Training:
         outputs = self._session.step(batch)
         step, loss = self._session.global_step, float(outputs["loss"])
         if not math.isfinite(loss):
-            raise NanLossError(step, loss)
+            raise NanLossError(step, f"the loss is {'NaN' if math.isnan(loss) else 'infinite'}")
         self._samples += batch.size
         if self._every(self._config.save_summary_steps):
             events.scalars(step, named_scalars(outputs))
@@ -119,6 +121,10 @@ class Training:
         if news:
             self._tell_listeners("before_save", session, step)
         checkpoint = Checkpoint(session.saved_state(), position, final)
+        # A bad gradient shows in the loss only a step later, when a sound checkpoint may be gone.
+        for name, value in checkpoint.variables.items():
+            if np.isnan(value).any():
+                raise NanLossError(step, f"{name!r} holds NaN")
         path = checkpoints.save(self._folder, checkpoint, self._config.keep_checkpoint_max)
         self._saved_step, self._saved_at = step, time.monotonic()
         if news:

@@ -19,16 +19,8 @@ _keras_state = require("keras.src.backend.common.global_state")
 # Writes that each training step makes, whether or not the train_op depends on them.
 STEP_UPDATES = "estimator_step_updates"
 _LOOKUPS = ("ResourceGather", "GatherV2")
-
-
-def _dense_gradient(lookup: str, op: Any, gradient: Any) -> list[Any]:
-    """Optimizers handle a sparse gradient with shapes that depend on data."""
-    table, *rest = _gradients.lookup(lookup)(op, gradient)
-    return [tf.convert_to_tensor(table), *rest]
-
-
-for _lookup in _LOOKUPS:
-    tf.RegisterGradient(f"Dense{_lookup}")(functools.partial(_dense_gradient, _lookup))
+# What Keras remembers of the layers and the random numbers made so far.
+_KERAS_HISTORY = ("object_name_uids", "global_seed_generator")
 
 
 class ModelGraph(tf.Graph):
@@ -48,10 +40,9 @@ class ModelGraph(tf.Graph):
 
     @contextlib.contextmanager
     def capturing(self, seed: int) -> Iterator[None]:
-        dense = {lookup: f"Dense{lookup}" for lookup in _LOOKUPS}
         with (
             self.as_default(),
-            self.gradient_override_map(dense),
+            _dense_gradients(),
             tf.variable_creator_scope(self._create_variable),
             _fresh_keras(seed),
             _for_xla(),
@@ -73,6 +64,27 @@ class ModelGraph(tf.Graph):
 
 
 @contextlib.contextmanager
+def _dense_gradients() -> Iterator[None]:
+    """Optimizers handle a sparse gradient with shapes that depend on data.
+
+    A GradientTape ignores a graph's gradient_override_map, so this swaps the registered functions.
+    """
+    entries = _gradients._registry
+    sparse = {lookup: entries[lookup] for lookup in _LOOKUPS}
+    for lookup, entry in sparse.items():
+        entries[lookup] = entry | {"type": functools.partial(_dense_gradient, entry["type"])}
+    try:
+        yield
+    finally:
+        entries.update(sparse)
+
+
+def _dense_gradient(sparse: Any, op: Any, gradient: Any) -> list[Any]:
+    table, *rest = sparse(op, gradient)
+    return [tf.convert_to_tensor(table), *rest]
+
+
+@contextlib.contextmanager
 def _for_xla() -> Iterator[None]:
     """Gives the lists that a loop keeps for its gradient a fixed length."""
     context = require("tensorflow.python.ops.control_flow_ops").XLAControlFlowContext()
@@ -88,7 +100,8 @@ def _fresh_keras(seed: int) -> Iterator[None]:
     """Layers get the same names and weights in each capture; the user's own state comes back."""
     tracker = vars(_keras_state.GLOBAL_STATE_TRACKER)
     before, python_state, numpy_state = dict(tracker), random.getstate(), np.random.get_state()
-    tracker.clear()
+    for name in _KERAS_HISTORY:
+        tracker.pop(name, None)
     require("keras").utils.set_random_seed(seed)
     try:
         yield

@@ -1,5 +1,8 @@
 """Flax, Keras, ONNX and PyTorch models trained on the wafer model, against their own libraries."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,6 +91,37 @@ def test_keras(small, assert_matches):
     for batch in BATCHES:
         model.train_on_batch(*batch)
     assert_matches(estimator, {weight.path: weight.numpy() for weight in model.weights})
+
+
+KERAS_ON_JAX = """
+import sys, keras, numpy as np, optax, waferc
+from estimator_api import CerebrasEstimator, CSRunConfig, EstimatorSpec, adapters
+
+layers, x = keras.layers, np.random.default_rng(0).normal(size=(7, 5)).astype("f")
+parts = [keras.Input((5,), name="x"), layers.BatchNormalization(), layers.Dense(3)]
+model = keras.Sequential(parts)
+found = waferc.compile(model, dims={"batch": 7}).run({"x": x})["output"]
+np.testing.assert_allclose(found, model(x), atol=1e-5)
+
+def model_fn(features, mode):
+    loss = (adapters.apply_keras(model, features, training=True) ** 2).mean()
+    return EstimatorSpec(mode, loss=loss, train_op=optax.sgd(0.1))
+
+estimator = CerebrasEstimator(model_fn, sys.argv[1], config=CSRunConfig("local")).train(lambda: [x])
+model.compile(keras.optimizers.SGD(0.1), "mse")
+model.train_on_batch(x, np.zeros((7, 3)))
+for weight in model.weights:
+    np.testing.assert_allclose(estimator.get_variable_value(weight.path), weight.numpy(), atol=1e-5)
+"""
+
+
+@pytest.mark.slow
+def test_keras_on_jax(tmp_path, monkeypatch):
+    pytest.importorskip("keras")
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    command = [sys.executable, "-c", KERAS_ON_JAX, tmp_path]
+    output = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert output.returncode == 0, output.stderr
 
 
 def test_onnx(small, assert_matches, tmp_path):

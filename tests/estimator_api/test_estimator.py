@@ -26,6 +26,7 @@ from estimator_api import (
     SessionRunHook,
     StopAtStepHook,
     WarmStartSettings,
+    get_global_step,
     get_variable,
     metrics,
     next_random_key,
@@ -213,6 +214,26 @@ def test_a_nan_loss_names_its_step_and_is_not_saved(small, cs_ip):
     with pytest.raises(NanLossError, match="step 5: the loss is NaN"):
         estimator.train(small.input_fn)
     assert estimator.get_variable_value("global_step") == 4
+
+
+def test_a_nan_gradient_is_not_saved(small):
+    def model_fn(features, mode):
+        loss = 0 * jnp.sqrt(get_variable("w", ()))
+        return EstimatorSpec(mode, loss=loss, train_op=optax.sgd(1.0))
+
+    estimator = small.estimator(model_fn=model_fn)
+    with pytest.raises(NanLossError, match="step 1: 'w' holds NaN"):
+        estimator.train(small.input_fn, steps=1)
+    assert estimator.latest_checkpoint() is None
+
+
+def test_the_optimizer_may_read_the_global_step(small):
+    def model_fn(features, mode):
+        rate = 10.0 ** get_global_step()
+        return EstimatorSpec(mode, loss=get_variable("w", ()), train_op=optax.sgd(rate, 0.0))
+
+    estimator = small.estimator(model_fn=model_fn).train(small.input_fn, steps=3)
+    assert estimator.get_variable_value("w") == pytest.approx(-111)
 
 
 def test_hyperparameters_are_data_to_the_cache(small, tmp_path, assert_matches):

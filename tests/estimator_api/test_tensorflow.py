@@ -183,6 +183,20 @@ def test_a_recurrent_layer_trains(small, assert_matches):
     assert_matches(trained("wafer", "local"), small.weights(trained("host", None)))
 
 
+def test_an_embedding_trains_from_a_gradient_tape(small):
+    def model_fn(features, mode):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(layers.Embedding(5, 1, "zeros")(features))
+        weights = v1.trainable_variables()
+        pairs = zip(tape.gradient(loss, weights), weights)
+        return EstimatorSpec(mode, None, loss, v1.train.AdamOptimizer(1.0).apply_gradients(pairs))
+
+    estimator = small.estimator(model_fn=model_fn, cs_ip="local")
+    estimator.train(lambda: [np.array([3, 0, 3])])
+    rows = estimator.get_variable_value("embedding/embeddings")
+    np.testing.assert_allclose(rows.ravel(), [-1, 0, 0, -1, 0], 1e-4)
+
+
 def test_mistakes_are_explained(small):
     outside = layers.Dense(1)
     outside.build((7, 5))

@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from waferc import onnx_backend
     from waferc.driver import Validation, assemble, compile, validate
     from waferc.program import Program, load
+    from waferc.remote import connect
     from waferc.simulation import Simulation
 
 __version__ = "0.1.0"
 __all__ = [
     "Error", "Fault", "Program", "Simulation", "Target", "Validation", "ValidationError",
-    "assemble", "compile", "load", "onnx_backend", "seal", "validate",
+    "assemble", "compile", "connect", "load", "onnx_backend", "seal", "validate",
 ]  # fmt: skip
 
 # Imported on first use, so that the command line starts at once.
@@ -28,6 +29,7 @@ _HOMES = {
     **dict.fromkeys(("Validation", "assemble", "compile", "validate"), "waferc.driver"),
     **dict.fromkeys(("Program", "load"), "waferc.program"),
     "Simulation": "waferc.simulation",
+    "connect": "waferc.remote",
 }
 
 

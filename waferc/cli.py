@@ -9,7 +9,9 @@ from typing import Annotated, Any
 import typer
 
 import waferc
+from wafer_model.server.access import is_in_process
 from waferc.place_command import place
+from waferc.serve_command import serve
 
 app = typer.Typer(
     help="Compile a neural network for a wafer, and run it on a model of that wafer.",
@@ -27,6 +29,10 @@ Folder = Annotated[Path, typer.Argument(metavar="DIR", help="An artifact from `w
 Inputs = Annotated[Path, typer.Option("--input", metavar="IN.npz", help="The inputs, by name.")]
 Output = Annotated[
     Path | None, typer.Option("-o", "--output", metavar="DIR", help="Where the artifact goes.")
+]
+SystemAddress = Annotated[
+    str | None,
+    typer.Option(metavar="HOST[:PORT]", help="A system from `waferc serve`; or `local`, 0.0.0.0."),
 ]
 
 
@@ -64,11 +70,10 @@ def compile_model(
     ],
     output: Output = None,
     target: Annotated[
-        str, typer.Option(metavar="wse2|wse3|WxH|FILE.json", help="The wafer.")
-    ] = "wse2",
-    cs_ip: Annotated[
-        str | None, typer.Option(metavar="ADDR", help="`local` or 0.0.0.0: this machine's model.")
+        str | None,
+        typer.Option(metavar="wse2|wse3|WxH|FILE.json", help="The wafer (default wse2)."),
     ] = None,
+    cs_ip: SystemAddress = None,
     validate_only: Annotated[
         bool, typer.Option("--validate-only", help="Check, but do not place.")
     ] = False,
@@ -87,10 +92,10 @@ def compile_model(
     seed: Annotated[int, typer.Option(min=0, help="Seeds the placer.")] = 0,
 ) -> None:
     """Validate, place and route a model, and write its artifact."""
-    if cs_ip not in (None, "local", "0.0.0.0"):
-        raise waferc.Error(
-            f"--cs_ip {cs_ip}: remote systems are not implemented. Name the fabric with --target."
-        )
+    if is_in_process(cs_ip):
+        fabric = "wse2" if target is None else target
+    else:
+        fabric = waferc.connect(str(cs_ip)).agreed_target(target)
     dims = _assignments("--dim", dim, r"\d{1,18}", "batch=8")
     settings: dict[str, Any] = {
         "dims": {name: sizes[0] for name, sizes in dims.items()},
@@ -102,11 +107,11 @@ def compile_model(
         "allow_host": allow_host,
     }
     if validate_only:
-        print(waferc.validate(model, target, **settings))
+        print(waferc.validate(model, fabric, **settings))
         return
     output = _writable(output)
     settings |= {"seed": seed} | ({} if effort is None else {"effort": effort})
-    _save(waferc.compile(model, target, **settings), output)
+    _save(waferc.compile(model, fabric, **settings), output)
 
 
 @app.command()
@@ -129,13 +134,22 @@ def run(
     engine: Annotated[
         str, typer.Option(metavar="fast|tiles|cycle", help="Fused, PE by PE, or cycle by cycle.")
     ] = "fast",
+    cs_ip: SystemAddress = None,
 ) -> None:
     """Run one step of an artifact on the wafer model."""
     from codegen.report_text import printable
     from waferc.npz import read_arrays, write_arrays
 
     feeds = read_arrays(inputs)
-    outputs = waferc.load(folder).run(feeds, engine.lower())
+    if is_in_process(cs_ip):
+        outputs = waferc.load(folder).run(feeds, engine.lower())
+    elif engine.lower() == "fast":
+        system, program = waferc.connect(str(cs_ip)), waferc.load(folder)
+        system.check(program.target)
+        with system.job() as job:
+            outputs = job.load(program).run(feeds)
+    else:
+        raise waferc.Error(f"--engine {engine}: a system runs the fast engine. Leave out --cs_ip.")
     write_arrays(output, outputs)
     found = ", ".join(
         f"{printable(name)} {x.dtype.name}{list(x.shape)}" for name, x in outputs.items()
@@ -197,6 +211,7 @@ def ops() -> None:
 
 
 app.command()(place)
+app.command()(serve)
 
 
 def main() -> None:

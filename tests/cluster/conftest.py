@@ -1,0 +1,113 @@
+"""Systems on loopback, and commands run as a user would."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from wafer_model.server.system import System
+from wafer_model.target import resolve_target
+
+BIN = Path(sys.executable).parent
+
+
+@pytest.fixture(autouse=True)
+def site(tmp_path, monkeypatch):
+    """The site's defaults. They keep the tests away from any Slurm that this machine may have."""
+    for name in [name for name in os.environ if name.startswith(("WAFERC_", "CSRUN_", "SLURM_"))]:
+        monkeypatch.delenv(name)
+    path = tmp_path / "csrun.yaml"
+    path.write_text("scheduler: local\nmemory_per_task_mib: 1\n")
+    monkeypatch.setenv("CSRUN_CONFIG", str(path))
+    monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.chdir(tmp_path)
+    return path
+
+
+@pytest.fixture
+def serve():
+    """Starts a system in this process."""
+    systems = []
+
+    def start(target="12x12", **settings):
+        systems.append(System(resolve_target(target), **settings))
+        return systems[-1]
+
+    yield start
+    for system in systems:
+        system.stop()
+
+
+@pytest.fixture
+def spawn():
+    """Starts a command, with its stdout and stderr in one pipe. None outlives the test."""
+    started = []
+
+    def start(*command, **settings):
+        pipes = {
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.STDOUT,
+            "stdin": subprocess.DEVNULL,
+        }
+        started.append(subprocess.Popen(list(map(str, command)), text=True, **pipes | settings))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.terminate()
+
+
+@pytest.fixture
+def run(spawn):
+    """Gives a command's exit code and all that it said."""
+
+    def run_command(*command, **settings):
+        process = spawn(*command, **settings)
+        said = process.communicate(timeout=900)[0]
+        return process.returncode, said
+
+    return run_command
+
+
+@pytest.fixture
+def serve_command(spawn):
+    """Starts `waferc serve`, and gives its process and its address."""
+
+    def start(*flags):
+        process = spawn("waferc", "serve", "--port", "0", *flags)
+        return process, re.search(r"at (127\.0\.0\.1:\d+)$", process.stdout.readline())[1]
+
+    return start
+
+
+@pytest.fixture
+def wait_until():
+    def wait(condition, seconds=300):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, "the awaited thing never happened"
+            time.sleep(0.02)
+
+    return wait
+
+
+@pytest.fixture
+def alive():
+    def is_alive(pid):
+        asked = subprocess.run(
+            ["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True
+        )
+        return bool(asked.stdout.strip()) and not asked.stdout.strip().startswith("Z")
+
+    def from_proc(pid):
+        try:
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+        except OSError:
+            return False
+
+    return from_proc if Path("/proc/self").exists() else is_alive

@@ -1,0 +1,134 @@
+"""The client of `waferc serve`: ask a system for its fabric, queue for it, and run programs there."""
+
+import logging
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from wafer_model.errors import Error
+from wafer_model.feeds import checked_feeds
+from wafer_model.server.access import Address, Credentials, parse_address
+from wafer_model.server.admission import FILE_NAMES, check_fabric
+from wafer_model.server.line import Line
+from wafer_model.target import Target, resolve_target
+from waferc.program import Program
+
+_log = logging.getLogger("waferc")
+
+
+class RemoteSystem:
+    def __init__(self, address: Address, credentials: Credentials) -> None:
+        self.address, self._credentials = address, credentials
+        with self.open_line() as line:
+            fabric = line.ask("describe").need("target", dict)
+        try:
+            self.target = Target(**fabric)
+        except ValueError:
+            raise Error(
+                f"{self}: its fabric is not understood. Use the same release of waferc at both ends."
+            ) from None
+
+    def __str__(self) -> str:
+        return f"the system at {self.address}"
+
+    def open_line(self, topic: str = "Job") -> Line:
+        return Line(self.address, topic, self._credentials, str(self))
+
+    def check(self, target: Target) -> None:
+        """Refuses a program's target unless it is this system's fabric."""
+        try:
+            check_fabric(target, self.target)
+        except Error as error:
+            raise Error(f"{self}: {error}") from None
+
+    def agreed_target(self, wanted: str | Path | Target | None) -> Target:
+        """The system's fabric. A target that is named as well must be the same."""
+        if wanted is not None:
+            named = resolve_target(wanted).model_copy(update={"name": self.target.name})
+            if named != self.target:
+                raise Error(
+                    f"target {getattr(wanted, 'name', wanted)}: {self} has another fabric, "
+                    f"{self.target.name}. Leave the target out, or leave out cs_ip."
+                )
+        return self.target
+
+    def job(self, log: logging.Logger = _log) -> "Job":
+        """Waits for the wafer, and holds it until the job is closed."""
+        return Job(self, log)
+
+
+class Job:
+    def __init__(self, system: RemoteSystem, log: logging.Logger) -> None:
+        self._system, self._line = system, system.open_line()
+        told = 0
+        while ahead := self._line.ask("acquire").need("ahead", int):
+            if ahead != told:
+                log.warning("Waiting for %s: %d job(s) ahead", system, ahead)
+            told = ahead
+
+    @property
+    def closed(self) -> bool:
+        return self._line.closed
+
+    def load(self, program: Program) -> "RemoteProgram":
+        """Sends the program with its state as it now stands."""
+        self._system.check(program.target)
+        with tempfile.TemporaryDirectory(prefix="waferc-") as scratch:
+            program.save(folder := Path(scratch, "artifact"))
+            files = {name: np.fromfile(folder / name, np.uint8) for name in FILE_NAMES}
+        number = self._line.ask("load", files).need("program", int)
+        return RemoteProgram(self._line, number, program)
+
+    def open_inbox(self) -> str:
+        """The key with which input workers deliver batches for `RemoteProgram.run_delivered`."""
+        return self._line.ask("open_inbox").need("inbox", str)
+
+    def close(self) -> None:
+        self._line.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class RemoteProgram:
+    """A program on a system. Its state stays there between steps."""
+
+    def __init__(self, line: Line, number: int, program: Program) -> None:
+        self._line, self._number = line, number
+        self.inputs, self.outputs, self.cached = program.inputs, program.outputs, program.cached
+        self.report, self.report_text = program.report, program.report_text
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        return self._ask("step", checked_feeds(feeds, self.inputs))
+
+    def run_delivered(self, worker: int, number: int) -> dict[str, np.ndarray]:
+        """One step on a batch that a worker has put in the job's inbox."""
+        return self._ask("step", worker=worker, number=number)
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        return self._ask("get_state")
+
+    def set_state(self, values: Mapping[str, Any]) -> None:
+        self._ask("set_state", values)
+
+    def unload(self) -> None:
+        self._ask("unload")
+
+    def _ask(
+        self, op: str, arrays: Mapping[str, Any] | None = None, **fields: int
+    ) -> dict[str, np.ndarray]:
+        if self._line.closed:
+            raise Error(f"{self._line.peer}: the job has ended. Load the program in a new job.")
+        reply = self._line.ask(op, arrays, program=self._number, **fields)
+        return {name: array.copy() for name, array in reply.arrays.items()}
+
+
+def connect(cs_ip: str, credentials: Credentials | None = None) -> RemoteSystem:
+    """The system at HOST[:PORT]. The token and certificate come by default from the environment."""
+    return RemoteSystem(parse_address(str(cs_ip)), credentials or Credentials.from_environment())

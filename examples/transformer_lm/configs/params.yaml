@@ -10,7 +10,7 @@ eval_input:
 
 model:
   width: 64
-  layers: 2
+  layers: 1
   heads: 4
   dropout: 0.1
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from codegen.estimate import Estimate, Occupation, estimate
 from wafer_model.artifact import Interface
@@ -95,27 +95,32 @@ def _bottleneck(
     return {"kind": kind, "kernel": worst["name"], "text": f"{why} {text}"}
 
 
-def _heading(target: Target) -> dict[str, Any]:
+class Manner(NamedTuple):
+    """How the model runs; `mode_reason` says why its weights stream."""
+
+    mode: str = "pipelined"
+    mode_reason: str = ""
+    precision: str = "fp32"
+    half: str | None = None
+    replicas: int = 1
+    batch: int = 1
+
+
+def _heading(target: Target, manner: Manner) -> dict[str, Any]:
     described = target.model_dump(mode="json") | {"origins": target.origins()}
-    return {
-        "version": REPORT_VERSION,
-        "target": described,
-        "mode": "pipelined",
-        "precision": "fp32",
-    }
+    return {"version": REPORT_VERSION, "target": described, **manner._asdict()}
 
 
-def stalled_report(target: Target, fault: str) -> dict[str, Any]:
+def stalled_report(target: Target, manner: Manner, fault: str) -> dict[str, Any]:
     """For hand-written kernels that can deadlock: they have no speed to estimate."""
     speeds = dict.fromkeys(("cycles_per_step", "samples_per_second"))
-    return _heading(target) | speeds | {"fault": fault, "host_ops": [], "kernels": []}
+    return _heading(target, manner) | speeds | {"fault": fault, "host_ops": [], "kernels": []}
 
 
 def build_report(
-    phases: Sequence[LoadedPhase], interface: Interface, target: Target, batch: int | None
+    phases: Sequence[LoadedPhase], interface: Interface, target: Target, manner: Manner
 ) -> dict[str, Any]:
-    if batch is None:
-        batch = next((port.shape[0] for port in interface.inputs if port.shape), 1)
+    batch, streams = manner.batch, manner.mode == "streaming"
     estimates: list[Estimate] = [estimate(loaded) for loaded in phases]
     kernels = [
         _kernel(kernel, number, work, target)
@@ -124,7 +129,7 @@ def build_report(
         if not kernel.on_host
     ]
     latency = sum(found.latency for found in estimates)
-    cycles = round(estimates[0].period if len(estimates) == 1 else latency)
+    cycles = round(estimates[0].period if len(estimates) == 1 and not streams else latency)
 
     def rate(cycles: float) -> float:
         return batch * target.clock_hz / max(cycles, 1)
@@ -138,9 +143,8 @@ def build_report(
     moving += [found.link_cycles for found in estimates]
     work = sum(k["width"] * k["height"] * compute for k, compute in zip(kernels, computing))
     return {
-        **_heading(target),
+        **_heading(target, manner),
         "phases": len(phases),
-        "batch": batch,
         "cycles_per_step": cycles,
         "first_step_cycles": round(latency),
         "samples_per_second": rate(cycles),

@@ -49,6 +49,20 @@ def _table(kernels: list[dict[str, Any]], phases: int) -> list[str]:
     ]
 
 
+def _manner(report: dict[str, Any]) -> str:
+    precision = f"mixed with {report['half']}" if report["half"] else report["precision"]
+    replicas = f", {report['replicas']} replicas" if report["replicas"] > 1 else ""
+    return f"{report['mode']}, {precision}{replicas}"
+
+
+def _streaming(report: dict[str, Any]) -> list[str]:
+    text = (
+        f"The weights stream from the host, because {printable(report['mode_reason'])}. The host "
+        "keeps them and runs any optimizer; it is assumed to keep up."
+    )
+    return [*textwrap.wrap(text, _WIDTH), ""] if report["mode"] == "streaming" else []
+
+
 def format_report(report: dict[str, Any]) -> str:
     if "fault" in report:
         return f"No estimate: these kernels can reach a {printable(report['fault'])}\n"
@@ -63,7 +77,7 @@ def format_report(report: dict[str, Any]) -> str:
         "Compute Utilization": f"{percent(report['utilization'])} of the active PEs' cycles",
     }
     lines = [
-        f"waferc compile report: {report['mode']}, {report['precision']}, "
+        f"waferc compile report: {_manner(report)}, "
         f"on {printable(target['name'])} ({target['width']}x{target['height']} PEs "
         f"of {target['sram_bytes']:,} bytes, {target['clock_hz'] / 1e6:g} MHz)",
         "Speeds are estimates for this model of the wafer, not measurements of hardware.",
@@ -72,6 +86,7 @@ def format_report(report: dict[str, Any]) -> str:
         "",
         *textwrap.wrap(f"Bottleneck: {printable(report['bottleneck']['text'])}", _WIDTH),
         "",
+        *_streaming(report),
         *_table(report["kernels"], report["phases"]),
     ]
     if report["host_ops"]:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Data, Dialect, Operation
 from xdsl.irdl import irdl_attr_definition, irdl_op_definition
 from xdsl.parser import AttrParser
@@ -11,10 +12,15 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from dialects.syntax import RecordOp, parse_checked, print_plain
+from wafer_model.isa import Half
 from wafer_model.layout import AXES, Axis, Split, even_split
+from wafer_model.program import WORD_BYTES
 from wafer_model.records import from_plain, to_plain
+from wafer_model.target import Target
 
 WHOLE = -1
+# The stored tensor that stands for streamed code.
+CODE = "store:code"
 
 
 @dataclass(frozen=True)
@@ -94,4 +100,32 @@ class TilingOp(RecordOp[Tiling]):
             raise VerifyException("kernel.tiling needs distinct dimensions of 0 or more")
 
 
-KERNEL = Dialect("kernel", [GroupOp, TilingOp], [SiteAttr])
+@dataclass(frozen=True)
+class Execution:
+    """With `half`, large flows are 16-bit. With an `overlay` the weights stream: all groups take
+    one rectangle in turn, and its code comes that many instructions at a time. The inputs named in
+    `streamed` are weights."""
+
+    half: Half | None = None
+    overlay: NonNegativeInt = 0
+    streamed: tuple[str, ...] = ()
+
+    @property
+    def streaming(self) -> bool:
+        return self.overlay > 0
+
+    def code_words(self, target: Target) -> int:
+        return max(-(-self.overlay * target.instruction_bytes // WORD_BYTES), 1)
+
+
+@irdl_op_definition
+class ExecutionOp(RecordOp[Execution]):
+    name = "kernel.execution"
+    RECORD: ClassVar[type] = Execution
+
+
+def execution_of(module: ModuleOp) -> Execution:
+    return next((op.record for op in module.ops if isinstance(op, ExecutionOp)), Execution())
+
+
+KERNEL = Dialect("kernel", [ExecutionOp, GroupOp, TilingOp], [SiteAttr])

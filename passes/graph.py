@@ -7,12 +7,14 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from dialects import nn
-from dialects.kernel import Site, site_of
+from dialects.kernel import Execution, Site, execution_of, site_of
 from wafer_model import isa
 from wafer_model.isa.operation import Rule, all_but
 
 # Values this small, made only from their like, are computed again by each kernel that needs them.
 MOST_REPEATED_ELEMENTS = 8
+# Statistics and losses are small, and can be too large for 16 bits.
+_MOST_WIDE_ELEMENTS = 64
 COPY = isa.Map("copy")
 
 
@@ -46,8 +48,11 @@ class Node:
     spec: isa.TensorSpec
     edges: list[Edge]
     rule: Rule
+    execution: Execution
     users: list["Node"] = field(default_factory=list)
     repeated: bool = False
+    # Whether it follows from an input, and leads to a product or an output: not an optimizer's.
+    activation: bool = False
     # An update's state, and a state's update.
     partner: "Node | None" = None
 
@@ -80,6 +85,31 @@ class Node:
         return isinstance(self.op, nn.UpdateOp)
 
     @property
+    def weight(self) -> "Node":
+        """This node, or the one that it is the 16-bit form of."""
+        return self.edges[0].root if isinstance(self.operation, isa.Narrow) else self
+
+    def narrowed_for(self, user: "Node") -> isa.Half | None:
+        """The 16-bit format, if any, in which this value goes to another group."""
+        apart = self.site and user.site and self.site.group != user.site.group
+        large = self.spec.dtype == "float32" and self.spec.size > _MOST_WIDE_ELEMENTS
+        plain = self.operation and self.op.replica == user.op.replica
+        return (
+            self.execution.half
+            if apart and large and plain and self.activation and user.activation
+            else None
+        )
+
+    def streams_to(self, user: "Node") -> bool:
+        """Whether this is a streamed weight of a product, whose zeros need not be sent."""
+        streamed = self.is_input and self.op.record.name in self.execution.streamed
+        return (
+            streamed
+            and isinstance(user.operation, isa.Product)
+            and self.spec.dtype == ("uint16" if user.operation.half else "float32")
+        )
+
+    @property
     def needs_site(self) -> bool:
         return not (self.repeated or self.is_constant or self.is_input or self.is_output)
 
@@ -87,6 +117,7 @@ class Node:
 def read_graph(module: ModuleOp) -> list[Node]:
     nodes: list[Node] = []
     edges: dict[SSAValue, Edge] = {}
+    execution = execution_of(module)
     for op in module.ops:
         if not isinstance(op, nn.NnOp):
             continue
@@ -100,7 +131,7 @@ def read_graph(module: ModuleOp) -> list[Node]:
             rule = op.record.rule([edge.spec for edge in inputs], spec)
         else:
             rule = Rule(spec.shape, (all_but(spec.rank),) * len(inputs), all_but(spec.rank))
-        node = Node(op, len(nodes), spec, inputs, rule, partner=state)
+        node = Node(op, len(nodes), spec, inputs, rule, execution, partner=state)
         if state:
             state.partner = node
         for edge in inputs:
@@ -109,6 +140,7 @@ def read_graph(module: ModuleOp) -> list[Node]:
         if op.results:
             edges[op.result] = Edge(node, (), spec)
     _mark_repeated(nodes)
+    _mark_activations(nodes)
     return nodes
 
 
@@ -126,6 +158,17 @@ def _mark_repeated(nodes: list[Node]) -> None:
                 spoiled.append(other)
 
 
+def _mark_activations(nodes: list[Node]) -> None:
+    fed: set[Node] = set()
+    for node in nodes:
+        weight = node.is_input and node.op.record.name in node.execution.streamed
+        if (node.is_input and not weight) or any(edge.root in fed for edge in node.edges):
+            fed.add(node)
+    for node in reversed(nodes):
+        leads = node.is_output or isinstance(node.operation, isa.Product)
+        node.activation = node in fed and (leads or any(user.activation for user in node.users))
+
+
 def repeated_for(nodes: list[Node]) -> list[Node]:
     """The repeated nodes that these need, with the updates of the states among them."""
     found: set[Node] = set()
@@ -138,5 +181,5 @@ def repeated_for(nodes: list[Node]) -> list[Node]:
 
 
 def steps_overlap(nodes: list[Node]) -> bool:
-    """Whether a step may begin before the last has ended, which a weight's update forbids."""
-    return not any(node.is_update and not node.repeated for node in nodes)
+    """Whether a step may begin before the last has ended, which updates and streaming forbid."""
+    return not any(n.execution.streaming or (n.is_update and not n.repeated) for n in nodes)

@@ -8,10 +8,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from dialects import nn
-from dialects.fabric import RectangleOp, TargetOp
-from dialects.kernel import TilingOp
+from dialects.fabric import RectangleOp, TargetOp, target_of
+from dialects.kernel import CODE, TilingOp, execution_of
 from dialects.pe import write_kernels
 from passes.graph import COPY, Edge, Node, read_graph, repeated_for, steps_overlap
+from passes.precision import narrowed_view
 from wafer_model import isa
 from wafer_model.layout import AXES, Axis, Layout, Split, axes_of, is_partition, layout_for
 from wafer_model.program import (
@@ -114,7 +115,8 @@ class _Lowering:
         self.host = _Program(Kernel(HOST, HOST, -1, 0, 1, 1))
         self.overlap = steps_overlap(nodes)
         self.weights: dict[str, nn.Weight] = {}
-        self.flows = 0
+        self.flows, self.target, self.execution = 0, target_of(module), execution_of(module)
+        self.narrowed: dict[Node, Node] = {}
         members: dict[_Program, list[Node]] = {program: [] for program in self.programs.values()}
         for node in nodes:
             if node.site:
@@ -164,6 +166,12 @@ class _Lowering:
     def _fetch(self, edge: Edge, program: _Program, layout: Layout, user: Node) -> Buffer:
         """A buffer of this kernel that holds the edge's value in this layout."""
         root, views = edge.root, edge.views
+        if half := root.narrowed_for(user):
+            narrow = self._fetch(self._narrowed(edge, half), program, layout, user)
+            wide = program.buffer("t", edge.spec, layout)
+            program.steps.append(Compute(isa.Widen(half), (narrow.name,), wide.name, user.op.layer))
+            program.rooted[wide.name] = set(program.rooted.get(narrow.name, ()))
+            return wide
         if root.is_constant:
             # Folding leaves hardly any views of constants; those start from the whole tensor.
             self._load_constant(root, program, (None,) * root.spec.rank if views else layout)
@@ -176,13 +184,40 @@ class _Lowering:
             ):
                 for view, loops in zip(rest, found):
                     buffer = program.compute(view, [buffer], loops, user.op.layer)
-                if rest:
+                if rest and not self.execution.streaming:
                     held.append((views, buffer))
                 return buffer
         buffer = program.buffer("in", edge.spec, layout)
-        self._transfer(edge, program, buffer)
-        held.append((views, buffer))
+        self._transfer(edge, program, buffer, sparse=root.streams_to(user))
+        # Groups that take turns leave nothing behind but their results.
+        if not self.execution.streaming:
+            held.append((views, buffer))
         return buffer
+
+    def _narrowed(self, edge: Edge, half: isa.Half) -> Edge:
+        """The same edge from a 16-bit copy of its root, made where the root is."""
+        root, home = edge.root, self._home(edge.root)
+        if root not in self.narrowed:
+            wide = home.holds[root][0][1]
+            narrow = home.compute(isa.Narrow(half), [wide], list(wide.layout), root.op.layer)
+            self.narrowed[root] = dataclasses.replace(root, spec=narrow.spec)
+            home.holds[self.narrowed[root]] = [((), narrow)]
+        views = tuple(narrowed_view(view, half) for view in edge.views)
+        return Edge(self.narrowed[root], views, isa.TensorSpec(edge.spec.shape, "uint16"))
+
+    def _overlay(self, program: _Program) -> None:
+        """Has the host bring the code, a stretch at a time, if it is longer than one."""
+        length, steps = self.execution.overlay, program.steps
+        if 0 < length < len(steps):
+            spec, program.steps = (
+                isa.TensorSpec((self.execution.code_words(self.target),), "uint32"),
+                [],
+            )
+            for start in range(0, len(steps), length - 1):
+                flow, sent = f"code{start}", self.host.buffer("in", spec, kind="host", source=CODE)
+                self.host.steps.append(Send(sent.name, flow=flow))
+                load = Recv(program.buffer("code", spec).name, code=True, flow=flow)
+                program.steps += [load, *steps[start : start + length - 1]]
 
     def _load_constant(self, node: Node, program: _Program, layout: Layout) -> None:
         assert isinstance(node.op, nn.ConstantOp)
@@ -194,7 +229,7 @@ class _Lowering:
                 0, ((), program.buffer("const", node.spec, layout, kind="constant", source=source))
             )
 
-    def _transfer(self, edge: Edge, sink: _Program, buffer: Buffer) -> None:
+    def _transfer(self, edge: Edge, sink: _Program, buffer: Buffer, sparse: bool = False) -> None:
         root, flow = edge.root, f"flow{self.flows}"
         self.flows += 1
         if root.is_input:
@@ -208,11 +243,11 @@ class _Lowering:
                 if not views and is_partition(b.shape, b.layout)
             )
             sent = next(whole)
-        send = Send(sent.name, flow=flow)
+        send = Send(sent.name, sparse=sparse, flow=flow)
         if source is not sink:
             source.steps.append(send)
         own = send if source is sink else None
-        sink.steps.append(Recv(buffer.name, views=edge.views, own=own, flow=flow))
+        sink.steps.append(Recv(buffer.name, views=edge.views, own=own, sparse=sparse, flow=flow))
 
     def kernels(self) -> list[Kernel]:
         def stage(step: Instruction) -> int:
@@ -223,6 +258,8 @@ class _Lowering:
         def order(step: Instruction) -> tuple[int, int]:
             return stage(step), ends.get(getattr(step, "flow", ""), (0, 0))[stage(step) // 2]
 
+        for program in self.programs.values():
+            self._overlay(program)
         programs = [*self.programs.values(), self.host]
         if self.overlap:
             # A stage receives, works, then sends; all go by (receiver, sender), so none deadlocks.

@@ -14,9 +14,12 @@ from passes.balance import BalancePass
 from passes.lower import LowerPass
 from passes.match import MatchPass
 from passes.place import PlacePass
+from passes.precision import MixedPrecisionPass
+from passes.replicate import ReplicatePass
 from passes.routing import RoutePass
 from passes.routing.router import OutOfColors
 from passes.simplify import SIMPLIFY
+from passes.streaming.chunks import ChunkPass
 from passes.validate import ValidatePass
 from wafer_model.program import HOST
 
@@ -30,6 +33,8 @@ BACKEND: tuple[ModulePass, ...] = (
     AllocatePass(),
 )
 PIPELINE: tuple[ModulePass, ...] = (ValidatePass(), *SIMPLIFY, *BACKEND)
+# These go between SIMPLIFY and BACKEND where the settings ask for them: see `passes.plan`.
+OPTIONAL: tuple[ModulePass, ...] = (MixedPrecisionPass(), ReplicatePass(), ChunkPass())
 
 Observer = Callable[[ModulePass], None]
 _MEMORY_STEP, _LEAST_MEMORY = 15, 40

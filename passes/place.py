@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from xdsl.context import Context
@@ -17,17 +18,20 @@ from passes.placement import solve
 from passes.placement.problem import Edge, Problem, Shapes
 from passes.sizing.tables import FITS, Fit, Sized, share, size_groups
 from passes.sizing.verdict import crowding, judge
+from passes.usable import blocked_regions
 
 
 @dataclass(frozen=True)
 class PlacePass(ModulePass):
     """Each group is a kernel if they all fit; otherwise neighbouring groups share rectangles.
 
-    `most_kernels` (0 is any number) and `memory_percent` let a failed compile try again.
+    `most_kernels` (0 is any number), `joined` and `memory_percent` let a failed compile try again.
+    Each group whose number is in `joined` shares the kernel of the group before it.
     """
 
     name = "place"
     most_kernels: int = 0
+    joined: tuple[int, ...] = ()
     memory_percent: int = 100
     effort: int = 1
     seed: int = 0
@@ -36,10 +40,10 @@ class PlacePass(ModulePass):
         sized = size_groups(op)
         if problems := judge(sized).problems:
             raise ValidationError(problems)
-        count = min(len(sized.groups), sized.target.width * sized.target.height)
-        count = min(count, self.most_kernels or count)
+        count = min(len(sized.groups), sized.target.usable_pes)
+        count = min(count, 1 if sized.execution.streaming else self.most_kernels or count)
         while count:
-            kernels = _merged(sized, count)
+            kernels = _merged(sized, count, self.joined)
             for fit in FITS[: 3 if count == 1 else 2]:
                 if placed := self._place(sized, kernels, fit):
                     op.body.block.add_ops(placed)
@@ -60,7 +64,8 @@ class PlacePass(ModulePass):
             for option, fits in zip(options, cells)
         )
         time = "max" if sized.overlap else "sum"
-        problem = Problem(target.width, target.height, shapes, _edges(sized, kernels), time)
+        edges, blocked = _edges(sized, kernels), blocked_regions(target)
+        problem = Problem(target.width, target.height, shapes, edges, time, blocked=blocked)
         if (placement := solve(problem, effort=self.effort, seed=self.seed)) is None:
             return None
         ops: list[Operation] = []
@@ -80,10 +85,11 @@ def _weight(sized: Sized, group: int) -> int:
     return int(sized.tables[group].prices.cycles[0])
 
 
-def _merged(sized: Sized, count: int) -> list[list[int]]:
+def _merged(sized: Sized, count: int, joined: tuple[int, ...]) -> list[list[int]]:
     """Joins the lightest neighbours until `count` remain. Neighbours keep a pipeline acyclic."""
-    kernels = [[group] for group in range(len(sized.groups))]
-    weights = [_weight(sized, group) for group in range(len(kernels))]
+    starts = sorted({0, len(sized.groups), *(set(range(len(sized.groups))) - set(joined))})
+    kernels = [list(range(start, stop)) for start, stop in pairwise(starts)]
+    weights = [sum(_weight(sized, group) for group in kernel) for kernel in kernels]
     while len(kernels) > count:
         first = int(np.argmin(np.add(weights[:-1], weights[1:])))
         kernels[first] += kernels.pop(first + 1)

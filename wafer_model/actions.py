@@ -8,7 +8,9 @@ import numpy as np
 from wafer_model.index_maps import IndexMap
 from wafer_model.layout import AXES, axes_of, owned_sizes, tile_sizes
 from wafer_model.program import ChainReduce, Compute, Kernel, Multicast, Recv, Send
+from wafer_model.sparsity import Zeros
 from wafer_model.target import Target
+from wafer_model.wire import word_count
 
 ABSENT = -1
 
@@ -39,24 +41,34 @@ class Action(NamedTuple):
     lead: int = 0
 
 
-def _sent(kernel: Kernel, send: Send) -> Stream:
+def _words(elements: np.ndarray, dtype: str, sparse: bool) -> np.ndarray:
+    """If no weight is known to be zero, a sparse message is a dense one with a header."""
+    return word_count(elements, dtype) + sparse
+
+
+def _sent(kernel: Kernel, send: Send, known: np.ndarray | None = None) -> Stream:
     buffer, grid = kernel.by_name[send.buffer], kernel.grid
-    words = owned_sizes(buffer.shape, buffer.layout, grid)
+    words = _words(owned_sizes(buffer.shape, buffer.layout, grid), buffer.dtype, send.sparse)
+    words = words if known is None else known.copy()
     for axis in AXES:
         if not send.everyone and axis not in axes_of(buffer.layout):
             words[grid.positions(axis) > 0] = ABSENT
     return Stream(send.color, words)
 
 
-def _received(kernel: Kernel, index: int, recv: Recv, found: IndexMap | None) -> Iterator[Action]:
+def _received(
+    kernel: Kernel, index: int, recv: Recv, found: IndexMap | None, known: np.ndarray | None
+) -> Iterator[Action]:
     heard = shares = np.zeros(kernel.grid, np.int64)
+    buffer = kernel.by_name[recv.buffer]
     if found:
-        heard = found.lanes.totals(found.source.words())[found.lanes.listens]
+        words = _words(found.source.words(), buffer.dtype, recv.sparse) if known is None else known
+        heard = found.lanes.totals(words)[found.lanes.listens]
     own = _sent(kernel, recv.own) if recv.own else None
     yield Action(index, 0, own, Stream(recv.color, heard), lead=recv.lead)
     if spread := recv.spread:
         if found:
-            shares = found.shares(kernel.by_name[recv.buffer], recv.views, spread.axis)
+            shares = word_count(found.shares(buffer, recv.views, spread.axis), buffer.dtype)
         line = np.broadcast_to(shares.sum(int(spread.axis == "x"), keepdims=True), kernel.grid)
         streams = Stream(spread.send_color, shares), Stream(spread.recv_color, line)
         yield Action(index, 0, *streams, second_leg=True, lead=recv.lead)
@@ -64,7 +76,8 @@ def _received(kernel: Kernel, index: int, recv: Recv, found: IndexMap | None) ->
 
 def _collective(kernel: Kernel, index: int, step: ChainReduce | Multicast) -> Action:
     buffer, grid = kernel.by_name[step.buffer], kernel.grid
-    words, position = tile_sizes(buffer.shape, buffer.layout, grid), grid.positions(step.axis)
+    words = word_count(tile_sizes(buffer.shape, buffer.layout, grid), buffer.dtype)
+    position = grid.positions(step.axis)
     first, rest = (np.where(mask, words, ABSENT) for mask in (position == 0, position > 0))
     if isinstance(step, Multicast):
         return Action(index, 0, Stream(step.color, first), Stream(step.color, rest))
@@ -72,21 +85,23 @@ def _collective(kernel: Kernel, index: int, step: ChainReduce | Multicast) -> Ac
     return Action(index, 0, Stream(step.send_color, rest), Stream(step.recv_color, fed), relay=True)
 
 
-def actions_of(kernel: Kernel, maps: Mapping[int, IndexMap], target: Target) -> list[Action]:
+def actions_of(
+    kernel: Kernel, maps: Mapping[int, IndexMap], target: Target, zeros: Zeros | None = None
+) -> list[Action]:
     """One step of a kernel. The last action is the work after the last transfer, perhaps none.
 
     Without the index map of a receive, who takes part is right but the word counts are zero.
     """
     actions: list[Action] = []
-    delay = 0
+    delay, (known, most_nonzeros) = 0, zeros or Zeros({}, {})
     for index, step in enumerate(kernel.program):
         if isinstance(step, Compute):
-            delay += kernel.compute_cycles(step, target)
+            delay += kernel.compute_cycles(step, target, most_nonzeros)
             continue
         if isinstance(step, Send):
-            found = [Action(index, 0, _sent(kernel, step))]
+            found = [Action(index, 0, _sent(kernel, step, known.get(index)))]
         elif isinstance(step, Recv):
-            found = _received(kernel, index, step, maps.get(index))
+            found = _received(kernel, index, step, maps.get(index), known.get(index))
         else:
             assert isinstance(step, ChainReduce | Multicast)
             found = [_collective(kernel, index, step)]

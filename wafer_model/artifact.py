@@ -7,7 +7,8 @@ import os
 import shutil
 import tempfile
 import zipfile
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from wafer_model.network import Route
 from wafer_model.phase import Phase
 from wafer_model.program import Kernel
 from wafer_model.records import from_plain, to_plain
+from wafer_model.store import StorePlan
 from wafer_model.target import Target
 
 FORMAT, VERSION = "waferc-artifact", 1
@@ -30,6 +32,7 @@ MANIFEST, PROGRAMS, ROUTES = "manifest.json", "programs.json", "routes.npz"
 MAPS, WEIGHTS = "index_maps.npz", "weights.safetensors"
 REPORT, REPORT_TEXT = "compile_report.json", "compile_report.txt"
 FILES = (PROGRAMS, ROUTES, MAPS, WEIGHTS, REPORT, REPORT_TEXT)
+_STORE = "store/"
 _REMEDY = "Compile the model again"
 
 
@@ -64,6 +67,7 @@ class Interface:
     outputs: tuple[Port, ...] = ()
     results: tuple[str, ...] = ()
     host_steps: tuple[HostStep, ...] = ()
+    store: StorePlan = StorePlan()
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ class Artifact:
     phases: tuple[Phase, ...]
     report: dict[str, Any]
     report_text: str
+    stored: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,7 @@ def _write_files(artifact: Artifact, folder: Path) -> None:
     (folder / PROGRAMS).write_bytes(_json({"phases": records}, None))
     (folder / ROUTES).write_bytes(_npz({"routes": np.concatenate(routes)}))
     (folder / MAPS).write_bytes(_npz(maps))
+    weights |= {_STORE + name: np.asarray(x, order="C") for name, x in artifact.stored.items()}
     safetensors.numpy.save_file(weights, folder / WEIGHTS)
     shutil.copymode(folder / MAPS, folder / WEIGHTS)
     (folder / REPORT).write_bytes(_json(artifact.report))
@@ -233,7 +239,9 @@ def _read_phases(folder: Path, reading: list[str]) -> tuple[Phase, ...]:
     ):
         raise ValueError(f"`routes` needs integer rows of phase, {', '.join(Route._fields)}")
     reading.append(WEIGHTS)
-    weights = safetensors.numpy.load_file(folder / WEIGHTS)
+    with safetensors.safe_open(folder / WEIGHTS, "np") as file:
+        names = [name for name in file.keys() if not name.startswith(_STORE)]  # noqa: SIM118
+        weights = {name: file.get_tensor(name) for name in names}
     reading.append(PROGRAMS)
     plain = json.loads((folder / PROGRAMS).read_bytes())["phases"]
     records = [from_plain(_PhaseRecord, entry) for entry in plain]
@@ -259,6 +267,24 @@ def _read_phases(folder: Path, reading: list[str]) -> tuple[Phase, ...]:
     return tuple(phases)
 
 
+def _map_store(path: Path) -> dict[str, np.ndarray]:
+    """The stored tensors, left on the disk. safetensors, which would copy them, has checked it."""
+    contents = np.asarray(np.memmap(path, np.uint8, "r"))
+    start = 8 + int(contents[:8].view("<u8")[0])
+    # F32 is float32, BF16 is bfloat16, U8 is uint8.
+    dtypes = {
+        name.upper().replace("FLOAT", "F").replace("UINT", "U").replace("INT", "I"): dtype
+        for name, dtype in isa.DTYPES.items()
+    }
+    return {
+        name.removeprefix(_STORE): contents[start:][slice(*entry["data_offsets"])]
+        .view(dtypes[entry["dtype"]])
+        .reshape(entry["shape"])
+        for name, entry in json.loads(contents[8:start].tobytes()).items()
+        if name.startswith(_STORE)
+    }
+
+
 def load(folder: str | Path) -> Artifact:
     folder = Path(folder)
     manifest = _checked_manifest(folder)
@@ -267,11 +293,12 @@ def load(folder: str | Path) -> Artifact:
         target = Target(**manifest["target"])
         interface = from_plain(Interface, manifest["interface"])
         phases = _read_phases(folder, reading)
+        reading.append(WEIGHTS)
+        stored = _map_store(folder / WEIGHTS)
         reading.append(REPORT)
         report = dict(json.loads((folder / REPORT).read_bytes()))
-        return Artifact(
-            target, interface, phases, report, (folder / REPORT_TEXT).read_text("utf-8")
-        )
+        text = (folder / REPORT_TEXT).read_text("utf-8")
+        return Artifact(target, interface, phases, report, text, stored)
     except pydantic.ValidationError as error:
         detail = error.errors()[0]
         cause = f"{detail['loc'][0]}: {detail['msg'].lower()}"

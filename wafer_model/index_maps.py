@@ -121,8 +121,8 @@ class IndexMap(NamedTuple):
         )
         return through_views(lane_of[y, x], source.shape, views)
 
-    def stream_positions(self, views: Sequence[isa.Operation]) -> np.ndarray:
-        """How many words come before each received element on its lane."""
+    def stream_positions(self, views: Sequence[isa.Operation], per_word: int) -> np.ndarray:
+        """How many elements, fillers included, come before each received one on its lane."""
         source, lanes = self
         positions = np.zeros(source.shape, np.int32)
         words = source.words().ravel()
@@ -133,7 +133,7 @@ class IndexMap(NamedTuple):
                     y, x = divmod(sender, source.width)
                     tile = positions[(*box_at(source.shape, source.layout, x, y), ...)]
                     tile[...] = np.arange(before, before + count).reshape(tile.shape)
-                    before += count
+                    before += count + -count % per_word
         return through_views(positions, source.shape, views)
 
     def line_counts(self, buffer: Buffer, views: Sequence[isa.Operation], axis: Axis) -> np.ndarray:

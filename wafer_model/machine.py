@@ -12,6 +12,7 @@ from wafer_model.feeds import checked_feeds, narrowed, widened
 from wafer_model.layout import from_tiles
 from wafer_model.phase import BufferKey, LoadedPhase
 from wafer_model.program import Send
+from wafer_model.store import Store
 from wafer_model.target import Target
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class Machine:
             loaded or (LoadedPhase(phase, compiled.target) for phase in compiled.phases)
         )
         check_interface(compiled)
+        self._store = Store(compiled.interface.store, compiled.stored)
         self._fast: dict[int, FastEngine] = {}
         self._fed = [{b.source for _, b in phase.host_buffers(Send)} for phase in compiled.phases]
         self._state: list[dict[BufferKey, Any]] = [
@@ -58,7 +60,7 @@ class Machine:
 
     def get_state(self) -> dict[str, np.ndarray]:
         phases = zip(self._artifact.phases, self._state)
-        return {
+        return {name: np.array(x) for name, x in self._store.state.items()} | {
             b.source: np.array(state[key])
             for phase, state in phases
             for key, b in phase.buffers("state")
@@ -66,34 +68,36 @@ class Machine:
 
     def set_state(self, values: Mapping[str, Any]) -> None:
         """Replaces the named states, in every kernel that keeps a copy."""
-        phases = zip(self._artifact.phases, self._state)
-        slots = [(state, key, b) for phase, state in phases for key, b in phase.buffers("state")]
-        if unknown := sorted(set(values) - {buffer.source for *_, buffer in slots}):
-            raise Error(f"the program has no state {unknown[0]!r}. `get_state` shows the names.")
-        checked = [
-            (
-                state,
-                key,
-                np.array(narrowed(values[b.source], Port(b.source, b.shape, b.dtype), "state")),
-            )
-            for state, key, b in slots
-            if b.source in values
+        slots: list[tuple[dict[Any, Any], Any, Port]] = [
+            (state, key, Port(b.source, b.shape, b.dtype))
+            for phase, state in zip(self._artifact.phases, self._state)
+            for key, b in phase.buffers("state")
         ]
-        for state, key, value in checked:
-            state[key] = value
+        stored = self._store.state
+        slots += [(stored, name, Port(name, x.shape, x.dtype.name)) for name, x in stored.items()]
+        if unknown := sorted(set(values) - {port.name for *_, port in slots}):
+            raise Error(f"the program has no state {unknown[0]!r}. `get_state` shows the names.")
+        given = [slot for slot in slots if slot[2].name in values]
+        checked = [np.array(narrowed(values[port.name], port, "state")) for *_, port in given]
+        for (state, key, _), value in zip(given, checked):
+            if state is stored:
+                stored[key][...] = value
+            else:
+                state[key] = value
 
     def _through_phases(
         self, feeds: Mapping[str, Any], run_phase: Callable[[int, Tensors], Tensors]
     ) -> Tensors:
         interface = self._artifact.interface
-        memory = checked_feeds(feeds, interface.inputs)
+        memory = self._store.begin(checked_feeds(feeds, interface.inputs))
         for number in range(len(self.phases) + 1):
             for step in interface.host_steps:
                 if step.before == number:
                     memory |= self._run_on_host(step, memory)
             if number < len(self.phases):
                 memory |= run_phase(number, {name: memory[name] for name in self._fed[number]})
-        return {port.name: memory[name] for port, name in zip(interface.outputs, interface.results)}
+        results = self._store.finish(memory, interface.results)
+        return {port.name: value for port, value in zip(interface.outputs, results)}
 
     def _as_declared(self, outputs: Tensors) -> dict[str, np.ndarray]:
         return {port.name: widened(outputs[port.name], port) for port in self.outputs}

@@ -1,8 +1,10 @@
 """One configuration of the wafer: programs, routes, index maps and resident tiles."""
 
+import copy
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +17,8 @@ from wafer_model.index_maps import IndexMap
 from wafer_model.layout import from_tiles, is_partition, tiles_shape, to_tiles
 from wafer_model.network import Network
 from wafer_model.ordering import check_liveness, value_order
-from wafer_model.program import Buffer, Kernel, Recv, Send
+from wafer_model.program import Buffer, Compute, Kernel, Recv, Send
+from wafer_model.sparsity import Zeros, count_zeros
 from wafer_model.target import Target
 from wafer_model.wiring import Transfer, connect
 
@@ -74,6 +77,7 @@ class LoadedPhase:
         for key, buffer in phase.buffers("constant", "state"):
             self._check_tiles(key, buffer)
         self.network = network or Network(phase.routes, target)
+        self._zeros = [Zeros({}, {}) for _ in self.kernels]
         self.actions = [self._actions(k) for k in range(len(self.kernels))]
         self.transfers = connect(self.network, self.kernels, self.actions)
         for transfer in self.transfers:
@@ -101,6 +105,26 @@ class LoadedPhase:
                 check_index_map(kernel, index, self.phase.maps.get((k, index)))
                 maps[index] = self.phase.maps[k, index]
         return actions_of(kernel, maps, self.target)
+
+    def fed(self, inputs: Mapping[str, Any]) -> "LoadedPhase":
+        """The phase with the word counts and times that these streamed weights' zeros give it."""
+        zeros = [Zeros({}, {}) for _ in self.kernels]
+        for transfer in self.transfers:
+            (source, sent), (sink, received) = (self.step_key(transfer, side) for side in (0, 1))
+            if getattr(self.kernels[source].program[sent], "sparse", False):
+                ends = (self.kernels[source], sent), (self.kernels[sink], received)
+                count_zeros((zeros[source], zeros[sink]), ends, inputs)
+        if not any(found.words for found in zeros):
+            return self
+        fed = copy.copy(self)
+        fed._zeros, fed.actions = zeros, []
+        for k, kernel in enumerate(self.kernels):
+            maps = {index: found for (at, index), found in self.phase.maps.items() if at == k}
+            fed.actions.append(actions_of(kernel, maps, self.target, zeros[k]))
+        return fed
+
+    def compute_cycles(self, k: int, step: Compute) -> int:
+        return self.kernels[k].compute_cycles(step, self.target, self._zeros[k].most_nonzeros)
 
     def check_liveness(self) -> None:
         """Kept apart from loading, so that the cycle engine can show a deadlock as it happens."""

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -113,6 +114,7 @@ class Send(Instruction):
 
     The first row and column take part, and the others if the buffer is split along their axis.
     With `everyone` all do, if only with the marker, so that any buffer can use the same route.
+    Only the host sends `sparse`, leaving zeros out as `wafer_model.wire` describes.
     `flow` names the transfer for people and for the router; the wafer ignores it.
     """
 
@@ -120,6 +122,7 @@ class Send(Instruction):
     buffer: str
     color: Color = 0
     everyone: bool = False
+    sparse: bool = False
     flow: str = ""
 
     @property
@@ -143,7 +146,8 @@ class Recv(Instruction):
     """Each PE listens to one lane, and keeps the elements of its tile of `views(sent tensor)`.
 
     `own` is a send of this same kernel that runs meanwhile. With a `lead`, the tensor that arrives
-    belongs to that many steps later and waits in one of the buffer's slots.
+    belongs to that many steps later and waits in one of the buffer's slots. With `code`, the words
+    stand for the instructions up to the next such receive, which replace those in memory.
     """
 
     mnemonic = "recv"
@@ -155,6 +159,8 @@ class Recv(Instruction):
     ) = None
     spread: Spread | None = None
     lead: NonNegativeInt = 0
+    sparse: bool = False
+    code: bool = False
     flow: str = ""
 
     @property
@@ -242,8 +248,16 @@ class Kernel:
         """The fabric's x and y of PEs numbered row by row."""
         return self.x + members % self.width, self.y + members // self.width * self.pitch
 
+    def overlays(self) -> dict[int, int]:
+        """The first instruction and the length of each stretch that is in memory at once."""
+        loads = (i for i, step in enumerate(self.program) if isinstance(step, Recv) and step.code)
+        starts = sorted({0, *loads})
+        return {
+            start: stop - start for start, stop in zip(starts, [*starts[1:], len(self.program)])
+        }
+
     def code_bytes(self, target: Target) -> int:
-        return target.runtime_bytes + target.instruction_bytes * len(self.program)
+        return target.runtime_bytes + target.instruction_bytes * max(self.overlays().values())
 
     def bytes_per_pe(self, target: Target) -> int:
         ends = (buffer.address + buffer.bytes_per_pe for buffer in self.buffers)
@@ -283,12 +297,19 @@ class Kernel:
         name = instruction.operation.name if isinstance(instruction, Compute) else None
         return f"kernel {self.name!r}, instruction {index} ({name or instruction.mnemonic})"
 
-    def compute_cycles(self, instruction: Compute, target: Target) -> int:
-        """Every PE runs the loop bounds of the largest tile."""
-        tiles = [self.by_name[name].tile for name in instruction.inputs]
-        return int(
-            instruction.operation.cycles(target, tiles, self.by_name[instruction.output].tile)
-        )
+    def compute_cycles(
+        self, step: Compute, target: Target, most_nonzeros: Mapping[str, int] | None = None
+    ) -> int:
+        """Every PE takes as long as the busiest: the largest tile, or the most non-zero weights."""
+        operation, result = step.operation, self.by_name[step.output].tile
+        tiles = [self.by_name[name].tile for name in step.inputs]
+        ways = [operation.cycles(target, tiles, result)]
+        if most_nonzeros and isinstance(operation, isa.Product):
+            sparse = (
+                (i, most_nonzeros[n]) for i, n in enumerate(step.inputs) if n in most_nonzeros
+            )
+            ways += [operation.sparse_cycles(target, tiles, result, *found) for found in sparse]
+        return int(min(ways))
 
     def with_contents(self, buffers: Any, program: Any) -> "Kernel":
         return dataclasses.replace(self, buffers=tuple(buffers), program=tuple(program))

@@ -6,13 +6,15 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from wafer_model.errors import Error
 
 Origin = Literal["published", "fitted", "assumed", "chosen"]
 TARGET_FORMAT = 1
 MAX_SIDE = 2048
+_MOST_CAUSES = 5
 
 
 def _constant(
@@ -21,6 +23,20 @@ def _constant(
     return Field(
         default, ge=least, le=most, description=meaning, json_schema_extra={"origin": origin}
     )
+
+
+class Region(BaseModel):
+    """A rectangle of PEs whose cores and routers are out of service."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    x: int = Field(ge=0, strict=True)
+    y: int = Field(ge=0, strict=True)
+    width: int = Field(ge=1, strict=True)
+    height: int = Field(ge=1, strict=True)
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height} at ({self.x}, {self.y})"
 
 
 class Target(BaseModel):
@@ -40,6 +56,7 @@ class Target(BaseModel):
     io_cycles_per_word: int = _constant(4, "published", "a channel's pace, from about 7 Gb/s")
     add_rate: int = _constant(2, "published", "fp32 adds or moves per cycle")
     multiply_rate: int = _constant(1, "published", "fp32 multiplies or multiply-adds per cycle")
+    half_multiply_rate: int = _constant(2, "published", "16-bit products into fp32 sums per cycle")
     compare_rate: int = _constant(1, "published", "fp32 maxima per cycle; compares assumed equal")
     convert_rate: int = _constant(1, "published", "conversions per cycle")
     loop_start_cycles: int = _constant(42, "fitted", "start-up of a nested loop", least=0)
@@ -47,6 +64,7 @@ class Target(BaseModel):
     issue_cycles: int = _constant(4, "assumed", "start-up of any other instruction", least=0)
     instruction_bytes: int = _constant(32, "assumed", "code size of an instruction", least=0)
     runtime_bytes: int = _constant(2048, "assumed", "a PE's stack and library code", least=0)
+    unusable: tuple[Region, ...] = ()
 
     @field_validator("*", mode="before")
     @classmethod
@@ -54,6 +72,28 @@ class Target(BaseModel):
         if isinstance(value, bool):
             raise ValueError("a number is needed")
         return value
+
+    @field_validator("unusable")
+    @classmethod
+    def _on_the_fabric(
+        cls, regions: tuple[Region, ...], info: ValidationInfo
+    ) -> tuple[Region, ...]:
+        width, height = (info.data.get(side, MAX_SIDE) for side in ("width", "height"))
+        for region in regions:
+            if region.x + region.width > width or region.y + region.height > height:
+                raise ValueError(f"the region {region} leaves the {width}x{height} fabric")
+        return regions
+
+    def unusable_mask(self) -> np.ndarray:
+        """True at [y, x] for each PE that is out of service."""
+        mask = np.zeros((self.height, self.width), bool)
+        for region in self.unusable:
+            mask[region.y : region.y + region.height, region.x : region.x + region.width] = True
+        return mask
+
+    @property
+    def usable_pes(self) -> int:
+        return self.width * self.height - int(np.count_nonzero(self.unusable_mask()))
 
     @property
     def channel_rows(self) -> range:
@@ -73,7 +113,14 @@ class Target(BaseModel):
 
 WSE2 = Target()
 WSE3 = Target(
-    name="wse3", width=755, height=1170, io_channels=62, add_rate=4, compare_rate=4, convert_rate=4
+    name="wse3",
+    width=755,
+    height=1170,
+    io_channels=62,
+    add_rate=4,
+    half_multiply_rate=4,
+    compare_rate=4,
+    convert_rate=4,
 )
 PRESETS = {"wse2": WSE2, "wse3": WSE3}
 
@@ -114,6 +161,16 @@ def _read_target(path: Path) -> Target:
     return _checked(PRESETS[base].model_dump() | named | fields, str(path))
 
 
+def _bad_region(path: tuple[int | str, ...], kind: str, message: str) -> str:
+    place = "unusable" + "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in path[1:])
+    if "leaves the" in message:
+        return f"{place}: {message.removeprefix('Value error, ')}"
+    if len(path) > 2 and kind not in ("missing", "extra_forbidden"):
+        return f"{place}: {message.lower()}"
+    cause = {"missing": "is missing", "extra_forbidden": "is unknown"}.get(kind, "is malformed")
+    return f'{place} {cause} (write [{{"x": 4, "y": 0, "width": 2, "height": 3}}, ...])'
+
+
 def _checked(fields: dict[str, Any], place: str) -> Target:
     try:
         return Target(**fields)
@@ -121,10 +178,14 @@ def _checked(fields: dict[str, Any], place: str) -> Target:
         causes = []
         for detail in error.errors():
             key = str(detail["loc"][0])
-            if detail["type"] == "extra_forbidden":
+            if key == "unusable":
+                causes.append(_bad_region(detail["loc"], detail["type"], detail["msg"]))
+            elif detail["type"] == "extra_forbidden":
                 close = difflib.get_close_matches(key, Target.model_fields, 1)
                 hint = f"did you mean {close[0]!r}?" if close else "see docs/targets.md"
                 causes.append(f"unknown key {key!r} ({hint})")
             else:
                 causes.append(f"{key} is {detail['input']!r}: {detail['msg'].lower()}")
-        raise Error(f"target {place}: {'; '.join(causes)}.") from None
+        raise Error(
+            f"target {place}: {'; '.join(list(dict.fromkeys(causes))[:_MOST_CAUSES])}."
+        ) from None

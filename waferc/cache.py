@@ -18,7 +18,9 @@ import wafer_model
 from codegen.emit import resident_tiles
 from dialects import nn
 from dialects.fabric import target_of
+from dialects.kernel import execution_of
 from passes.lower import CONSTANT_PREFIX
+from passes.plan import Plan
 from wafer_model import artifact
 from wafer_model.errors import Error
 from waferc.program import Program
@@ -40,7 +42,7 @@ def structure_key(modules: Sequence[ModuleOp], settings: object) -> str:
     """Covers everything but the values of constants and of the initial state."""
     digest = hashlib.sha256(repr((_compiler_version(), settings)).encode())
     for module in modules:
-        digest.update(repr(target_of(module)).encode())
+        digest.update(repr((target_of(module), execution_of(module))).encode())
         numbers: dict[object, int] = {
             value: n for n, value in enumerate(x for op in module.ops for x in op.results)
         }
@@ -48,7 +50,7 @@ def structure_key(modules: Sequence[ModuleOp], settings: object) -> str:
             if isinstance(op, nn.NnOp):
                 operands = [numbers[operand] for operand in op.operands]
                 types = [nn.spec_of(result) for result in op.results]
-                digest.update(repr((op.name, op.record, op.layer, operands, types)).encode())
+                digest.update(repr((op.name, op.record, op.source, operands, types)).encode())
     return digest.hexdigest()[:24]
 
 
@@ -61,22 +63,20 @@ def _values(module: ModuleOp) -> dict[str, np.ndarray]:
     }
 
 
-def _reuse(folder: Path, modules: Sequence[ModuleOp]) -> Program:
-    stored = artifact.load(folder)
+def _reuse(folder: Path, plan: Plan) -> Program:
+    kept = artifact.load(folder)
     phases = tuple(
         dataclasses.replace(phase, tiles=resident_tiles(phase.kernels, _values(module)))
-        for phase, module in zip(stored.phases, modules)
+        for phase, module in zip(kept.phases, plan.modules)
     )
-    program = Program(dataclasses.replace(stored, phases=phases))
-    program.cached = True
+    program = Program(dataclasses.replace(kept, phases=phases, stored=plan.stored))
+    program.cached = program.weights_changed = True
     return program
 
 
-def fetch(
-    root: Path, modules: Sequence[ModuleOp], settings: object, build: Callable[[], Program]
-) -> Program:
+def fetch(root: Path, plan: Plan, settings: object, build: Callable[[], Program]) -> Program:
     """Jobs that want the same entry take turns, so only the first of them builds it."""
-    folder = root / f"cs_{structure_key(modules, settings)}"
+    folder = root / f"cs_{structure_key(plan.modules, settings)}"
     try:
         root.mkdir(parents=True, exist_ok=True)
         lock = open(root / f".{folder.name}.lock", "a")  # noqa: SIM115
@@ -88,7 +88,7 @@ def fetch(
         fcntl.flock(lock, fcntl.LOCK_EX)
         if folder.exists():
             try:
-                return _reuse(folder, modules)
+                return _reuse(folder, plan)
             except Error as error:
                 _log.warning("Compiling again, for the cached artifact is unusable: %s", error)
         program = build()

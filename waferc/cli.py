@@ -83,8 +83,21 @@ def compile_model(
     shape: Annotated[
         list[str] | None, typer.Option(metavar="INPUT=1x3x224x224", help="Fix an input's shape.")
     ] = None,
-    precision: Annotated[str, typer.Option(metavar="fp32")] = "fp32",
-    mode: Annotated[str, typer.Option(metavar="auto|pipelined")] = "auto",
+    precision: Annotated[
+        str, typer.Option(metavar="fp32|mixed", help="mixed: 16-bit operands and flows.")
+    ] = "fp32",
+    half: Annotated[
+        str, typer.Option(metavar="fp16|bfloat16|cbfloat16", help="The format of mixed.")
+    ] = "fp16",
+    mode: Annotated[
+        str,
+        typer.Option(
+            metavar="auto|pipelined|streaming", help="auto streams weights that do not fit."
+        ),
+    ] = "auto",
+    replicas: Annotated[
+        str, typer.Option(metavar="N|auto", help="Copies that share the batch.")
+    ] = "1",
     allow_host: Annotated[
         bool, typer.Option("--allow-host", help="Run on the host what cannot be placed.")
     ] = False,
@@ -103,7 +116,9 @@ def compile_model(
             "--shape", shape, r"\d{1,18}(?:\s*[xX,]\s*\d{1,18})*|", "image=1x3x224x224"
         ),
         "precision": precision,
+        "half": half,
         "mode": mode,
+        "replicas": replicas,
         "allow_host": allow_host,
     }
     if validate_only:

@@ -8,10 +8,10 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import ArgSpecParseError
 
 from dialects.text import parse_module, read_module, verify
-from passes.pipeline import PIPELINE, run_passes
+from passes.pipeline import OPTIONAL, PIPELINE, run_passes
 from wafer_model.errors import Error
 
-_PASSES = {step.name: type(step) for step in PIPELINE}
+_PASSES = {step.name: type(step) for step in (*PIPELINE, *OPTIONAL)}
 
 
 def _chosen(text: str) -> tuple[ModulePass, ...]:

@@ -2,17 +2,22 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from codegen.report import Manner, build_report, stalled_report
+from codegen.report_text import format_report
 from wafer_model import artifact
-from wafer_model.artifact import HostStep
-from wafer_model.errors import Error
+from wafer_model.artifact import Artifact, HostStep, Interface
+from wafer_model.errors import Error, Fault
 from wafer_model.feeds import narrowed
+from wafer_model.isa import DTYPES
 from wafer_model.layout import to_tiles
 from wafer_model.machine import Machine, Tensors
+from wafer_model.phase import LoadedPhase
+from wafer_model.target import Target
 from waferc.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -28,14 +33,50 @@ class Program(Machine):
     """
 
     cached = False
+    weights_changed = False
+
+    def _fed_phases(self) -> list[LoadedPhase]:
+        if not self._streams:
+            return self.phases
+        memory = self._store.begin(
+            {port.name: np.zeros(port.shape, DTYPES[port.dtype]) for port in self.inputs}
+        )
+        return [loaded.fed(memory) for loaded in self.phases]
+
+    @property
+    def _streams(self) -> bool:
+        return self._artifact.report.get("mode") == "streaming"
+
+    def _write_report(self, manner: Manner) -> None:
+        report = build_report(self._fed_phases(), self._artifact.interface, self.target, manner)
+        self._artifact = dataclasses.replace(
+            self._artifact, report=report, report_text=format_report(report)
+        )
+        self.weights_changed = False
+
+    def _current(self) -> Artifact:
+        """Streamed weights' zeros decide the speed, so the report follows them."""
+        if self._streams and self.weights_changed:
+            self._write_report(Manner(*map(self._artifact.report.__getitem__, Manner._fields)))
+        return self._artifact
 
     @property
     def report(self) -> dict[str, Any]:
-        return self._artifact.report
+        return self._current().report
 
     @property
     def report_text(self) -> str:
-        return self._artifact.report_text
+        return self._current().report_text
+
+    def set_state(self, values: Mapping[str, Any]) -> None:
+        super().set_state(values)
+        self.weights_changed = True
+
+    def _through_phases(
+        self, feeds: Mapping[str, Any], run_phase: Callable[[int, Tensors], Tensors]
+    ) -> Tensors:
+        self.weights_changed |= bool(self._store.state)
+        return super()._through_phases(feeds, run_phase)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the artifact, with the state as it now stands."""
@@ -45,12 +86,15 @@ class Program(Machine):
                 key: to_tiles(np.asarray(state[key]), b.layout) for key, b in phase.buffers("state")
             }
             phases.append(dataclasses.replace(phase, tiles={**phase.tiles, **now}))
-        artifact.save(dataclasses.replace(self._artifact, phases=tuple(phases)), os.fspath(folder))
+        present = dataclasses.replace(
+            self._current(), phases=tuple(phases), stored=self._store.tensors
+        )
+        artifact.save(present, os.fspath(folder))
 
     def _run_tiles(self, number: int, inputs: Tensors) -> Tensors:
         from wafer_model.engines.tiles import RoutedPost, TileEngine
 
-        loaded = self.phases[number]
+        loaded = self.phases[number].fed(inputs)
         loaded.check_liveness()
         engine = TileEngine(loaded, self._state[number], RoutedPost(loaded))
         outputs = engine.step(inputs)
@@ -85,27 +129,33 @@ class Program(Machine):
         if steps < 1:
             raise Error(f"steps is {steps}. Simulate one step or more.")
         engines: list[CycleEngine] = []
-        # Phases take the wafer in turn, so every step of theirs is like the first.
-        rounds = steps if len(self.phases) == 1 else 1
+        # Phases, and streamed layers, take the wafer in turn: one step ends before the next begins.
+        overlap = len(self.phases) == 1 and not self._streams
+        rounds, limit = (
+            steps if overlap else 1,
+            DEFAULT_CYCLE_LIMIT if max_cycles is None else max_cycles,
+        )
 
         def run_phase(number: int, inputs: Tensors) -> Tensors:
-            engines.append(engine := CycleEngine(self.phases[number]))
-            limit = DEFAULT_CYCLE_LIMIT if max_cycles is None else max_cycles
+            loaded, outputs = self.phases[number].fed(inputs), {}
+            engines.append(engine := CycleEngine(loaded))
             with progress_bar(rounds) as show:
                 engine.run(rounds, limit, lambda at, done: show(f"cycle {at:,}", done), rounds > 1)
-                pes, outputs = (
-                    TileEngine(self.phases[number], self._state[number], engine.post()),
-                    {},
-                )
+                pes = TileEngine(loaded, self._state[number], engine.post())
                 for done in range(rounds):
                     show("computing tiles", done)
                     outputs = pes.step(inputs)
-            if keep_state:
-                self._state[number] = pes.state()
+            self._state[number] = pes.state()
             return outputs
 
-        outputs = self._as_declared(self._through_phases(feeds, run_phase))
-        return Simulation(outputs, steps, self.target.clock_hz, engines)
+        before, outputs = {} if keep_state else self.get_state(), {}
+        try:
+            for _ in range(steps if self._store.state else 1):
+                engines.clear()
+                outputs = self._as_declared(self._through_phases(feeds, run_phase))
+        finally:
+            self.set_state(before)
+        return Simulation(outputs, rounds, self.target.clock_hz, engines)
 
     def _run_on_host(self, step: HostStep, memory: Tensors) -> Tensors:
         from dialects.nn import HostCall
@@ -119,6 +169,31 @@ class Program(Machine):
         return {
             port.name: narrowed(x, port, "the host's result") for port, x in zip(ports, results)
         }
+
+
+def reported(
+    target: Target,
+    interface: Interface,
+    loaded: Sequence[LoadedPhase],
+    stored: Mapping[str, np.ndarray],
+    manner: Manner,
+    may_stall: bool = False,
+) -> Program:
+    """A new Program and its report. Kernels that `may_stall` are kept even if they deadlock."""
+    bare = Artifact(
+        target, interface, tuple(x.phase for x in loaded), {"mode": manner.mode}, "", stored
+    )
+    program = Program(bare, loaded)
+    try:
+        program._write_report(manner)
+    except Fault as deadlock:
+        if not may_stall:
+            raise
+        report = stalled_report(target, manner, str(deadlock))
+        return Program(
+            dataclasses.replace(bare, report=report, report_text=format_report(report)), loaded
+        )
+    return program
 
 
 def load(folder: str | os.PathLike[str]) -> Program:

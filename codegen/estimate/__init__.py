@@ -44,9 +44,9 @@ class Estimate:
 def _occupations(loaded: LoadedPhase, durations: list[float]) -> list[Occupation]:
     found = [
         Occupation(
-            sum(k.compute_cycles(s, loaded.target) for s in k.program if isinstance(s, Compute))
+            sum(loaded.compute_cycles(k, s) for s in kernel.program if isinstance(s, Compute))
         )
-        for k in loaded.kernels
+        for k, kernel in enumerate(loaded.kernels)
     ]
     for (sender, receiver, _), duration in zip(loaded.transfers, durations):
         ends = {sender.kernel, receiver.kernel}

@@ -37,6 +37,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Named:
     name: str = ""
+    replica: int = 0
 
 
 def _defined(parser: Parser, operand: UnresolvedOperand) -> SSAValue:
@@ -85,6 +86,14 @@ class NnOp(IRDLOperation, Holding[T]):
         return self.source.data.name
 
     @property
+    def replica(self) -> int:
+        return self.source.data.replica
+
+    @replica.setter
+    def replica(self, number: int) -> None:
+        self.source = RecordAttr(Named(self.layer, number))
+
+    @property
     def result(self) -> SSAValue:
         return self.results[0]
 
@@ -106,6 +115,7 @@ class NnOp(IRDLOperation, Holding[T]):
                     break
         plain = parse_plain(parser) if parser._current_token.text == "{" else {}
         layer = str(parse_plain(parser)) if parser.parse_optional_keyword("from") else ""
+        replica = parser.parse_integer() if parser.parse_optional_keyword("replica") else 0
         site = parser.parse_attribute() if parser.parse_optional_keyword("in") else None
         types = []
         if parser.parse_optional_punctuation(":"):
@@ -114,7 +124,7 @@ class NnOp(IRDLOperation, Holding[T]):
         try:
             properties = {
                 "fields": RecordAttr(cls._record_from(plain)),
-                "source": RecordAttr(Named(layer)),
+                "source": RecordAttr(Named(layer, replica)),
             }
             op = cls.create(operands=operands, result_types=types, properties=properties)
             if isinstance(op, DataOp) and types:
@@ -135,6 +145,8 @@ class NnOp(IRDLOperation, Holding[T]):
         if self.layer:
             printer.print_string(" from ")
             printer.print_string_literal(self.layer)
+        if self.replica:
+            printer.print_string(f" replica {self.replica}")
         if site := self.attributes.get("site"):
             printer.print_string(" in ")
             printer.print_attribute(site)

@@ -92,6 +92,8 @@ def _schedule(nodes: list[Node], groups: list[str]) -> list[Node]:
         return sorted(
             nodes, key=lambda n: rank[n.site.group] if n.site else ends[n.is_output or n.is_update]
         )
+    if nodes[0].execution.streaming:
+        return nodes
     awaited, fed = set(), set()
     for node in reversed(nodes):
         group = node.site and node.site.group

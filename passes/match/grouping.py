@@ -85,7 +85,7 @@ class _Grouper:
         if any(edge.root in self.backward for edge in node.edges):
             self.backward.add(node)
         behind = 1 + sum(self.floating.get(edge.root, 0) for edge in node.edges)
-        fed = any(edge.root in self.group_of for edge in node.edges)
+        fed = bool(self._grouped_uses(node))
         if node.is_update and node.partner:
             group = self.group_of.get(node.partner) or self.group_of.get(node.edges[0].root)
             group = group or self._new_group()
@@ -107,13 +107,19 @@ class _Grouper:
         """The group that holds the weight which a heavy op uses again, or finds the gradient of."""
         if self.overlap or not (is_heavy(node) or isinstance(node.operation, isa.Scatter)):
             return None
-        states = [edge.root for edge in node.edges if edge.root.is_state]
-        homes = (self.group_of.get(state) for state in states + self.gradient_of.get(node, []))
+        states = [edge.root.weight for edge in node.edges if edge.root.weight.is_state]
+        states += self.gradient_of.get(node, [])
+        homes = (self.group_of.get(x) for x in states if x.op.replica == node.op.replica)
         return next((home for home in homes if home and len(home.members) < 2 * MOST_OPS), None)
+
+    def _grouped_uses(self, node: Node) -> list[tuple[Edge, Access]]:
+        """In training, what comes from another replica has no say in where an op goes."""
+        uses = (use for use in zip(node.edges, node.rule.operands) if use[0].root in self.group_of)
+        return [use for use in uses if self.overlap or use[0].root.op.replica == node.op.replica]
 
     def _host_for(self, node: Node) -> Fused | None:
         """The operand's group that a light op can join without spoiling its tiling."""
-        uses = [use for use in zip(node.edges, node.rule.operands) if use[0].root in self.group_of]
+        uses = self._grouped_uses(node)
         if not uses:
             return None
 
@@ -132,6 +138,7 @@ class _Grouper:
         fits = work(node) <= SMALL_WORK or _unpaired_work(node, paired) <= SMALL_DIMENSION
         # A pipeline gains from a stage of its own wherever the tensor has to move anyway.
         fits = fits and (not self.overlap or all(_in_place(*use) for use in uses))
+        fits = fits and group.members[0].op.replica == node.op.replica
         return group if fits and len(group.members) < MOST_OPS else None
 
     def _join(self, node: Node, group: Fused) -> None:
@@ -139,10 +146,11 @@ class _Grouper:
         self.group_of[node] = group
         group.members.append(node)
         for edge, access in zip(node.edges, node.rule.operands):
-            if (root := edge.root) in self.floating:
+            own = edge.root.op.replica == node.op.replica
+            if (root := edge.root) in self.floating and (own or self.overlap):
                 paired = {theirs for theirs, _ in paired_loops(edge, access)}
                 fits = work(root) <= SMALL_WORK or _unpaired_work(root, paired) <= SMALL_DIMENSION
-                fits = fits and (root.is_state or len(group.members) < MOST_OPS)
+                fits = fits and own and (root.is_state or len(group.members) < MOST_OPS)
                 self._join(root, group if fits else self._new_group(first=True))
 
 

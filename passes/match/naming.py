@@ -18,7 +18,10 @@ def _leader(members: list[Node]) -> Node:
 def kind_of(members: list[Node]) -> str:
     leader = _leader(members)
     names = {node.operation.name for node in members if node.operation}
-    weighted = any(edge.root.is_constant or edge.root.is_state for edge in leader.edges)
+    weighted = any(
+        edge.root.is_constant or edge.root.weight.is_state or edge.root.streams_to(leader)
+        for edge in leader.edges
+    )
     if isinstance(leader.operation, isa.Conv):
         return "conv"
     if isinstance(leader.operation, isa.Contract):
@@ -37,10 +40,11 @@ def kind_of(members: list[Node]) -> str:
 def name_of(members: list[Node], taken: set[str]) -> str:
     """The leading op's layer, or else the scope of its weight."""
     leader = _leader(members)
-    states = [edge.root.op.record.name for edge in leader.edges if edge.root.is_state]
+    states = [x.op.record.name for edge in leader.edges if (x := edge.root.weight).is_state]
     scopes = [name.rpartition("/")[0] or name for name in states]
     names = [*scopes, leader.op.layer, *(node.op.layer for node in members), kind_of(members)]
     base = next(filter(None, names))[-_MOST_CHARACTERS:]
+    base += f" (replica {leader.op.replica})" if leader.op.replica else ""
     name, count = base, 1
     while name in taken:
         count += 1

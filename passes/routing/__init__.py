@@ -84,7 +84,7 @@ def _ports(
         demand, (option, bus) = by_flow[flow], choices[flow]
         if demand.source.on_host:
             channels, buffer = option.sources, replace(demand.sent, splits=option.layout)
-            step = Send(buffer.name, bus.color, flow=flow)
+            step = Send(buffer.name, bus.color, sparse=demand.recv.sparse, flow=flow)
         elif demand.sink.on_host:
             channels, buffer = option.sinks, demand.received
             step = replace(demand.recv, color=bus.color ^ 1)

@@ -18,7 +18,7 @@ from passes.routing.plans import (
     single_lane,
 )
 from wafer_model.index_maps import Source
-from wafer_model.layout import Axis, Grid, Layout, axes_of, even_split
+from wafer_model.layout import Axis, Grid, Layout, Split, axes_of, even_split
 from wafer_model.program import Buffer, Kernel, Recv
 from wafer_model.target import Target
 
@@ -113,11 +113,14 @@ def _from_host(demand: Demand, sink: Sink, target: Target, plain: bool) -> Itera
         for lanes in sorted(
             {*_lane_counts(limit)[-3:], *(min(side, limit) for side in sink.grid)} - {0, 1}
         ):
-            layout = tuple(
-                even_split("y", lanes, n) if d == dim else None for d, n in enumerate(shape)
-            )
+            split = even_split("y", lanes, shape[dim])
+            if not sink.views and (tiles := sink.layout[dim]) and demand.recv.sparse:
+                # A sparse stream cannot be spread, so each lane must bring whole tiles.
+                step = -(-split.step // tiles.step) * tiles.step
+                split = Split("y", lanes := -(-shape[dim] // step), step)
+            layout = tuple(split if d == dim else None for d in range(len(shape)))
             for plan in lane_plans(Source(shape, layout, 1, lanes), sink, pace):
-                if plan.lanes == lanes:
+                if plan.lanes == lanes and not (plan.shares and demand.recv.sparse):
                     sinks = _bands(area, plan.sink_axis, plan.sink_bounds)
                     yield Option(plan, _channels(demand.sink, lanes, target), sinks, layout=layout)
 

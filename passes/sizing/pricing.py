@@ -8,11 +8,12 @@ import numpy as np
 
 from passes.graph import COPY, Edge, Node, repeated_for
 from passes.sizing.candidates import Candidates
-from wafer_model.isa import Elementwise, TensorSpec
+from wafer_model.isa import Elementwise, Narrow, TensorSpec
 from wafer_model.isa.operation import Access, Count, ceil_div, volume
 from wafer_model.layout import AXES, Axis, across
 from wafer_model.program import word_aligned
 from wafer_model.target import Target
+from wafer_model.wire import word_count
 
 # Each end of a flow waits for the other, so no transfer may take more than this share of a step.
 _TRANSFERS_PER_STEP = 3
@@ -49,7 +50,7 @@ class Pricer:
     ) -> None:
         """`levels` gives each group's depth in the pipeline, or is None if steps do not overlap."""
         self.target, self.candidates, self.levels = target, candidates, levels
-        self.members = set(members)
+        self.members, self.streaming = set(members), members[0].execution.streaming
         self.length: dict[Axis, np.ndarray] = {"x": candidates.width, "y": candidates.height}
         self.parts = {
             d: candidates.parts["x"][d] * candidates.parts["y"][d] for d in candidates.dims
@@ -143,7 +144,20 @@ class Pricer:
             (user.site and user.site.group): user for user in node.users if user not in self.members
         }
         for user in others.values():
-            self._transfer(self._send_cycles(result, user.is_output))
+            self._transfer(self._send_cycles(result, user, bool(node.narrowed_for(user))))
+        if any(map(node.narrowed_for, others.values())):
+            self._recode(
+                node,
+                result,
+                "narrowed",
+                [node.position, self.live[node][1], result.bytes // 2 + 2, True],
+            )
+
+    def _recode(self, node: Node, tensor: _Tensor, role: object, live: list[Any]) -> None:
+        """A change between float32 and 16 bits, at one end of a flow."""
+        self.cycles += Narrow("fp16").cycles(self.target, [], tensor.extents)
+        self.instructions += 1
+        self.live[role, node] = live
 
     def _overwrites(self, node: Node, edge: Edge) -> bool:
         """Whether a result can take an operand's place, and so needs memory only once that dies."""
@@ -164,7 +178,10 @@ class Pricer:
         )
         local = root in self.members or root.repeated
         moved = self._mismatch(edge, access, operand) if local else np.True_
-        if key in self.live:
+        if root.narrowed_for(node):
+            self._recode(node, operand, key, [node.position, node.position, operand.bytes, False])
+            operand = operand._replace(spec=TensorSpec(operand.spec.shape, "uint16"))
+        if key in self.live and not self.streaming:
             self.live[key][1] = node.position
         elif root.is_constant:
             self.live[key] = [0, 0, 0, False]
@@ -184,7 +201,10 @@ class Pricer:
                 self.cycles += moved * cycles
         else:
             self.live[key] = [node.position, node.position, operand.bytes, True]
-            self._transfer(self._recv_cycles(root, operand, None))
+            streams = root.streams_to(node)
+            self._transfer(
+                self._stream_cycles(operand) if streams else self._recv_cycles(root, operand, None)
+            )
             if self.levels and root.site and node.site:
                 self.extra += operand.bytes * (
                     self.levels[node.site.group] - self.levels[root.site.group] - 1
@@ -221,18 +241,25 @@ class Pricer:
     def _latency(self) -> Count:
         return self.target.issue_cycles + (self.length["x"] + self.length["y"]) // 2
 
-    def _send_cycles(self, tensor: _Tensor, to_host: bool) -> Count:
+    def _send_cycles(self, tensor: _Tensor, user: Node, narrowed: bool) -> Count:
         lanes, pace = self._lanes(tensor), 1
-        if to_host:
+        if user.is_output:
             lanes, pace = (
                 np.minimum(lanes, len(self.target.channel_rows)),
                 self.target.io_cycles_per_word,
             )
         markers = self._on("x", tensor.dims) * self._on("y", tensor.dims)
-        return ceil_div(tensor.spec.size * pace + markers, lanes) + self._latency()
+        words = word_count(tensor.spec.size, "uint16" if narrowed else tensor.spec.dtype)
+        return ceil_div(words * pace + markers, lanes) + self._latency()
+
+    def _stream_cycles(self, tensor: _Tensor) -> Count:
+        """A sparse stream has no spread: each channel serves the columns that need its words."""
+        lanes = np.minimum(self._on("x", tensor.dims), len(self.target.channel_rows))
+        words = word_count(tensor.spec.size, tensor.spec.dtype) * self.target.io_cycles_per_word
+        return ceil_div(words, lanes) + self._latency()
 
     def _recv_cycles(self, root: Node, tensor: _Tensor, most_lanes: Count | None) -> Count:
-        words = root.spec.size
+        words = word_count(root.spec.size, tensor.spec.dtype)
         if root.is_input:
             words, most_lanes = (
                 words * self.target.io_cycles_per_word,
@@ -248,6 +275,7 @@ class Pricer:
             )
             cuts = zip(tensor.dims, tensor.extents, tensor.spec.shape)
             line = volume([np.where(self._on(across(axis), [d]) > 1, e, n) for d, e, n in cuts])
+            line = word_count(line, tensor.spec.dtype)
             cycles = np.minimum(cycles, ceil_div(words, lanes) + line + 3 * self.length[axis])
         self.spread_room = np.maximum(self.spread_room, tensor.bytes)
         return cycles + self._latency()
@@ -262,9 +290,10 @@ class Pricer:
         lasting: Count = 0
         changes: dict[float, Count] = {}
         for key, (first, last, size, leaves) in self.live.items():
-            if overlap and leaves:
+            made_here = isinstance(key, Node) or key[0] == "narrowed"
+            if leaves and (overlap or (self.streaming and made_here)):
                 # A stage receives before all its work, and sends after it.
-                first, last = (first, math.inf) if isinstance(key, Node) else (-1, last)
+                first, last = (first, math.inf) if made_here else (-1, last)
                 lasting = lasting + size
             changes[first] = changes.get(first, 0) + size
             end = last + 0.5 if last % 1 == 0 else last + 0.125
@@ -274,8 +303,15 @@ class Pricer:
         for moment in sorted(changes):
             held = held + changes[moment]
             most = np.maximum(most, held)
-        fixed = self.resident + self.instructions * self.target.instruction_bytes
+        code = 0 if self.streaming else self.instructions * self.target.instruction_bytes
+        fixed = self.resident + code
         cycles = np.maximum(self.cycles, overlap * _TRANSFERS_PER_STEP * self.longest_transfer)
         extra = self.extra + np.minimum(self.spread_room, self.target.sram_bytes // 4)
-        columns = (cycles, fixed + most, fixed + (lasting if overlap else most), fixed, extra)
+        columns = (
+            cycles,
+            fixed + most,
+            fixed + (lasting if overlap or self.streaming else most),
+            fixed,
+            extra,
+        )
         return Prices(*(np.broadcast_to(column, self.candidates.cell.shape) for column in columns))

@@ -8,7 +8,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from dialects.fabric import target_of
-from dialects.kernel import Group, GroupOp, Tiling
+from dialects.kernel import Execution, Group, GroupOp, Tiling, execution_of
 from passes.graph import Node, read_graph, steps_overlap
 from passes.sizing.candidates import Candidates
 from passes.sizing.pricing import Pricer, Prices
@@ -96,11 +96,14 @@ class Sized:
     groups: list[Group]
     members: list[list[Node]]
     tables: list[Table]
+    execution: Execution
 
     @property
     def budget(self) -> int:
         """The bytes of a PE that are left for code and buffers."""
-        return self.target.sram_bytes - self.target.runtime_bytes
+        # Streamed code takes room for the stretch that runs, and for the one that arrives.
+        code = 2 * self.execution.overlay * self.target.instruction_bytes
+        return self.target.sram_bytes - self.target.runtime_bytes - code
 
 
 def _levels(groups: list[Group], members: list[list[Node]]) -> dict[str, int]:
@@ -123,15 +126,27 @@ def _signature(members: list[Node], levels: dict[str, int] | None) -> tuple[Any,
             if levels and root.site and node.site
             else 0
         )
-        return number.setdefault(root, len(number)), type(root.op), root.spec, root.repeated, gap
+        return (
+            number.setdefault(root, len(number)),
+            type(root.op),
+            root.spec,
+            root.repeated,
+            gap,
+            root.narrowed_for(node),
+            root.streams_to(node),
+        )
 
     return tuple(
         (
             (node.operation or type(node.op), node.spec, node.site and node.site.dims),
             tuple((origin(edge.root, node), edge.views) for edge in node.edges),
-            tuple(user.is_output for user in node.users if user not in inside),
+            tuple(
+                (user.is_output, node.narrowed_for(user))
+                for user in node.users
+                if user not in inside
+            ),
             # In a training step, it matters how long other groups keep a value waiting.
-            None if levels is not None else node.position,
+            None if levels is not None or node.execution.streaming else node.position,
         )
         for node in members
     )
@@ -153,4 +168,4 @@ def size_groups(module: ModuleOp) -> Sized:
             candidates = Candidates(group, target)
             known[key] = Table(candidates, Pricer(group, candidates, target, levels).prices())
         tables.append(known[key])
-    return Sized(target, overlap, groups, members, tables)
+    return Sized(target, overlap, groups, members, tables, execution_of(module))

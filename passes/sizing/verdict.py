@@ -8,6 +8,7 @@ import numpy as np
 from dialects.diagnostics import Problem
 from passes.graph import Node
 from passes.sizing.tables import Sized, share
+from passes.usable import has_room, reachable
 
 # Below these shares, fragmented memory and imperfect packing cannot make a compile fail.
 _SAFE_MEMORY, _SAFE_AREA = 0.6, 0.25
@@ -42,13 +43,15 @@ def crowding(sized: Sized) -> Problem:
     """Each layer fits alone, but they do not fit together."""
     target = sized.target
     whole = share(sized.tables, sized.budget, "lean")
+    widths, heights = sized.tables[0].widths, sized.tables[0].heights
+    cell = int((widths * heights * has_room(target, widths, heights)).argmax())
     each = [
-        int(table.prices.kept[choice[-1]]) for table, choice in zip(sized.tables, whole.choices)
+        int(table.prices.kept[choice[cell]]) for table, choice in zip(sized.tables, whole.choices)
     ]
     largest = int(np.argmax(each))
-    needed = max(int(whole.bytes[-1]) + target.runtime_bytes, 0)
+    needed = max(int(whole.bytes[cell]) + target.runtime_bytes, 0)
     cause = (
-        f"the layers do not fit together on {target.width}x{target.height} PEs. Sharing them all, "
+        f"the layers do not fit together on {widths[cell]}x{heights[cell]} PEs. Sharing them all, "
         f"they need {needed:,} bytes on each, this one {each[largest]:,} of those, and "
         f"{target.sram_bytes:,} bytes are available"
     )
@@ -61,7 +64,7 @@ def crowding(sized: Sized) -> Problem:
 
 def judge(sized: Sized) -> Verdict:
     target, budget = sized.target, sized.budget
-    pes = target.width * target.height
+    pes = int(np.count_nonzero(reachable(target)))
     problems, safe_area = [], 0.0
     for group, table in zip(sized.groups, sized.tables):
         if (needed := int(table.prices.peak.min()) + target.runtime_bytes) > target.sram_bytes:
@@ -80,6 +83,11 @@ def judge(sized: Sized) -> Verdict:
     weights = sum(map(_weight_bytes, sized.members))
     if not problems and weights > pes * budget:
         problems.append(crowding(sized))
-    together = share(sized.tables, budget * _SAFE_MEMORY, "lean").bytes.min() if sized.tables else 0
-    certain = together <= budget * _SAFE_MEMORY or safe_area <= _SAFE_AREA * pes
+    together = 0
+    if sized.tables:
+        room = has_room(target, sized.tables[0].widths, sized.tables[0].heights)
+        together = share(sized.tables, budget * _SAFE_MEMORY, "lean").bytes[room].min()
+    # Damage may leave much area and no room for a given rectangle.
+    packs = safe_area <= _SAFE_AREA * pes and not target.unusable
+    certain = together <= budget * _SAFE_MEMORY or packs
     return Verdict(problems, bool(certain), weights)

@@ -84,6 +84,8 @@ class _Walk:
     def _send(self, send: Send) -> None:
         buffer = self.kernel.by_name[send.buffer]
         self._whole(buffer.name)
+        if send.sparse and not (self.kernel.on_host and buffer.dtype in ("float32", "uint16")):
+            raise Fault("only the host leaves zeros out, and only of float32 or 16-bit floats")
         if not is_partition(buffer.shape, buffer.layout):
             raise Fault(f"the tiles of {buffer.name!r} overlap or leave gaps, so it cannot be sent")
 
@@ -95,6 +97,8 @@ class _Walk:
             raise Fault("an index map can only move elements")
         if recv.lead and (recv.own or buffer.slots <= recv.lead or buffer.kind != "temporary"):
             raise Fault(f"a lead of {recv.lead} needs a temporary with {recv.lead + 1} slots")
+        if recv.sparse and (recv.spread or recv.own or self.kernel.on_host):
+            raise Fault("a sparse stream goes straight from the host to the PEs that need it")
         if recv.spread and self.kernel.by_name[recv.spread.buffer].kind != "temporary":
             raise Fault("a spread keeps its shares in a temporary")
         self._write(buffer, _Contents())
@@ -118,6 +122,10 @@ class _Walk:
         specs = [buffer.spec for buffer in inputs]
         if (result := step.operation.infer(*specs)) != output.spec:
             raise Fault(f"gives {result}, but {output.name!r} is {output.spec}")
+        if isinstance(step.operation, isa.Widen) and inputs[0].layout == output.layout:
+            # It comes between a receive and its user, so its tiles may have halos.
+            self._write(output, self._whole(inputs[0].name))
+            return
         rule = step.operation.rule(specs, result)
         accesses = list(zip([rule.result, *rule.operands], [output, *inputs]))
         loops: list[Split | None] = [None] * len(rule.loops)

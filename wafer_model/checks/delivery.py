@@ -7,6 +7,7 @@ from wafer_model.errors import Error, Fault
 from wafer_model.index_maps import IndexMap, Lanes, Source, count_labels
 from wafer_model.layout import AXES, Axis, Grid, box_at, fits_grid, is_partition
 from wafer_model.program import Buffer, ChainReduce, Collective, Kernel, Recv, Send
+from wafer_model.wire import word_count
 from wafer_model.wiring import Transfer
 
 
@@ -110,6 +111,8 @@ def check_transfer(
             )
         if step.own and transfer.sender != transfer.receiver:
             raise Fault(f"{place}: the routes bring it words from {origin}, not its own")
+        if step.sparse != getattr(sender[0].program[sender[1].instruction], "sparse", False):
+            raise Fault(f"{place}: it and {origin} disagree on whether zeros are sent")
         expected = found.lanes
     else:
         if transfer.sender != transfer.receiver:
@@ -123,5 +126,6 @@ def check_transfer(
     if isinstance(step, Recv) and step.spread and action.second_leg and action.send:
         shares = kernel.by_name[step.spread.buffer]
         room = int(np.prod(shares.tile)) if shares.dtype == kernel.by_name[step.buffer].dtype else 0
+        room = word_count(room, shares.dtype)
         if (needed := int(action.send.words.max())) > room:
             raise Fault(f"{place}: a PE keeps {needed} words, and {shares.name!r} holds {room}")

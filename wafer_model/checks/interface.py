@@ -2,10 +2,18 @@
 
 from wafer_model.artifact import Artifact
 from wafer_model.errors import Fault
-from wafer_model.isa import DTYPES, TensorSpec
+from wafer_model.isa import DTYPES, TensorSpec, spec_of_array
 from wafer_model.program import Recv, Send
+from wafer_model.store import STATE_PREFIX, StoreProgram, result_specs
 
 _DECLARED = {None, "int64", "uint64", "float64", *DTYPES}
+
+
+def _stored_results(program: StoreProgram, memory: dict[str, TensorSpec]) -> dict[str, TensorSpec]:
+    try:
+        return result_specs(program, memory)
+    except KeyError as error:
+        raise Fault(f"the store's program needs {error}, which nothing provides") from None
 
 
 def check_interface(artifact: Artifact) -> None:
@@ -15,6 +23,8 @@ def check_interface(artifact: Artifact) -> None:
         if port.dtype not in DTYPES or port.declared not in _DECLARED:
             raise Fault(f"the tensor {port.name!r} has an unknown element type")
     memory = {port.name: TensorSpec(port.shape, port.dtype) for port in interface.inputs}
+    memory |= {name: spec_of_array(array) for name, array in artifact.stored.items()}
+    memory |= _stored_results(interface.store.before, memory)
 
     def need(name: str, spec: TensorSpec | None, place: str) -> None:
         if name not in memory or spec not in (None, memory[name]):
@@ -30,6 +40,11 @@ def check_interface(artifact: Artifact) -> None:
             for (k, _), buffer in phase.host_buffers(Send):
                 need(buffer.source, buffer.spec, f"host port {phase.kernels[k].name!r}")
             memory |= {buffer.source: buffer.spec for _, buffer in phase.host_buffers(Recv)}
+    memory |= _stored_results(interface.store.after, memory)
+    for state, value in interface.store.updates:
+        if not state.startswith(STATE_PREFIX) or state not in artifact.stored:
+            raise Fault(f"the store updates {state!r}, which is not one of its states")
+        need(value, memory[state], f"the update of {state!r}")
     if len(interface.results) != len(interface.outputs):
         raise Fault("the manifest must name one result for each output")
     for port, name in zip(interface.outputs, interface.results):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from wafer_model.errors import Fault
-from wafer_model.program import Kernel
+from wafer_model.program import Kernel, Recv
 from wafer_model.target import Target
 
 
@@ -13,6 +13,7 @@ def check_rectangles(kernels: Sequence[Kernel], target: Target) -> None:
     if len({kernel.name for kernel in kernels}) < len(kernels):
         raise Fault("two kernels have the same name")
     owner = np.full((target.height, target.width), -1, np.int32)
+    unusable = target.unusable_mask()
     for index, kernel in enumerate(kernels):
         x, y, width, height = kernel.x, kernel.y, kernel.width, kernel.height
         if kernel.on_host:
@@ -31,6 +32,12 @@ def check_rectangles(kernels: Sequence[Kernel], target: Target) -> None:
                 f"kernel {kernel.name!r}, {width}x{height} at ({x}, {y}), "
                 f"leaves the {target.width}x{target.height} fabric"
             )
+        if (damaged := unusable[y : y + height, x : x + width]).any():
+            down, right = np.argwhere(damaged)[0]
+            raise Fault(
+                f"kernel {kernel.name!r} covers PE ({x + right}, {y + down}), "
+                "which the target marks as unusable"
+            )
         area = owner[y : y + height, x : x + width]
         if (other := area.max()) >= 0:
             down, right = np.argwhere(area == other)[0]
@@ -47,6 +54,14 @@ def check_memory(kernel: Kernel, target: Target) -> None:
     place = f"kernel {kernel.name!r} at PE ({kernel.x}, {kernel.y})"
     if (needed := kernel.bytes_per_pe(target)) > target.sram_bytes:
         raise Fault(f"{place} needs {needed:,} bytes of SRAM, and a PE has {target.sram_bytes:,}")
+    for start, length in kernel.overlays().items():
+        load = kernel.program[start] if len(kernel.overlays()) > 1 else None
+        loads = isinstance(load, Recv) and load.code
+        brought = (
+            kernel.by_name[load.buffer].bytes_per_pe if isinstance(load, Recv) and loads else 0
+        )
+        if load and brought < length * target.instruction_bytes:
+            raise Fault(f"{kernel.place_of(start)}: must bring the code of {length} instructions")
     lifetimes = kernel.lifetimes()
     buffers = [b for b in kernel.buffers if b.name in lifetimes and b.bytes_per_pe]
     spans = [(b.address, b.address + b.bytes_per_pe, *lifetimes[b.name]) for b in buffers]

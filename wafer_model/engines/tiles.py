@@ -6,11 +6,10 @@ from typing import Protocol
 
 import numpy as np
 
-from wafer_model import isa
+from wafer_model import isa, wire
 from wafer_model.errors import Fault
 from wafer_model.index_maps import PADDING, IndexMap
 from wafer_model.isa.operation import COMBINERS, Tile
-from wafer_model.isa.tensor import from_words, to_words
 from wafer_model.layout import (
     Box,
     across,
@@ -171,8 +170,9 @@ class TileEngine:
         buffer = kernel.by_name[send.buffer]
         owned = owned_sizes(buffer.shape, buffer.layout, kernel.grid).ravel()
         for pe in stream.members.tolist():
-            words = to_words(self._memory[k, send.buffer][pe]) if owned[pe] else _NO_WORDS
-            self._post.put(k, pe, send.color, words)
+            tile = self._memory[k, send.buffer][pe]
+            pack = wire.to_sparse_words if send.sparse else wire.to_words
+            self._post.put(k, pe, send.color, pack(tile) if owned[pe] or send.sparse else _NO_WORDS)
 
     def _take(self, k: int, pe: int, color: int, count: int) -> np.ndarray:
         words = self._post.take(k, pe, color, count)
@@ -188,23 +188,30 @@ class TileEngine:
         buffer, stream = kernel.by_name[recv.buffer], self._actions[k, index].recv
         assert stream is not None
         counts, listens = stream.words.ravel().tolist(), found.lanes.listens.ravel()
-        lanes, positions = found.lane_labels(recv.views), found.stream_positions(recv.views)
-        blank = to_words(_padding(recv, found, buffer.dtype)).reshape(buffer.shape)
+        dtype, per_word = buffer.dtype, wire.per_word(buffer.dtype)
+        lanes, positions = (
+            found.lane_labels(recv.views),
+            found.stream_positions(recv.views, per_word),
+        )
+        blank, sizes = _padding(recv, found, dtype), found.lanes.totals(found.source.words())
 
         def heard(pe: int) -> np.ndarray:
-            return self._take(k, pe, recv.color, counts[pe])
+            words = self._take(k, pe, recv.color, counts[pe])
+            if recv.sparse:
+                return wire.from_sparse_words(words, dtype, sizes[listens[pe]])
+            return wire.from_words(words, dtype)
 
-        def filled(box: Box, words: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        def filled(box: Box, elements: np.ndarray, positions: np.ndarray) -> np.ndarray:
             tile, wanted = blank[(*box, ...)].copy(), positions[(*box, ...)]
-            tile[wanted != PADDING] = words[wanted[wanted != PADDING]]
-            return from_words(tile, buffer.dtype)
+            tile[wanted != PADDING] = elements[wanted[wanted != PADDING]]
+            return tile
 
         boxes = self._boxes(k, buffer)
         if kernel.on_host:
             whole = blank.copy()
             for pe, lane in enumerate(listens):
                 whole[lanes == lane] = heard(pe)[positions[lanes == lane]]
-            self._memory[k, recv.buffer] = [from_words(whole, buffer.dtype)]
+            self._memory[k, recv.buffer] = [whole]
         elif recv.spread is None:
             tiles = [filled(box, heard(pe), positions) for pe, box in enumerate(boxes)]
             self._memory[k, recv.buffer] = tiles
@@ -222,22 +229,24 @@ class TileEngine:
                 for pe in line:
                     start, share = dealt[listens[pe]], int(shares[pe])
                     kept = by_lane[start : start + share]
-                    self._post.put(k, pe, spread.send_color, heard(pe)[wanted[kept]])
+                    self._post.put(k, pe, spread.send_color, wire.to_words(heard(pe)[wanted[kept]]))
                     order[kept] = np.arange(total, total + share)
-                    dealt[listens[pe]], total = start + share, total + share
+                    dealt[listens[pe]], total = start + share, total + share + -share % per_word
                 turn[region] = order.reshape(box_shape(region))
                 for pe in line:
-                    tiles[pe] = filled(boxes[pe], self._take(k, pe, spread.recv_color, total), turn)
+                    words = self._take(k, pe, spread.recv_color, total // per_word)
+                    tiles[pe] = filled(boxes[pe], wire.from_words(words, dtype), turn)
             self._memory[k, recv.buffer] = tiles
 
     def _like(self, tile: np.ndarray, k: int, pe: int, color: int) -> np.ndarray:
-        return from_words(self._take(k, pe, color, tile.size), tile.dtype.name).reshape(tile.shape)
+        words = self._take(k, pe, color, wire.word_count(tile.size, tile.dtype.name))
+        return wire.from_words(words, tile.dtype.name)[: tile.size].reshape(tile.shape)
 
     def _reduce(self, k: int, step: ChainReduce) -> None:
         tiles = self._memory[k, step.buffer]
         for line in _lines(self._loaded.kernels[k], step.axis):
             for sender, receiver in zip(line[:0:-1], line[-2::-1]):
-                self._post.put(k, sender, step.send_color, to_words(tiles[sender]))
+                self._post.put(k, sender, step.send_color, wire.to_words(tiles[sender]))
                 arrived = self._like(tiles[receiver], k, receiver, step.recv_color)
                 with np.errstate(all="ignore"):
                     tiles[receiver] = np.asarray(COMBINERS[step.combine](tiles[receiver], arrived))
@@ -245,6 +254,6 @@ class TileEngine:
     def _multicast(self, k: int, step: Multicast) -> None:
         tiles = self._memory[k, step.buffer]
         for root, *rest in _lines(self._loaded.kernels[k], step.axis):
-            self._post.put(k, root, step.color, to_words(tiles[root]))
+            self._post.put(k, root, step.color, wire.to_words(tiles[root]))
             for pe in rest:
                 tiles[pe] = self._like(tiles[pe], k, pe, step.color)

@@ -1,11 +1,14 @@
 """Contraction and convolution: the multiply-add loops."""
 
 import functools
+from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from wafer_model.isa.halves import Half, decode
 from wafer_model.isa.operation import (
     Count,
     Extents,
@@ -23,11 +26,47 @@ from wafer_model.isa.tensor import NUMBERS, Shape, TensorSpec
 from wafer_model.target import Target
 
 
-def multiply_add_cycles(target: Target, loops: Extents) -> Count:
-    """A loop nest run as vector multiply-adds along its longest loop."""
-    length = functools.reduce(np.maximum, loops, 1)
-    vector = ceil_div(length, target.multiply_rate) + target.vector_start_cycles
-    return target.loop_start_cycles + volume(loops) // length * vector
+@dataclass(frozen=True)
+class Product(Operation):
+    """With `half`, both operands are 16-bit floats of that format, and the sums are float32."""
+
+    half: Half | None = field(default=None, kw_only=True)
+
+    @abstractmethod
+    def loops(self, operands: Sequence[Extents], result: Extents) -> Extents:
+        """The extent of every loop, split or not."""
+
+    def result_dtype(self, x: TensorSpec, y: TensorSpec) -> str:
+        allowed = {"uint16"} if self.half else NUMBERS
+        self.require(x.dtype == y.dtype and x.dtype in allowed, "one numeric type", x, y)
+        return "float32" if self.half else x.dtype
+
+    def decoded(self, operands: Sequence[Any], xp: Any = np) -> Sequence[Any]:
+        return [decode(x, self.half, xp) for x in operands] if self.half else operands
+
+    def _vectors(self, target: Target, count: Count, length: Count) -> Count:
+        rate = target.half_multiply_rate if self.half else target.multiply_rate
+        return target.loop_start_cycles + count * (
+            ceil_div(length, rate) + target.vector_start_cycles
+        )
+
+    def cycles(self, target: Target, operands: Sequence[Extents], result: Extents) -> Count:
+        """Vector multiply-adds along the longest loop."""
+        loops = self.loops(operands, result)
+        length = functools.reduce(np.maximum, loops, 1)
+        return self._vectors(target, volume(loops) // length, length)
+
+    def sparse_cycles(
+        self,
+        target: Target,
+        operands: Sequence[Extents],
+        result: Extents,
+        weights: int,
+        nonzeros: int,
+    ) -> Count:
+        """One vector multiply-add for each non-zero of the operand numbered `weights`."""
+        length = volume(self.loops(operands, result)) // volume(operands[weights])
+        return self._vectors(target, nonzeros, length)
 
 
 def _einsum(
@@ -39,7 +78,7 @@ def _einsum(
 
 
 @dataclass(frozen=True)
-class Contract(Operation):
+class Contract(Product):
     """An einsum of two operands, one letter a dimension: "mk,kn->mn"."""
 
     mnemonic = "contract"
@@ -59,7 +98,7 @@ class Contract(Operation):
 
     def infer(self, *operands: TensorSpec) -> TensorSpec:
         x, y = self.unpack(operands, 2)
-        self.require(x.dtype == y.dtype and x.dtype in NUMBERS, "one numeric type", x, y)
+        dtype = self.result_dtype(x, y)
         terms, letters = self.terms, "".join(self.terms)
         fits = len(terms) == 3 and all(len(set(term)) == len(term) for term in terms)
         fits = fits and all(c.isascii() and c.isalpha() and letters.count(c) > 1 for c in letters)
@@ -67,22 +106,23 @@ class Contract(Operation):
         sizes = set(zip(terms[0] + terms[1], x.shape + y.shape))
         fits = (len(terms[0]), len(terms[1])) == (x.rank, y.rank) and len(sizes) == len(dict(sizes))
         self.require(fits, f"shapes that agree with {self.equation!r}", x, y)
-        return TensorSpec(tuple(dict(sizes)[letter] for letter in terms[2]), x.dtype)
+        return TensorSpec(tuple(dict(sizes)[letter] for letter in terms[2]), dtype)
 
     def rule(self, operands: Sequence[TensorSpec], result: TensorSpec) -> Rule:
         x, y, out = map(along, self._loops())
         return Rule(tuple(self._extents([operand.shape for operand in operands])), (x, y), out)
 
     def compute(self, tile: Tile, *operands: np.ndarray) -> np.ndarray:
+        operands = tuple(self.decoded(operands))
         x, y, out = self._loops()
         return _einsum(operands[0], x, operands[1], y, out)
 
-    def cycles(self, target: Target, operands: Sequence[Extents], result: Extents) -> Count:
-        return multiply_add_cycles(target, self._extents(operands))
+    def loops(self, operands: Sequence[Extents], result: Extents) -> Extents:
+        return self._extents(operands)
 
 
 @dataclass(frozen=True)
-class Conv(Operation):
+class Conv(Product):
     """x[N, *S, G, C] with w[*R, G, C, K] gives [N, *O, G, K], for G groups and no padding."""
 
     mnemonic = "conv"
@@ -92,11 +132,11 @@ class Conv(Operation):
     def infer(self, *operands: TensorSpec) -> TensorSpec:
         x, w = self.unpack(operands, 2)
         spatial = len(self.strides)
-        self.require(x.dtype == w.dtype and x.dtype in NUMBERS, "one numeric type", x, w)
+        dtype = self.result_dtype(x, w)
         fits = x.rank == w.rank == spatial + 3 and x.shape[-2:] == w.shape[-3:-1]
         self.require(fits, "x[N, *S, G, C] and w[*R, G, C, K]", x, w)
         counts = window_counts(self, x.shape[1:-2], w.shape[:-3], self.strides, self.dilations)
-        return TensorSpec((x.shape[0], *counts, x.shape[-2], w.shape[-1]), x.dtype)
+        return TensorSpec((x.shape[0], *counts, x.shape[-2], w.shape[-1]), dtype)
 
     def rule(self, operands: Sequence[TensorSpec], result: TensorSpec) -> Rule:
         x, w = operands
@@ -117,7 +157,7 @@ class Conv(Operation):
         return Rule(tuple(loops), accesses, (batch, *outs, group, feature))
 
     def compute(self, tile: Tile, *operands: np.ndarray) -> np.ndarray:
-        x, w = operands
+        x, w = self.decoded(operands)
         if not w.size:
             return np.zeros(tile.shape)
         axes = range(1, x.ndim - 2)
@@ -127,6 +167,6 @@ class Conv(Operation):
         out = [*range(group), group, feature]
         return _einsum(windows, list(range(feature)), w, [*taps, group, channel, feature], out)
 
-    def cycles(self, target: Target, operands: Sequence[Extents], result: Extents) -> Count:
+    def loops(self, operands: Sequence[Extents], result: Extents) -> Extents:
         w = operands[1]
-        return multiply_add_cycles(target, [*result, *w[:-3], w[-2]])
+        return [*result, *w[:-3], w[-2]]

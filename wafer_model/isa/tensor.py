@@ -49,13 +49,3 @@ class TensorSpec:
 
 def spec_of_array(array: np.ndarray) -> TensorSpec:
     return TensorSpec(array.shape, array.dtype.name)
-
-
-def to_words(array: np.ndarray) -> np.ndarray:
-    """An array's elements as the 32-bit payloads of wavelets, one each."""
-    flat = np.ascontiguousarray(array).reshape(-1)
-    return flat.view(f"u{flat.itemsize}").astype(np.uint32, copy=False)
-
-
-def from_words(words: np.ndarray, dtype: str) -> np.ndarray:
-    return words.astype(f"u{DTYPES[dtype].itemsize}", copy=False).view(DTYPES[dtype])

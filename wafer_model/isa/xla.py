@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
 from wafer_model import isa
+from wafer_model.isa.halves import decode, encode
 
 _EXACT = lax.Precision.HIGHEST
 
@@ -153,8 +154,10 @@ LOWERINGS: dict[type, Callable[..., Array]] = {
     isa.Pad: _pad,
     isa.Reverse: lambda op, x: lax.rev(x, op.axes),
     isa.Broadcast: lambda op, x: jnp.broadcast_to(x, op.shape),
-    isa.Contract: _contract,
-    isa.Conv: _conv,
+    isa.Contract: lambda op, *operands: _contract(op, *op.decoded(operands, jnp)),
+    isa.Conv: lambda op, *operands: _conv(op, *op.decoded(operands, jnp)),
+    isa.Narrow: lambda op, x: encode(x, op.half, jnp),
+    isa.Widen: lambda op, x: decode(x, op.half, jnp),
     isa.Reduce: lambda op, x: _REDUCERS[op.combine](x, op.axes, keepdims=True).astype(x.dtype),
     isa.Pool: _pool,
     isa.Patches: _patches,

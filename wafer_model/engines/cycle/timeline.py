@@ -32,7 +32,7 @@ def spans_of(loaded: LoadedPhase, k: int, finishes: Sequence[int]) -> Iterator[S
         done = actions[position - 1].instruction + 1 if position else 0
         for work in kernel.program[done : action.instruction]:
             assert isinstance(work, Compute)
-            start, time = time, time + kernel.compute_cycles(work, loaded.target)
+            start, time = time, time + loaded.compute_cycles(k, work)
             yield Span(kernel.name, work.operation.name, work.layer, step, start, time)
         if action.instruction < len(kernel.program):
             name = "spread" if action.second_leg else kernel.program[action.instruction].mnemonic

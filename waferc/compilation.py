@@ -1,0 +1,140 @@
+"""One model on its way to one target: which way it runs, whether it fits, and its Program."""
+
+from pathlib import Path
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from codegen.emit import emit_phase
+from codegen.report import Manner
+from dialects import nn
+from dialects.diagnostics import Problem, ValidationError
+from passes.allocate import OutOfMemory
+from passes.balance import BalancePass
+from passes.match import MatchPass
+from passes.pipeline import BACKEND, run_backend, run_passes
+from passes.place import PlacePass
+from passes.plan import Plan, Way, has_weights, make_plan
+from passes.replicate import batch_of
+from passes.routing.router import OutOfColors
+from passes.simplify import SIMPLIFY
+from passes.sizing.tables import size_groups
+from passes.sizing.verdict import Verdict, judge
+from passes.validate import model_problems
+from wafer_model.artifact import HostStep, Interface, Port
+from wafer_model.target import Target
+from waferc import cache
+from waferc.program import Program, reported
+from waferc.progress import Update
+from waferc.settings import Settings
+
+STAGES = ("import", *(step.name for step in BACKEND), "emit")
+# Replicas double while that saves this share of a step.
+_MOST_REPLICAS, _LEAST_GAIN = 16, 0.05
+
+
+def _port(name: str, value: Any, declared: str | None = None) -> Port:
+    spec = nn.spec_of(value)
+    return Port(name, spec.shape, spec.dtype, declared)
+
+
+def _interface(module: ModuleOp, plan: Plan) -> Interface:
+    def ports(kind: type[nn.InputOp | nn.OutputOp]) -> tuple[Port, ...]:
+        ops = (op for op in module.ops if isinstance(op, kind))
+        return tuple(
+            _port(op.record.name, (*op.results, *op.operands)[0], op.record.declared) for op in ops
+        )
+
+    steps = []
+    for op, before, inputs, outputs in plan.host_work:
+        call, made = op.record, tuple(map(_port, outputs, op.results))
+        steps.append(
+            HostStep(before, op.layer, call.op_type, call.reason, call.model, inputs, made)
+        )
+    return Interface(ports(nn.InputOp), ports(nn.OutputOp), plan.results, tuple(steps), plan.store)
+
+
+def _problems(verdicts: list[Verdict]) -> list[Problem]:
+    return [problem for verdict in verdicts for problem in verdict.problems]
+
+
+class Compilation:
+    """Simplifies `module` in place. A model with other problems is still judged for memory."""
+
+    def __init__(self, module: ModuleOp, target: Target, settings: Settings, show: Update) -> None:
+        self.module, self.target, self.settings, self._show = module, target, settings, show
+        problems = model_problems(module, settings.allow_host)
+        run_passes(SIMPLIFY, module, lambda step: show(step.name, 0))
+        self.batch = settings.batch or batch_of(module)
+        self._may_stream = settings.mode == "auto" and settings.count == 1 and has_weights(module)
+        if problems:
+            raise ValidationError(problems + _problems(self.verdicts()[1]))
+
+    def _plan(self, streaming: bool, replicas: int) -> Plan:
+        return make_plan(
+            self.module, self.target, Way(streaming, self.settings.half, replicas), self.batch
+        )
+
+    def verdicts(self) -> tuple[Plan, list[Verdict]]:
+        """The way that a compile would take, and a verdict on the memory of each of its phases."""
+
+        def judged(plan: Plan) -> tuple[Plan, list[Verdict]]:
+            for module in plan.modules:
+                run_passes([MatchPass()], module)
+            return plan, [judge(size_groups(module)) for module in plan.modules]
+
+        self._show("size", 0)
+        found = judged(self._plan(self.settings.mode == "streaming", self.settings.count))
+        return judged(self._plan(True, 1)) if self._may_stream and _problems(found[1]) else found
+
+    def program(self, place: PlacePass, cache_dir: Path | None) -> Program:
+        def build(streaming: bool, replicas: int, reason: str = "") -> Program:
+            return self._build(self._plan(streaming, replicas), reason, place, cache_dir)
+
+        if self.settings.mode == "streaming":
+            return build(True, 1, "it was asked for")
+        try:
+            best = build(False, count := self.settings.count)
+        except (ValidationError, OutOfMemory) as error:
+            if not self._may_stream:
+                raise
+            cause = str(error.problems[0] if isinstance(error, ValidationError) else error)
+            return build(
+                True, 1, f"they cannot stay on the fabric: {cause.rpartition('. Use ')[0]}"
+            )
+        tries = self.settings.replicas == "auto" and not best.report["host_ops"]
+        while tries and (count := 2 * count) <= _MOST_REPLICAS and self.batch % count == 0:
+            try:
+                more = build(False, count)
+            except (ValidationError, OutOfMemory, OutOfColors):
+                break
+            if more.report["cycles_per_step"] > (1 - _LEAST_GAIN) * best.report["cycles_per_step"]:
+                break
+            best = more
+        return best
+
+    def _build(self, plan: Plan, reason: str, place: PlacePass, cache_dir: Path | None) -> Program:
+        interface, way = _interface(self.module, plan), plan.way
+        mode = "streaming" if way.streaming else "pipelined"
+        manner = Manner(
+            mode, reason, "mixed" if way.half else "fp32", way.half, way.replicas, self.batch
+        )
+        passes = [place if isinstance(step, PlacePass) else step for step in BACKEND]
+        if len(plan.modules) > 1:
+            # Steps never overlap then, so there is nothing to balance.
+            passes = [step for step in passes if not isinstance(step, BalancePass)]
+
+        def show(stage: str) -> None:
+            self._show(stage, STAGES.index(stage))
+
+        def build() -> Program:
+            loaded = []
+            for phase in plan.modules:
+                placed = run_backend(passes, phase, lambda step: show(step.name))
+                show("emit")
+                loaded.append(emit_phase(placed))
+            return reported(self.target, interface, loaded, plan.stored, manner)
+
+        if cache_dir is None:
+            return build()
+        return cache.fetch(cache_dir, plan, (interface, place, manner), build)

@@ -54,6 +54,7 @@ def test_flax_nnx(small, assert_matches):
     assert_matches(estimator, named_leaves(nnx.to_pure_dict(nnx.state(module))))
 
 
+@pytest.mark.slow
 def test_flax_linen_keeps_statistics_and_draws_new_masks(small):
     nn = pytest.importorskip("flax.linen")
     module = nn.Sequential(

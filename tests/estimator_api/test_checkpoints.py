@@ -60,6 +60,7 @@ def test_a_checkpoint_moves_between_wafer_and_host(small, assert_matches):
     )
 
 
+@pytest.mark.parametrize("cs_ip", [pytest.param(None, marks=pytest.mark.slow), "local"])
 def test_a_run_stopped_at_any_write_resumes_to_the_same_bits(small, cs_ip, monkeypatch):
     def train(name):
         config = {"cs_ip": cs_ip, "save_checkpoints_steps": 3, "keep_checkpoint_max": 1}

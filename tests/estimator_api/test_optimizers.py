@@ -87,7 +87,7 @@ def test_optimizers_match_optax(small, assert_matches, kind, framework):
 
     tf = pytest.importorskip(framework)
     model_fn = in_jax if framework == "jax" else in_tensorflow
-    cs_ip = "local" if kind == "adam" else None
+    cs_ip = "local" if (kind, framework) == ("adam", "jax") else None
     estimator = small.estimator(model_fn=model_fn, warm=weights, framework=framework, cs_ip=cs_ip)
     estimator.train(lambda: gradients)
     slots = reference.init(weights)

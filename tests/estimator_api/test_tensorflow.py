@@ -73,6 +73,7 @@ def test_v1_variables_and_an_embedding_under_adam_match_a_session(small, cs_ip, 
     assert_matches(estimator, expected)
 
 
+@pytest.mark.slow
 def test_keras_layers_train_alike_everywhere_and_resume(small, assert_matches):
     def estimator(name, **params):
         return small.estimator(name, keras_model, params, cs_ip="local")
@@ -97,6 +98,7 @@ def test_keras_layers_train_alike_everywhere_and_resume(small, assert_matches):
     assert_matches(frozen, {"dense_1/bias": expected["dense_1/bias"] + 0.9 * velocity})
 
 
+@pytest.mark.parametrize("cs_ip", [pytest.param(None, marks=pytest.mark.slow), "local"])
 def test_metrics_count_every_sample_once(small, cs_ip):
     def in_order():
         return [({"x": x}, y) for x, y in small.batches]
@@ -170,6 +172,7 @@ def test_random_ops_have_their_distributions(small):
     assert set(draws["dice"].flat) == {1, 2, 3, 4, 5, 6}
 
 
+@pytest.mark.slow
 def test_a_recurrent_layer_trains(small, assert_matches):
     def model_fn(features, labels, mode):
         loss = cross_entropy(labels, layers.LSTM(3)(features["x"][:, :3, None]))

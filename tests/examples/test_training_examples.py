@@ -106,6 +106,7 @@ def test_fc_mnist_matches_optax(steps, tmp_path):
 
 
 @VARIANTS
+@pytest.mark.slow
 def test_fc_mnist_in_tensorflow_matches_keras(steps, tmp_path):
     keras = pytest.importorskip("keras")
     keras.utils.set_random_seed(0)
@@ -134,7 +135,8 @@ def test_cnn_matches_keras(steps, tmp_path):
     )
 
 
-@pytest.mark.parametrize("layers", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", [1, 2])
 def test_transformer_matches_optax(layers, tmp_path):
     pytest.importorskip("flax")
     chosen = settings("transformer_lm", layers=layers)

@@ -134,7 +134,9 @@ def network():
     return model
 
 
-@pytest.mark.parametrize("form", ["model", "file", "saved model"])
+@pytest.mark.parametrize(
+    "form", [pytest.param("model", marks=pytest.mark.slow), "file", "saved model"]
+)
 def test_keras(network, form, tmp_path):
     x, source = floats(2, 6, 5, 3), network
     if form == "file":

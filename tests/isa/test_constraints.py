@@ -25,6 +25,8 @@ REJECTIONS = [
     (isa.Convert("float64"), [f32(2)], "one of the types"),
     (isa.Bitcast("int16"), [f32(2)], "a number as wide as"),
     (isa.Bitcast("uint8"), [flags(2)], "a number as wide as"),
+    (isa.Narrow("fp16"), [i32(2)], "float32"),
+    (isa.Widen("fp16"), [f32(2)], "as uint16"),
     (isa.Contract("k,k->"), [f32(2), i32(2)], "one numeric type"),
     (isa.Contract("k,k->"), [flags(2), flags(2)], "one numeric type"),
     (isa.Contract("k,k"), [f32(2), f32(2)], "each letter"),

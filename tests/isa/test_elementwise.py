@@ -215,3 +215,15 @@ def test_bitcast(source, dtype, codes):
     wanted = struct.unpack(f"3{codes[1]}", struct.pack(f"3{codes[0]}", *values))
     for found in both_ways(isa.Bitcast(dtype), np.array(values, source)):
         assert tuple(found.tolist()) == wanted
+
+
+@pytest.mark.parametrize(("half", "mantissa"), [("fp16", 10), ("bfloat16", 7), ("cbfloat16", 9)])
+def test_narrowing_rounds_ties_to_even_and_widening_is_exact(half, mantissa):
+    step, one = 2.0**-mantissa, (2 ** (14 - mantissa) - 1) << mantissa
+    x = np.float32([0, 1, 1 + step / 2, 1 + 3 * step / 2, -2, INF])
+    infinity = 0x7FFF >> mantissa << mantissa
+    bits = [0, one, one, one + 2, 0x8000 + one + (1 << mantissa), infinity]
+    for found in both_ways(isa.Narrow(half), x):
+        assert found.tolist() == bits
+    for found in both_ways(isa.Widen(half), np.uint16(bits)):
+        assert found.tolist() == [0, 1, 1, 1 + 2 * step, -2, INF]

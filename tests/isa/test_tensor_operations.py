@@ -122,7 +122,7 @@ def test_every_operation_has_a_case_and_a_lowering():
     kinds = set(isa.OPERATIONS.values())
     assert set(LOWERINGS) == kinds
     untested = kinds - {type(case[0]) for case in cases("float32")}
-    assert untested == {isa.Map, isa.Convert, isa.Bitcast}, "these are in test_elementwise"
+    assert untested == {isa.Map, isa.Convert, isa.Bitcast, isa.Narrow, isa.Widen}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "uint16", "bool"])

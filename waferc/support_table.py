@@ -49,7 +49,7 @@ def support_table() -> str:
         "",
         ", ".join(name for name in others if name not in expanded),
     ]
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines)
 
 
 def _constant_inputs(definition: Definition, schema: defs.OpSchema) -> str:

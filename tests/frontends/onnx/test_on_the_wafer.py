@@ -90,4 +90,5 @@ def test_the_example_leaves_padding_out_of_its_embeddings():
 
 
 def test_the_page_of_ops_is_current():
-    assert (ROOT / "docs/ops.md").read_text() == support_table(), "run: waferc ops > docs/ops.md"
+    page = (ROOT / "docs/ops.md").read_text()
+    assert page == support_table() + "\n", "run: waferc ops > docs/ops.md"

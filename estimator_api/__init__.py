@@ -1,6 +1,6 @@
 """One model_fn for the wafer, a CPU or a GPU, in the manner of TensorFlow's Estimator."""
 
-from estimator_api import metrics
+from estimator_api import metrics, sparse
 from estimator_api.config import CSRunConfig, RunConfig
 from estimator_api.estimator import CerebrasEstimator
 from estimator_api.hooks import (
@@ -28,6 +28,6 @@ __all__ = [
     "CSEstimatorSpec", "CSRunConfig", "CerebrasEstimator", "CheckpointSaverListener", "Error",
     "EstimatorSpec", "LoggingTensorHook", "ModeKeys", "NanLossError", "RunConfig",
     "SessionRunArgs", "SessionRunHook", "StopAtStepHook", "WarmStartSettings", "dropout",
-    "get_global_step", "get_variable", "metrics", "next_random_key", "set_variable",
+    "get_global_step", "get_variable", "metrics", "next_random_key", "set_variable", "sparse",
     "summary_scalar", "variable_scope",
 ]  # fmt: skip

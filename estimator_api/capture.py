@@ -7,6 +7,7 @@ from estimator_api.inputs import Batch
 from estimator_api.jax_step import JaxStep
 from estimator_api.messages import describe_failure
 from estimator_api.steps import BoundModel, Step
+from estimator_api.update_rules import UpdateRules
 from wafer_model.errors import Error
 
 _TITLES = {"jax": "JAX", "tensorflow": "TensorFlow"}
@@ -18,7 +19,14 @@ class Capturer:
     def __init__(self, framework: str | None, seed: int) -> None:
         self._framework, self._seed = framework, seed
 
-    def capture(self, model: BoundModel, batch: Batch, mode: str, likely_tensorflow: bool) -> Step:
+    def capture(
+        self,
+        model: BoundModel,
+        batch: Batch,
+        mode: str,
+        rules: UpdateRules,
+        likely_tensorflow: bool,
+    ) -> Step:
         order = ["tensorflow", "jax"] if likely_tensorflow else ["jax", "tensorflow"]
         failures: dict[str, Exception] = {}
         for framework in [self._framework] if self._framework else order:
@@ -26,11 +34,12 @@ class Capturer:
             if failures and framework == "tensorflow" and framework not in sys.modules:
                 break
             try:
-                step = _step_class(framework)(model, batch, mode, self._seed)
+                step = _step_class(framework)(model, batch, mode, self._seed, rules)
             except Exception as error:
                 failures[framework] = error
             else:
                 self._framework = framework
+                step.add_rule_variables()
                 return step
         first = next(iter(failures.values()))
         texts = {name: describe_failure("model_fn", error) for name, error in failures.items()}
@@ -41,7 +50,7 @@ class Capturer:
         raise Error("\n".join(["model_fn fails in both frameworks:", *lines, advice])) from first
 
 
-def _step_class(framework: str) -> Callable[[BoundModel, Batch, str, int], Step]:
+def _step_class(framework: str) -> Callable[[BoundModel, Batch, str, int, UpdateRules], Step]:
     if framework == "tensorflow":
         from estimator_api.tf.step import TensorFlowStep  # Imports TensorFlow.
 

@@ -7,7 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from estimator_api.compile_settings import EXECUTION_MODES, HALVES, PRECISIONS, read_replicas
+from estimator_api.loss_scaling import read_loss_scaling
 from estimator_api.messages import suggestion
+from estimator_api.params import chosen_word
 from wafer_model.errors import Error
 
 _CHOICES = {"framework": ("jax", "tensorflow"), "device": ("cpu", "gpu")}
@@ -35,8 +38,11 @@ class RunConfig:
     device: str | None = None
     # How many CPUs the process may use, or which: 4, "0-3,8".
     cpus: int | str | None = None
+    # A number, "dynamic", "tf_dynamic", or a dict of the keys that params.yaml has for it.
+    loss_scaling: float | str | Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        read_loss_scaling(self.loss_scaling, "loss_scaling")
         for name in _COUNTS:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, numbers.Real) and float(value) >= 0):
@@ -65,6 +71,13 @@ class CSRunConfig(RunConfig):
     system_name: str | None = None
     cs_config: Mapping[str, Any] | None = None
     stack_params: Mapping[str, Any] | None = None
+    # These two are by default what the `model` section of params says.
+    precision: str | None = None
+    half: str | None = None
+    execution_mode: str | None = None
+    # For training: a count, or "auto", which is also what `multireplica` asks for.
+    replicas: int | str | None = None
+    multireplica: bool = False
 
     def __init__(
         self,
@@ -72,6 +85,12 @@ class CSRunConfig(RunConfig):
         system_name: str | None = None,
         cs_config: Mapping[str, Any] | None = None,
         stack_params: Mapping[str, Any] | None = None,
+        *,
+        precision: str | None = None,
+        half: str | None = None,
+        execution_mode: str | None = None,
+        replicas: int | str | None = None,
+        multireplica: bool = False,
         **run_config: Any,
     ) -> None:
         known = [field.name for field in dataclasses.fields(self)]
@@ -82,6 +101,11 @@ class CSRunConfig(RunConfig):
         super().__init__(**run_config)
         self.cs_ip, self.system_name = cs_ip, system_name
         self.cs_config, self.stack_params = cs_config, stack_params
+        self.precision = _word(precision, PRECISIONS, "precision")
+        self.half = _word(half, HALVES, "half")
+        self.execution_mode = _word(execution_mode, EXECUTION_MODES, "execution_mode")
+        self.replicas = None if replicas is None else read_replicas(replicas)
+        self.multireplica = multireplica
 
     @property
     def address(self) -> str | None:
@@ -89,7 +113,22 @@ class CSRunConfig(RunConfig):
 
     @property
     def compile_options(self) -> dict[str, Any]:
-        return {**(self.stack_params or {}), **(self.cs_config or {})}
+        named = {"precision": self.precision, "half": self.half, "mode": self.execution_mode}
+        given = {option: value for option, value in named.items() if value}
+        options = {**(self.stack_params or {}), **(self.cs_config or {}), **given}
+        options.pop("multireplica", None)
+        return options
+
+    @property
+    def training_replicas(self) -> int | str | None:
+        options = {**(self.stack_params or {}), **(self.cs_config or {})}
+        several = self.multireplica or options.get("multireplica")
+        found = self.replicas or options.get("replicas", "auto" if several else None)
+        return None if found is None else read_replicas(found)
+
+
+def _word(value: Any, choices: Mapping[str, str], key: str) -> str | None:
+    return None if value is None else chosen_word(value, choices, key)
 
 
 def as_cs_config(config: RunConfig | None) -> CSRunConfig:

@@ -24,10 +24,13 @@ from estimator_api.inputs import Batch, InputSource, LocalInput, Position
 from estimator_api.messages import log, suggestion
 from estimator_api.metrics import Totals
 from estimator_api.session import Session
+from estimator_api.sparse.masks import MaskUpdates
 from estimator_api.spec import EstimatorSpec, ModeKeys, checked_spec, mode_named
 from estimator_api.steps import GLOBAL_STEP, Arrays, Step
 from estimator_api.systems import choose_system, choose_wafer
 from estimator_api.training import Sparsifier, SparsifierHook, Training
+from estimator_api.training_settings import step_options, update_rules
+from estimator_api.update_rules import NO_RULES, UpdateRules
 from estimator_api.warm_start import WarmStart, fresh_state, restored_state
 from frontends.trees import with_leaves
 from wafer_model.errors import Error
@@ -81,11 +84,15 @@ class CerebrasEstimator:
         return str(self._folder)
 
     def compile(
-        self, input_fn: InputFn, validate_only: bool = False, mode: str = ModeKeys.TRAIN
+        self,
+        input_fn: InputFn,
+        validate_only: bool = False,
+        mode: str = ModeKeys.TRAIN,
+        sparsifier: Sparsifier | None = None,
     ) -> Any:
         """Gives the program, which later runs reuse; or with `validate_only`, the verdict."""
         mode, wafer = mode_named(mode), choose_wafer(self.config, self._cache)
-        step, state = self._first_step(input_fn, mode, checkpoints.newest(self._folder))
+        step, state = self._first_step(input_fn, mode, checkpoints.newest(self._folder), sparsifier)
         hooks = step.spec.hooks(mode)
         with step.hook_context():
             for hook in hooks:
@@ -110,12 +117,15 @@ class CerebrasEstimator:
         if steps is not None and max_steps is not None:
             raise Error("train: steps and max_steps are both given. Give one of them.")
         more, total = _limit("steps", steps), _limit("max_steps", max_steps)
+        rules = update_rules(self.config, self.params, sparsifier)
         checkpoints.remove_partial_files(self._folder)
         checkpoint = checkpoints.newest(self._folder, set_aside=True)
         done = checkpoint.step if checkpoint else 0
         if done >= total:
             log.info("Nothing to train: the newest checkpoint is at step %d already", done)
             return self
+        if rules.sparsity and (last := min(done + more, total)) < math.inf:
+            rules.sparsity.check_until(int(last))
         if checkpoint:
             log.info("Resuming from %s", checkpoint.path)
         source, new_pass = (
@@ -133,8 +143,11 @@ class CerebrasEstimator:
             ended = Checkpoint(checkpoint.variables, checkpoint.position, final=True)
             checkpoints.save(self._folder, ended, self.config.keep_checkpoint_max)
             return self
-        all_hooks = [*([SparsifierHook(sparsifier)] if sparsifier else []), *(hooks or ())]
-        session = self._session(source, first, ModeKeys.TRAIN, checkpoint, all_hooks, use_cs)
+        all_hooks = [
+            *([SparsifierHook(sparsifier)] if callable(sparsifier) else []),
+            *(hooks or ()),
+        ]
+        session = self._session(source, first, ModeKeys.TRAIN, checkpoint, all_hooks, use_cs, rules)
         training = Training(session, self.config, self._folder, saving_listeners or ())
         training.run(source, itertools.chain([first], batches), min(done + more, total))
         return self
@@ -235,13 +248,18 @@ class CerebrasEstimator:
         arguments = {"params": self.params, "mode": mode, "config": self.config}
         return LocalInput(lambda: call_with(input_fn, **arguments), mode != ModeKeys.PREDICT)
 
-    def _capture(self, source: InputSource, mode: str, batch: Batch) -> Step:
+    def _capture(
+        self, source: InputSource, mode: str, rules: UpdateRules, batch: Batch, first: bool = False
+    ) -> Step:
         def model(features: Any, labels: Any) -> EstimatorSpec:
             rest = {"mode": mode, "params": self.params, "config": self.config}
             spec = call_with(self.model_fn, features=features, labels=labels, **rest)
             return checked_spec(spec, mode)
 
-        return self._capturer.capture(model, batch, mode, source.from_tensorflow)
+        options = step_options(self.config, self.params, mode, batch.size, first)
+        step = self._capturer.capture(model, batch, mode, rules, source.from_tensorflow)
+        step.compile_options = options
+        return step
 
     def _state(self, step: Step, checkpoint: Checkpoint | None) -> Arrays:
         return (
@@ -249,10 +267,17 @@ class CerebrasEstimator:
         )
 
     def _first_step(
-        self, input_fn: InputFn, mode: str, checkpoint: Checkpoint | None
+        self,
+        input_fn: InputFn,
+        mode: str,
+        checkpoint: Checkpoint | None,
+        sparsifier: Sparsifier | None = None,
     ) -> tuple[Step, Arrays]:
+        training = mode == ModeKeys.TRAIN
+        rules = update_rules(self.config, self.params, sparsifier) if training else NO_RULES
         source = self._input(input_fn, mode)
-        step = self._capture(source, mode, next(source.batches(Position(0, self.config.seed))))
+        batch = next(source.batches(Position(0, self.config.seed)))
+        step = self._capture(source, mode, rules, batch, first=True)
         return step, self._state(step, checkpoint)
 
     def _session(
@@ -263,10 +288,13 @@ class CerebrasEstimator:
         checkpoint: Checkpoint | None,
         hooks: Sequence[Any],
         use_cs: bool,
+        rules: UpdateRules = NO_RULES,
     ) -> Session:
         system = choose_system(self.config, use_cs, self._cache)
-        capture = functools.partial(self._capture, source, mode)
-        step = capture(batch)
+        capture = functools.partial(self._capture, source, mode, rules)
+        step = capture(batch, first=True)
+        if rules.sparsity:
+            hooks = [MaskUpdates(rules.sparsity, step, self.config.seed), *hooks]
         session = Session(capture, step, self._state(step, checkpoint), system, hooks)
         if hasattr(session.runner, "report"):
             self.programs[mode] = session.runner

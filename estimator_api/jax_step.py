@@ -1,6 +1,6 @@
 """A JAX model_fn as one step: forward, backward and the optimizer's update."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from estimator_api.messages import describe_failure
 from estimator_api.metrics import metric_outputs
 from estimator_api.spec import EstimatorSpec, ModeKeys
 from estimator_api.steps import GLOBAL_STEP, Arrays, BoundModel, Step, Variable, spec_outputs
+from estimator_api.update_rules import UpdateRules, masked
 from estimator_api.variables import Trace, get_global_step
 from frontends.jax_functions import lower_jax
 from frontends.stablehlo import Functions, narrowed
@@ -27,8 +28,10 @@ Values = dict[str, Any]
 
 
 class JaxStep(Step):
-    def __init__(self, model: BoundModel, batch: Batch, mode: str, seed: int) -> None:
-        self._model, self._seed = model, seed
+    def __init__(
+        self, model: BoundModel, batch: Batch, mode: str, seed: int, rules: UpdateRules
+    ) -> None:
+        self._model, self._seed, self._rules = model, seed, rules
         self.batch, self.mode = batch, mode
         self._feeds = [_described(array) for array in self.feeds(batch).values()]
         jax.eval_shape(self._discover, *self._feeds)
@@ -50,6 +53,10 @@ class JaxStep(Step):
         for name, slot in named_leaves(self._slots, OPTIMIZER).items():
             self.variables[name] = Variable(slot.shape, slot.dtype, optimizer=True)
 
+    def add_rule_variables(self) -> None:
+        added = self._rules.add_variables(self.variables)
+        self._initializers |= {name: value.copy for name, value in added.items()}
+
     def initialize(self, known: Arrays) -> Arrays:
         state = {
             name: known[name] if name in known else self._initializers[name]()
@@ -70,7 +77,7 @@ class JaxStep(Step):
 
     def _forward(self, trace: Trace, feeds: Any) -> tuple[EstimatorSpec, Values]:
         tree = with_leaves(self.batch.tree, dict(zip(self.batch.feeds, feeds)))
-        with trace.active():
+        with trace.active(), self._rules.in_force(self.mode):
             get_global_step()
             spec = self._model(tree["features"], tree["labels"])
         outputs = spec_outputs(spec, self.mode)
@@ -104,15 +111,34 @@ class JaxStep(Step):
             return outputs["loss"], (outputs, trace.updates)
 
         weights = {name: state[name] for name, v in self.variables.items() if v.trainable}
-        gradients, (outputs, written) = jax.grad(loss, has_aux=True)(weights)
+        value, backward, (outputs, written) = jax.vjp(loss, weights, has_aux=True)
+        dense = self._gradients(backward, value, state)
         slots = with_leaves(self._slots, state, OPTIMIZER)
         with jax.named_scope(OPTIMIZER):
+            gradients = {name: masked(name, x, state, jnp) for name, x in dense.items()}
             optimizer = optax.with_extra_args_support(optimizers[-1])
             changes, slots = optimizer.update(gradients, slots, weights, value=outputs["loss"])
             moved: Any = optax.apply_updates(weights, changes)
             written |= {GLOBAL_STEP: state[GLOBAL_STEP] + 1}
-        written |= moved | named_leaves(slots, OPTIMIZER)
-        return outputs, {name: jnp.asarray(x, state[name].dtype) for name, x in written.items()}
+            written |= moved | named_leaves(slots, OPTIMIZER)
+            written = {name: jnp.asarray(x, state[name].dtype) for name, x in written.items()}
+            summaries, written = self._rules.finish(
+                self.variables, state, written, list(dense.items()), jnp
+            )
+        return outputs | {name: jnp.asarray(x) for name, x in summaries.items()}, written
+
+    def _gradients(self, backward: Callable[[Any], Any], loss: Any, state: Values) -> Values:
+        """The backward pass runs on scaled values, and the scale is taken out at its end."""
+        if not jnp.issubdtype(loss.dtype, jnp.floating):
+            raise Error(f"its loss is {loss.dtype}, which has no gradient. Give a float.")
+        if self._rules.scaling is None:
+            return backward(jnp.ones_like(loss))[0]
+        with jax.named_scope(OPTIMIZER):
+            scale = self._rules.scaling.scale(state, jnp)
+        (scaled,) = backward(jnp.asarray(scale, loss.dtype))
+        with jax.named_scope(OPTIMIZER):
+            inverse = 1 / scale
+            return {name: (x * inverse).astype(x.dtype) for name, x in scaled.items()}
 
     def lower(self) -> tuple[Functions, list[str], list[str]]:
         names: list[list[str]] = []

@@ -9,15 +9,17 @@ import optax
 import pydantic
 from pydantic import NonNegativeFloat, PositiveInt
 
+from estimator_api.loss_scaling import LossScaling, loss_scaling_of
 from estimator_api.params import checked, chosen_word
 from estimator_api.schedules import Schedule, make_schedule
+from estimator_api.update_rules import require_scaling
 from wafer_model.errors import Error
 
 _KINDS = ("sgd", "momentum", "adam", "adamw", "rmsprop")
 _Fraction = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 
-class OptimizerSettings(pydantic.BaseModel):
+class OptimizerSettings(LossScaling):
     optimizer_type: str
     learning_rate: Any
     disable_lr_steps_reset: bool = False
@@ -56,6 +58,8 @@ def read_optimizer(section: Mapping[str, Any]) -> OptimizerSettings:
     if settings.momentum is None:
         settings.momentum = 0.9 if settings.optimizer_type == "momentum" else 0.0
     make_schedule(settings.learning_rate)
+    if loss_scaling_of(section):
+        require_scaling()
     return settings
 
 

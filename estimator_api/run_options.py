@@ -15,7 +15,15 @@ from estimator_api.params import Section, checked, chosen_word, read_params, sec
 from wafer_model.errors import Error
 
 MODES = ("train", "eval", "predict", "eval_all", "train_and_eval", "validate_only", "compile_only")
-_SECTIONS = ("runconfig", "optimizer", "model", "train_input", "eval_input", "predict_input")
+_SECTIONS = (
+    "runconfig",
+    "optimizer",
+    "model",
+    "sparsity",
+    "train_input",
+    "eval_input",
+    "predict_input",
+)
 _FLAGS = {
     "mode": f"one of {', '.join(MODES)}",
     "params": "the YAML file of parameters",
@@ -23,6 +31,10 @@ _FLAGS = {
     "compile_dir": "where compiles are kept (default: model_dir)",
     "cs_ip": "'local' or 0.0.0.0 for the wafer model; without it, steps run on the host",
     "target": "the wafer to compile for: wse2, wse3, WxH or a JSON file",
+    "execution_mode": "auto, pipelined or streaming",
+    "precision": "fp32 or mixed (default: as model.mixed_precision says)",
+    "half": "the 16-bit format of mixed precision: fp16, bfloat16 or cbfloat16",
+    "replicas": "how many copies of the model share each training batch, or auto",
     "steps": "train this many more steps",
     "max_steps": "train until this step",
     "eval_steps": "evaluate or predict this many batches",
@@ -33,7 +45,7 @@ _FLAGS = {
 _SWITCHES = {
     "validate_only": "check that the mode's step fits the wafer, and stop",
     "compile_only": "compile the mode's step, and stop",
-    "multireplica": "train copies of the model side by side",
+    "multireplica": "train copies of the model side by side, as many as the compiler finds best",
 }
 _SHORT = {"mode": "-m", "params": "-p", "model_dir": "-o"}
 
@@ -46,6 +58,10 @@ class RunOptions(pydantic.BaseModel):
     compile_dir: str | None = None
     cs_ip: str | None = None
     target: str | None = None
+    execution_mode: str | None = None
+    precision: str | None = None
+    half: str | None = None
+    replicas: str | None = None
     steps: PositiveInt | None = None
     max_steps: PositiveInt | None = None
     eval_steps: PositiveInt | None = None
@@ -64,7 +80,7 @@ class RunOptions(pydantic.BaseModel):
     log_step_count_steps: NonNegativeInt = 100
 
     def config(self) -> CSRunConfig:
-        options = self.model_dump(include={"target", "multireplica"}, exclude_defaults=True)
+        options = self.model_dump(include={"target"}, exclude_defaults=True)
         shared = self.model_dump(include=set(vars(CSRunConfig())))
         return CSRunConfig(cs_config=options, **shared)
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import numpy as np
@@ -31,6 +32,8 @@ class Variable:
     # A warm start leaves out the optimizer's slots and the seeds of random numbers.
     optimizer: bool = False
     random: bool = False
+    # Loss scaling and sparsity add variables, which a checkpoint from before them may lack.
+    added: bool = False
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -56,6 +59,12 @@ class Step(ABC):
     batch: Batch
     spec: EstimatorSpec
     variables: dict[str, Variable]
+    # Options of the compiler for this step alone.
+    compile_options: Mapping[str, Any] = MappingProxyType({})
+
+    @abstractmethod
+    def add_rule_variables(self) -> None:
+        """Adds the state of loss scaling and sparsity, once the model's variables are known."""
 
     @abstractmethod
     def initialize(self, known: Arrays) -> Arrays:

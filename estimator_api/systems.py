@@ -44,14 +44,16 @@ class LocalWafer:
 
     def validate(self, step: Step, state: Arrays) -> Any:
         known = inspect.signature(waferc.validate).parameters
-        options = {name: value for name, value in self.options.items() if name in known}
+        given = {**self.options, **step.compile_options}
+        options = {name: value for name, value in given.items() if name in known}
         return waferc.validate(step.module(state), **options)
 
     def load(
         self, step: Step, state: Arrays, rename: Callable[[str], str] = str
     ) -> "waferc.Program":
         module, size = step.module(state, rename), step.batch.size
-        program = waferc.compile(module, cache_dir=self.cache_dir, batch=size, **self.options)
+        options = {**self.options, **step.compile_options}
+        program = waferc.compile(module, cache_dir=self.cache_dir, batch=size, **options)
         verb = "Reused the compile of" if program.cached else "Compiled"
         log.info("%s the %s step for batches of %d, in %s", verb, step.mode, size, self.cache_dir)
         return program

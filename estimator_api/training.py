@@ -18,11 +18,13 @@ from estimator_api.hooks import SessionRunContext, SessionRunHook, SessionRunVal
 from estimator_api.inputs import Batch, InputError, InputSource, Position
 from estimator_api.messages import log
 from estimator_api.session import Session, named_scalars
+from estimator_api.sparse import Group, SparsityAlgorithm
 from estimator_api.steps import Arrays
 from wafer_model.errors import Error
 
 PERFORMANCE_VERSION = 1
-Sparsifier = Callable[[int, Arrays], Mapping[str, Any] | None]
+SparsifyFn = Callable[[int, Arrays], Mapping[str, Any] | None]
+Sparsifier = SparsityAlgorithm | Group | Mapping[str, Any] | Sequence[Any] | SparsifyFn
 
 
 class NanLossError(Error):
@@ -35,11 +37,9 @@ class NanLossError(Error):
 
 
 class SparsifierHook(SessionRunHook):
-    """Lets a sparsifier replace variables before the first step and after each one."""
+    """Lets a function replace variables before the first step and after each one."""
 
-    def __init__(self, sparsifier: Sparsifier) -> None:
-        if not callable(sparsifier):
-            raise Error("sparsifier: it is no function. Give one of (step, variables).")
+    def __init__(self, sparsifier: SparsifyFn) -> None:
         self._sparsifier = sparsifier
 
     def after_create_session(self, session: Any, coord: Any) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from estimator_api import checkpoints
 from estimator_api.checkpoints import Checkpoint
 from estimator_api.messages import describe_failure, log, suggestion
+from estimator_api.sparse.masks import is_mask_state
 from estimator_api.steps import GLOBAL_STEP, Arrays, Step
 from wafer_model.errors import Error
 
@@ -31,7 +32,7 @@ WarmStart = Mapping[str, Any] | WarmStartSettings | str | os.PathLike[str]
 def restored_state(step: Step, checkpoint: Checkpoint) -> Arrays:
     saved = checkpoint.variables
     # The seed is made when first needed, so dropout can be turned on in the middle of a run.
-    needed = [name for name, v in step.variables.items() if not (v.local or v.random)]
+    needed = [name for name, v in step.variables.items() if not (v.local or v.random or v.added)]
     if missing := [name for name in needed if name not in saved]:
         raise Error(
             f"{checkpoint.path}: it lacks {len(missing)} of the model's variables, such as "
@@ -39,6 +40,10 @@ def restored_state(step: Step, checkpoint: Checkpoint) -> Arrays:
             "warm_start_from."
         )
     known = {name: value for name, value in saved.items() if name in step.variables}
+    stale = [name for name in saved if is_mask_state(name) and name not in known]
+    if stale and step.mode == "train":
+        log.warning("%s: this run does not keep %r, so it is dropped", checkpoint.path, stale[0])
+        saved = {name: value for name, value in saved.items() if name not in stale}
     return saved | _initialize(step, known, str(checkpoint.path))
 
 

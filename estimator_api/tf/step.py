@@ -19,10 +19,12 @@ from estimator_api.steps import (
     spec_outputs,
 )
 from estimator_api.tf import randomness
+from estimator_api.tf.gradients import ARRAY_FUNCTIONS, GradientTaps
 from estimator_api.tf.graph import STEP_UPDATES, ModelGraph, ancestors, tf
 from estimator_api.tf.host import HostRunner, MetricsOnHost, host_session
 from estimator_api.tf.metrics import read_metrics
 from estimator_api.tf.replay import Replay, writes
+from estimator_api.update_rules import UpdateRules
 from frontends.extras import comes_from
 from frontends.stablehlo import Functions
 from frontends.tensorflow_functions import lower_tensorflow
@@ -34,9 +36,12 @@ _ON_THE_HOST = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 
 
 class TensorFlowStep(Step):
-    def __init__(self, model: BoundModel, batch: Batch, mode: str, seed: int) -> None:
+    def __init__(
+        self, model: BoundModel, batch: Batch, mode: str, seed: int, rules: UpdateRules
+    ) -> None:
         self.batch, self.mode, self._graph = batch, mode, ModelGraph()
-        with self._graph.capturing(seed):
+        self._rules, self._taps = rules, GradientTaps(self._graph, rules)
+        with self._graph.capturing(seed), self._taps.installed(), rules.in_force(mode):
             v1.train.get_or_create_global_step()
             self._seed = tf.Variable(seed, False, name=RANDOM_SEED, dtype=tf.uint32)
             self._feeds = [v1.placeholder(x.dtype, x.shape) for x in batch.feeds.values()]
@@ -54,10 +59,16 @@ class TensorFlowStep(Step):
         self._describe_variables()
         self._watched: dict[str, Any] = {}
         self._host_metrics = MetricsOnHost()
+        if rules and not self._taps.gradients:
+            raise Error(
+                "loss scaling and sparsity act on gradients, and it takes none of a variable. Call "
+                "minimize, tf.gradients or a GradientTape outside any tf.function."
+            )
+        fed = {tensor.op for tensor in [*self._feeds, *self._taps.placeholders]}
         for op in self._live_ops():
             if op.type in _ON_THE_HOST:
                 raise Error(f"{op.name} calls Python from the graph. Do that work in input_fn.")
-            if op.type == "Placeholder" and all(op is not feed.op for feed in self._feeds):
+            if op.type == "Placeholder" and op not in fed:
                 raise Error(f"nothing feeds the placeholder {op.name}. Pass it in the features.")
 
     def _read_spec(self) -> None:
@@ -116,6 +127,7 @@ class TensorFlowStep(Step):
 
     def _live_ops(self, watched: bool = True) -> list[Any]:
         tensors = [*self._outputs.values(), *self._metrics.running.values()]
+        tensors += [gradient for _, gradient in self._taps.gradients]
         tensors += self._watched.values() if watched else []
         return ancestors([*self._targets, *(tensor.op for tensor in tensors)])
 
@@ -125,7 +137,8 @@ class TensorFlowStep(Step):
         changed = {name for op in live for name in writes(op)} | (
             {GLOBAL_STEP} if training else set()
         )
-        written = [name for name in self.variables if name in changed]
+        moved = [name for name in self.variables if name in changed]
+        written = [*moved, *self._rules.own_writes(self.variables, self._taps.gradients)]
         plain = self._outputs | {f"watched/{name}": x for name, x in self._watched.items()}
 
         @tf.function(jit_compile=True, autograph=False)
@@ -135,23 +148,45 @@ class TensorFlowStep(Step):
             given |= {name: variable.handle for name, variable in state.items()}
             count = state[GLOBAL_STEP].read_value()
             seed = state[RANDOM_SEED].read_value() if RANDOM_SEED in state else None
-            replay = Replay(self._graph, given, seed, count)
+            before = {name: x.read_value() for name, x in state.items() if self._rules}
+            replay = Replay(self._graph, given | self._taps.given(before), seed, count)
             replay.run(live)
             if training:  # Once a step, whether or not the train_op counts too.
                 state[GLOBAL_STEP].assign(count + 1)
             totals = self._local & state.keys()
             results = list(map(replay.value, plain.values()))
             results += [replay.value_now(x, totals) for x in self._metrics.running.values()]
+            if self._rules:
+                results += self._apply_rules(state, before, moved, replay)
             return results + [state[name].read_value() for name in written if with_state]
 
-        return step, [*plain, *self._metrics.running], written
+        return step, [*plain, *self._metrics.running, *self._rules.summaries], written
+
+    def _apply_rules(
+        self, state: dict[str, Any], before: dict[str, Any], moved: list[str], replay: Replay
+    ) -> list[Any]:
+        """Corrects what the train_op wrote, and gives the rules' summaries."""
+        gradients = [(name, replay.value(x)) for name, x in self._taps.gradients]
+        with tf.name_scope("optimizer/"):
+            after = {name: state[name].read_value() for name in moved}
+            summaries, final = self._rules.finish(
+                self.variables, before, after, gradients, ARRAY_FUNCTIONS
+            )
+            for name, value in final.items():
+                state[name].assign(value)
+        return [tf.convert_to_tensor(summaries[name]) for name in self._rules.summaries]
+
+    def add_rule_variables(self) -> None:
+        self._added = self._rules.add_variables(self.variables)
 
     def initialize(self, known: Arrays) -> Arrays:
+        known = self._added | known
         if known.keys() == self.variables.keys():
             return known
         with host_session(self._graph, self._handles, known) as session:
-            values = session.run({name: self._handles[name] for name in self.variables})
-        return {name: np.asarray(value) for name, value in values.items()}
+            own = [name for name in self.variables if name not in self._added]
+            values = session.run({name: self._handles[name] for name in own})
+        return known | {name: np.asarray(value) for name, value in values.items()}
 
     def lower(self) -> tuple[Functions, list[str], list[str]]:
         function, outputs, written = self._function(with_state=True)

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: setup demo test test-slow lint bench conformance
+.PHONY: setup demo test test-slow test-slurm lint bench conformance
 
 setup: .venv/.installed
 
@@ -26,9 +26,13 @@ test: lint
 test-slow: setup
 	$(BIN)/pytest -q -m slow
 
+test-slurm: setup
+	tests/cluster/with_slurm.sh $(BIN)/pytest -q -rs tests/cluster/on_slurm.py
+
 bench: setup
 	$(BIN)/python -m benchmarks.compile_time
 	$(BIN)/python -m benchmarks.cycle_speed
+	$(BIN)/python -m benchmarks.cluster
 
 conformance: setup
 	$(BIN)/python -m benchmarks.conformance

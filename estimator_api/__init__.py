@@ -1,33 +1,76 @@
 """One model_fn for the wafer, a CPU or a GPU, in the manner of TensorFlow's Estimator."""
 
-from estimator_api import metrics, sparse
-from estimator_api.config import CSRunConfig, RunConfig
-from estimator_api.estimator import CerebrasEstimator
-from estimator_api.hooks import (
-    CheckpointSaverListener,
-    LoggingTensorHook,
-    SessionRunArgs,
-    SessionRunHook,
-    StopAtStepHook,
-)
-from estimator_api.spec import CSEstimatorSpec, EstimatorSpec, ModeKeys
-from estimator_api.training import NanLossError
-from estimator_api.variables import (
-    dropout,
-    get_global_step,
-    get_variable,
-    next_random_key,
-    set_variable,
-    summary_scalar,
-    variable_scope,
-)
-from estimator_api.warm_start import WarmStartSettings
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from wafer_model.errors import Error
+
+if TYPE_CHECKING:
+    from estimator_api import metrics, sparse
+    from estimator_api.cluster.task import is_chief
+    from estimator_api.config import CSRunConfig, RunConfig
+    from estimator_api.estimator import CerebrasEstimator
+    from estimator_api.hooks import (
+        CheckpointSaverListener,
+        LoggingTensorHook,
+        SessionRunArgs,
+        SessionRunHook,
+        StopAtStepHook,
+    )
+    from estimator_api.input_function import InputContext
+    from estimator_api.spec import CSEstimatorSpec, EstimatorSpec, ModeKeys
+    from estimator_api.training import NanLossError
+    from estimator_api.variables import (
+        dropout,
+        get_global_step,
+        get_variable,
+        next_random_key,
+        set_variable,
+        summary_scalar,
+        variable_scope,
+    )
+    from estimator_api.warm_start import WarmStartSettings
 
 __all__ = [
     "CSEstimatorSpec", "CSRunConfig", "CerebrasEstimator", "CheckpointSaverListener", "Error",
-    "EstimatorSpec", "LoggingTensorHook", "ModeKeys", "NanLossError", "RunConfig",
+    "EstimatorSpec", "InputContext", "LoggingTensorHook", "ModeKeys", "NanLossError", "RunConfig",
     "SessionRunArgs", "SessionRunHook", "StopAtStepHook", "WarmStartSettings", "dropout",
-    "get_global_step", "get_variable", "metrics", "next_random_key", "set_variable", "sparse",
-    "summary_scalar", "variable_scope",
+    "get_global_step", "get_variable", "is_chief", "metrics", "next_random_key", "set_variable",
+    "sparse", "summary_scalar", "variable_scope",
 ]  # fmt: skip
+
+# Imported on first use, so that the launchers start without JAX.
+_EXPORTS = {
+    "cluster.task": ("is_chief",),
+    "config": ("CSRunConfig", "RunConfig"),
+    "estimator": ("CerebrasEstimator",),
+    "hooks": (
+        "CheckpointSaverListener",
+        "LoggingTensorHook",
+        "SessionRunArgs",
+        "SessionRunHook",
+        "StopAtStepHook",
+    ),
+    "input_function": ("InputContext",),
+    "spec": ("CSEstimatorSpec", "EstimatorSpec", "ModeKeys"),
+    "training": ("NanLossError",),
+    "variables": (
+        "dropout",
+        "get_global_step",
+        "get_variable",
+        "next_random_key",
+        "set_variable",
+        "summary_scalar",
+        "variable_scope",
+    ),
+    "warm_start": ("WarmStartSettings",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("metrics", "sparse"):
+        return importlib.import_module(f"estimator_api.{name}")
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(importlib.import_module(f"estimator_api.{module}"), name)
+    raise AttributeError(f"module 'estimator_api' has no attribute {name!r}")

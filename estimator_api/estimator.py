@@ -1,5 +1,6 @@
 """CerebrasEstimator: trains, evaluates and predicts with one model_fn."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -17,17 +18,20 @@ from estimator_api import checkpoints
 from estimator_api.calling import call_with
 from estimator_api.capture import Capturer
 from estimator_api.checkpoints import Checkpoint
+from estimator_api.cluster.analyzer import InputAnalysis, analyze
+from estimator_api.cluster.remote_wafer import RemoteWafer
+from estimator_api.cluster.roles import WorkerInput, bound_input, input_source, job_call
 from estimator_api.config import RunConfig, as_cs_config
 from estimator_api.events import EventWriter
 from estimator_api.host import limit_cpus
-from estimator_api.inputs import Batch, InputSource, LocalInput, Position
+from estimator_api.inputs import Batch, InputSource, Position
 from estimator_api.messages import log, suggestion
 from estimator_api.metrics import Totals
 from estimator_api.session import Session
 from estimator_api.sparse.masks import MaskUpdates
 from estimator_api.spec import EstimatorSpec, ModeKeys, checked_spec, mode_named
 from estimator_api.steps import GLOBAL_STEP, Arrays, Step
-from estimator_api.systems import choose_system, choose_wafer
+from estimator_api.systems import System, choose_system, choose_wafer
 from estimator_api.training import Sparsifier, SparsifierHook, Training
 from estimator_api.training_settings import step_options, update_rules
 from estimator_api.update_rules import NO_RULES, UpdateRules
@@ -83,6 +87,7 @@ class CerebrasEstimator:
     def model_dir(self) -> str:
         return str(self._folder)
 
+    @job_call()
     def compile(
         self,
         input_fn: InputFn,
@@ -103,6 +108,13 @@ class CerebrasEstimator:
         self.programs[mode] = wafer.load(step, state)
         return self.programs[mode]
 
+    @job_call()
+    def analyze_input(self, input_fn: InputFn, mode: str = ModeKeys.TRAIN) -> InputAnalysis:
+        """input_fn's rate beside the wafer's estimate, and the workers that would close the gap."""
+        rate = self.compile(input_fn, mode=mode).report["samples_per_second"]
+        return analyze(bound_input(self, input_fn, mode_named(mode)), self.config.seed, rate)
+
+    @job_call(ModeKeys.TRAIN)
     def train(
         self,
         input_fn: InputFn,
@@ -128,10 +140,9 @@ class CerebrasEstimator:
             rules.sparsity.check_until(int(last))
         if checkpoint:
             log.info("Resuming from %s", checkpoint.path)
-        source, new_pass = (
-            self._input(input_fn, ModeKeys.TRAIN),
-            Position(0, self.config.seed + done),
-        )
+        system = choose_system(self.config, use_cs, self._cache)
+        source = input_source(self, input_fn, ModeKeys.TRAIN)
+        new_pass = Position(0, self.config.seed + done)
         batches = source.batches(checkpoint.position if checkpoint else new_pass)
         first = next(batches, None)
         if first is None and checkpoint and checkpoint.final:
@@ -147,11 +158,14 @@ class CerebrasEstimator:
             *([SparsifierHook(sparsifier)] if callable(sparsifier) else []),
             *(hooks or ()),
         ]
-        session = self._session(source, first, ModeKeys.TRAIN, checkpoint, all_hooks, use_cs, rules)
-        training = Training(session, self.config, self._folder, saving_listeners or ())
-        training.run(source, itertools.chain([first], batches), min(done + more, total))
+        with self._session(
+            source, first, ModeKeys.TRAIN, checkpoint, all_hooks, system, rules
+        ) as session:
+            training = Training(session, self.config, self._folder, saving_listeners or ())
+            training.run(source, itertools.chain([first], batches), min(done + more, total))
         return self
 
+    @job_call(ModeKeys.EVAL)
     def evaluate(
         self,
         input_fn: InputFn,
@@ -163,16 +177,18 @@ class CerebrasEstimator:
     ) -> dict[str, Any]:
         """The loss and each metric over all samples, and the checkpoint's `global_step`."""
         limit, totals = _limit("steps", steps), Totals()
-        session, batches = self._open(input_fn, ModeKeys.EVAL, checkpoint_path, hooks, use_cs)
-        for count, batch in enumerate(batches, 1):
-            totals.add(session.step(batch), batch.size)
-            if count >= limit or session.stop_requested:
-                break
-        session.close()
+        opened = self._open(input_fn, ModeKeys.EVAL, checkpoint_path, hooks, use_cs)
+        with opened as (session, batches):
+            for count, batch in enumerate(batches, 1):
+                totals.add(session.step(batch), batch.size)
+                if count >= limit or session.stop_requested:
+                    break
+            session.close()
         results = totals.results()
         EventWriter(Path(self.eval_dir(name))).scalars(session.global_step, results)
         return results | {GLOBAL_STEP: session.global_step}
 
+    @job_call(ModeKeys.PREDICT)
     def predict(
         self,
         input_fn: InputFn,
@@ -185,22 +201,24 @@ class CerebrasEstimator:
     ) -> Iterator[Any]:
         """Yields predictions in the structure that model_fn gave them."""
         left = _limit("num_samples", num_samples)
-        session, batches = self._open(input_fn, ModeKeys.PREDICT, checkpoint_path, hooks, use_cs)
-        structure = _chosen(session.spec.predictions, predict_keys)
-        for batch in batches:
-            found = with_leaves(structure, session.step(batch), "predictions")
-            size = int(min(batch.size, left))
-            if yield_single_examples or size < batch.size:
-                _require_row_per_sample(found, batch.size)
-            if yield_single_examples:
-                yield from (_rows(found, row) for row in range(size))
-            else:
-                yield found if size == batch.size else _rows(found, slice(size))
-            left -= size
-            if not left or session.stop_requested:
-                break
-        session.close()
+        opened = self._open(input_fn, ModeKeys.PREDICT, checkpoint_path, hooks, use_cs)
+        with opened as (session, batches):
+            structure = _chosen(session.spec.predictions, predict_keys)
+            for batch in batches:
+                found = with_leaves(structure, session.step(batch), "predictions")
+                size = int(min(batch.size, left))
+                if yield_single_examples or size < batch.size:
+                    _require_row_per_sample(found, batch.size)
+                if yield_single_examples:
+                    yield from (_rows(found, row) for row in range(size))
+                else:
+                    yield found if size == batch.size else _rows(found, slice(size))
+                left -= size
+                if not left or session.stop_requested:
+                    break
+            session.close()
 
+    @job_call()
     def export_artifact(
         self, export_dir: PathLike, input_fn: InputFn, checkpoint_path: PathLike | None = None
     ) -> Any:
@@ -241,13 +259,6 @@ class CerebrasEstimator:
     def _checkpoint(self, path: PathLike | None) -> Checkpoint | None:
         return checkpoints.locate(path) if path else checkpoints.newest(self._folder)
 
-    def _input(self, input_fn: InputFn, mode: str) -> InputSource:
-        if not callable(input_fn):
-            kind = type(input_fn).__name__
-            raise Error(f"input_fn: a {kind} is no function. Give one that returns the batches.")
-        arguments = {"params": self.params, "mode": mode, "config": self.config}
-        return LocalInput(lambda: call_with(input_fn, **arguments), mode != ModeKeys.PREDICT)
-
     def _capture(
         self, source: InputSource, mode: str, rules: UpdateRules, batch: Batch, first: bool = False
     ) -> Step:
@@ -275,11 +286,12 @@ class CerebrasEstimator:
     ) -> tuple[Step, Arrays]:
         training = mode == ModeKeys.TRAIN
         rules = update_rules(self.config, self.params, sparsifier) if training else NO_RULES
-        source = self._input(input_fn, mode)
+        source = bound_input(self, input_fn, mode).source()
         batch = next(source.batches(Position(0, self.config.seed)))
         step = self._capture(source, mode, rules, batch, first=True)
         return step, self._state(step, checkpoint)
 
+    @contextlib.contextmanager
     def _session(
         self,
         source: InputSource,
@@ -287,19 +299,26 @@ class CerebrasEstimator:
         mode: str,
         checkpoint: Checkpoint | None,
         hooks: Sequence[Any],
-        use_cs: bool,
+        system: System,
         rules: UpdateRules = NO_RULES,
-    ) -> Session:
-        system = choose_system(self.config, use_cs, self._cache)
+    ) -> Iterator[Session]:
+        """Holds a remote system's wafer for as long as the session is in use."""
         capture = functools.partial(self._capture, source, mode, rules)
         step = capture(batch, first=True)
         if rules.sparsity:
             hooks = [MaskUpdates(rules.sparsity, step, self.config.seed), *hooks]
-        session = Session(capture, step, self._state(step, checkpoint), system, hooks)
-        if hasattr(session.runner, "report"):
-            self.programs[mode] = session.runner
-        return session
+        try:
+            session = Session(capture, step, self._state(step, checkpoint), system, hooks)
+            if hasattr(session.runner, "report"):
+                self.programs[mode] = session.runner
+            if isinstance(system, RemoteWafer) and isinstance(source, WorkerInput):
+                source.deliver_to(*system.open_inbox())
+            yield session
+        finally:
+            if isinstance(system, RemoteWafer):
+                system.close()
 
+    @contextlib.contextmanager
     def _open(
         self,
         input_fn: InputFn,
@@ -307,17 +326,18 @@ class CerebrasEstimator:
         checkpoint_path: PathLike | None,
         hooks: Sequence[Any] | None,
         use_cs: bool,
-    ) -> tuple[Session, Iterator[Batch]]:
+    ) -> Iterator[tuple[Session, Iterator[Batch]]]:
         checkpoint = self._checkpoint(checkpoint_path)
         if checkpoint is None and self._warm_start is None:
             log.warning(
                 "%s holds no checkpoint, so the model has its initial weights", self._folder
             )
-        source = self._input(input_fn, mode)
+        system = choose_system(self.config, use_cs, self._cache)
+        source = input_source(self, input_fn, mode)
         batches = source.batches(Position(0, self.config.seed))
         first = next(batches)
-        session = self._session(source, first, mode, checkpoint, hooks or (), use_cs)
-        return session, itertools.chain([first], batches)
+        with self._session(source, first, mode, checkpoint, hooks or (), system) as session:
+            yield session, itertools.chain([first], batches)
 
 
 def _limit(name: str, count: int | None) -> float:

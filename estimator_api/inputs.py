@@ -4,7 +4,7 @@ import functools
 import hashlib
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,6 +16,8 @@ from frontends.extras import comes_from
 from frontends.trees import named_leaves
 from wafer_model.errors import Error
 
+NO_BATCHES = "input_fn: it gave no batches. Check its data and its batch size."
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -23,6 +25,8 @@ class Batch:
 
     features: Any
     labels: Any = None
+    # (worker, number) if a worker took the arrays straight to the system. These are then blanks.
+    ticket: tuple[int, int] | None = None
 
     @property
     def tree(self) -> dict[str, Any]:
@@ -54,6 +58,11 @@ class Position:
     seed: int = 0
     # The digest of the pass's first batch. Another input starts differently.
     first_batch: str = ""
+    # The batches from each shard, where workers read an input in shards.
+    shards: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shards", tuple(self.shards))
 
 
 class InputSource(Protocol):
@@ -73,16 +82,16 @@ class InputError(Error):
 class LocalInput:
     """Runs input_fn in this process. It resumes by reading past the batches already used."""
 
-    def __init__(self, open_dataset: Callable[[], Any], with_labels: bool = True) -> None:
+    def __init__(self, open_dataset: Callable[[int], Any], with_labels: bool = True) -> None:
         self._open_dataset, self._with_labels = open_dataset, with_labels
         self.position = Position()
         self.from_tensorflow = False
 
     def batches(self, start: Position) -> Iterator[Batch]:
-        batches = self._read(start.seed)
+        batches = self.read(start.seed)
         first = next(batches, None)
         if first is None:
-            raise InputError("input_fn: it gave no batches. Check its data and its batch size.")
+            raise InputError(NO_BATCHES)
         digest, skip = first.digest(), start.batches
         if skip and digest != start.first_batch:
             log.info("input_fn starts differently from the checkpoint's, so no batch is skipped")
@@ -92,12 +101,12 @@ class LocalInput:
             self.position = Position(self.position.batches + 1, start.seed, digest)
             yield batch
 
-    def _read(self, seed: int) -> Iterator[Batch]:
+    def read(self, seed: int) -> Iterator[Batch]:
         try:
             seeded = _seed_tensorflow(seed)
-            dataset = self._open_dataset()
+            dataset = self._open_dataset(seed)
             if not seeded and _seed_tensorflow(seed):  # input_fn itself imported TensorFlow.
-                dataset = self._open_dataset()
+                dataset = self._open_dataset(seed)
             self.from_tensorflow = comes_from(dataset, "tensorflow")
             for item in _items(dataset):
                 batch = self._batch(item)

@@ -17,6 +17,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from estimator_api import checkpoints
+from estimator_api.cluster.roles import feed_if_worker
 from estimator_api.estimator import CerebrasEstimator, InputFn
 from estimator_api.files import write_atomically
 from estimator_api.hooks import SessionRunContext, SessionRunHook, SessionRunValues
@@ -57,6 +58,7 @@ def main(
                 params=params,
                 warm_start_from=options.checkpoint_path,
             )
+            feed_if_worker(estimator, inputs)
             _Run(estimator, options, inputs).run()
     except Error as error:
         print(f"error: {error}", file=sys.stderr)

@@ -29,7 +29,7 @@ _FLAGS = {
     "params": "the YAML file of parameters",
     "model_dir": "where checkpoints, events and results go",
     "compile_dir": "where compiles are kept (default: model_dir)",
-    "cs_ip": "'local' or 0.0.0.0 for the wafer model; without it, steps run on the host",
+    "cs_ip": "a system's HOST[:PORT]; 'local' or 0.0.0.0 for the wafer model (default: the host)",
     "target": "the wafer to compile for: wse2, wse3, WxH or a JSON file",
     "execution_mode": "auto, pipelined or streaming",
     "precision": "fp32 or mixed (default: as model.mixed_precision says)",

@@ -1,7 +1,7 @@
 """Runs one mode of a model on batch after batch, with its hooks."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -74,7 +74,10 @@ class Session:
         context = SessionRunContext(self)
         requests = self._tell_hooks("before_run", context)
         step, runner = self._switch_to(batch)
-        outputs = dict(runner.run(step.feeds(batch)))
+        if batch.ticket:
+            outputs = cast(Any, runner).run_delivered(*batch.ticket)
+        else:
+            outputs = dict(runner.run(step.feeds(batch)))
         if step.mode == ModeKeys.TRAIN:
             self.global_step += 1
         if step.spec.host_call and step.mode != ModeKeys.PREDICT:

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import waferc
+from estimator_api.cluster.remote_wafer import RemoteWafer
 from estimator_api.config import CSRunConfig
 from estimator_api.messages import log, suggestion
 from estimator_api.steps import Arrays, Runner, Step
 from wafer_model.errors import Error
+from wafer_model.server.access import is_in_process
+from waferc.remote import RemoteSystem
 
-_LOCAL_ADDRESSES = ("local", "0.0.0.0")
 _SET_BY_THE_ESTIMATOR = {"model", "example_inputs", "dims", "shapes", "cache_dir", "batch"}
 
 
@@ -60,14 +62,21 @@ class LocalWafer:
 
 
 def choose_wafer(config: CSRunConfig, cache_dir: Path) -> LocalWafer:
-    address = config.address
-    if address and str(address).strip().lower().partition(":")[0] not in _LOCAL_ADDRESSES:
-        raise Error(
-            f"cs_ip: {address!r} is a remote system, and only the wafer model in this process can "
-            'run steps. Give cs_ip "local", or none to run on the host.'
-        )
-    return LocalWafer(cache_dir, config.compile_options)
+    """What compiles for the fabric of the config's system."""
+    if is_in_process(config.address):
+        return LocalWafer(cache_dir, config.compile_options)
+    return _compiler_for(waferc.connect(str(config.address)), config, cache_dir)
 
 
 def choose_system(config: CSRunConfig, use_cs: bool, cache_dir: Path) -> System:
-    return choose_wafer(config, cache_dir) if use_cs and config.address else Host(config.device)
+    if not (use_cs and config.address):
+        return Host(config.device)
+    if is_in_process(config.address):
+        return LocalWafer(cache_dir, config.compile_options)
+    remote = waferc.connect(str(config.address))
+    return RemoteWafer(remote, _compiler_for(remote, config, cache_dir).load)
+
+
+def _compiler_for(remote: RemoteSystem, config: CSRunConfig, cache_dir: Path) -> LocalWafer:
+    options = config.compile_options
+    return LocalWafer(cache_dir, options | {"target": remote.agreed_target(options.get("target"))})

@@ -53,7 +53,7 @@ def _in_range(value: np.ndarray, held: np.dtype, place: str) -> np.ndarray:
         narrow = value.astype(held)
     if held.kind in "iu" and (outside := narrow != value).any():
         raise Error(
-            f"{place} holds {value[outside][0]}, beyond the wafer's {held.name}. Use smaller values."
+            f"{place} holds {value[outside][0]}, beyond the wafer's {held.name}. Use smaller ones."
         )
     return narrow
 

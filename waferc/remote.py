@@ -1,4 +1,4 @@
-"""The client of `waferc serve`: ask a system for its fabric, queue for it, and run programs there."""
+"""The client of `waferc serve`: learn a system's fabric, queue for it, and run programs there."""
 
 import logging
 import tempfile
@@ -28,7 +28,7 @@ class RemoteSystem:
             self.target = Target(**fabric)
         except ValueError:
             raise Error(
-                f"{self}: its fabric is not understood. Use the same release of waferc at both ends."
+                f"{self}: its fabric is not understood. Use one release of waferc at both ends."
             ) from None
 
     def __str__(self) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -111,3 +112,48 @@ def alive():
             return False
 
     return from_proc if Path("/proc/self").exists() else is_alive
+
+
+@pytest.fixture
+def numbered_job():
+    """The command of a job with this many workers."""
+
+    def command(workers, *arguments):
+        script = Path(__file__).with_name("numbered_job.py")
+        return ["csrun_wse", f"--tasks-per-node={workers + 1}", "python", script, *arguments]
+
+    return command
+
+
+@pytest.fixture
+def kill_and_rerun(numbered_job, serve_command, spawn, run, wait_until, alive):
+    """Kills a task or the server, checks the end and a rerun, and gives what the job said."""
+
+    def steps_used():
+        lines = Path("used.txt").read_text().splitlines() if Path("used.txt").exists() else []
+        return [list(map(int, line.split())) for line in lines]
+
+    def check(victim, number=signal.SIGKILL):
+        server, address = serve_command("--target=12x12")
+        job = spawn(*numbered_job(2, "count", address, 10**5))
+        wait_until(lambda: len(steps_used()) > 12 or job.poll() is not None)
+        assert job.poll() is None, job.stdout.read()
+        pids = [int(Path(f"{task}.pid").read_text()) for task in range(3)]
+        os.kill(server.pid if victim == "server" else pids[victim], number)
+        said = job.communicate(timeout=30)[0]
+        assert job.returncode and "Traceback" not in said, said
+        assert not any(map(alive, pids)) and not list(Path().glob(".csrun-*"))
+
+        said = said.replace(address, "ADDRESS")
+        if victim == "server":
+            server.kill()
+            _, address = serve_command("--target=12x12")
+        saved = max(int(re.search(r"\d+", path.name)[0]) for path in Path("m").glob("model.ckpt*"))
+        Path("used.txt").unlink()
+        code, rerun = run(*numbered_job(2, "count", address, saved + 6))
+        assert code == 0 and saved >= 10, rerun
+        steps = range(saved + 1, saved + 7)
+        assert steps_used() == [[step, *range(4 * step - 4, 4 * step)] for step in steps]
+        return said
+
+    return check

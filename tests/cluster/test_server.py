@@ -246,17 +246,24 @@ def drop_a_route(folder):
     np.savez(folder / "routes.npz", routes=np.load(folder / "routes.npz")["routes"][1:])
 
 
+def in_first(table, change):
+    return editing_programs(lambda phase: change(phase[table][0])), "needs at least"
+
+
 HUGE = [10**7, 10**7]
 EDITS = {
     "array": (announce_a_huge_array, "needs at least"),
-    "buffer": (editing_programs(lambda p: p["kernels"][0]["buffers"][0].update(shape=HUGE)), "needs at least"),
-    "kernel": (editing_programs(lambda p: p["kernels"][0].update(height=10**12)), "needs at least"),
-    "map": (editing_programs(lambda p: p["index_maps"][0]["source"].update(shape=HUGE)), "needs at least"),
+    "buffer": in_first("kernels", lambda kernel: kernel["buffers"][0].update(shape=HUGE)),
+    "kernel": in_first("kernels", lambda kernel: kernel.update(height=10**12)),
+    "map": in_first("index_maps", lambda found: found["source"].update(shape=HUGE)),
     "archive": (lambda folder: (folder / "routes.npz").write_text("PK?"), "routes.npz is damaged"),
     "route": (drop_a_route, "router"),
     "checksum": (None, "the artifact's compile_report.txt does not match its checksum"),
-    "fabric": (lambda folder: waferc.compile(MODEL, "12x9").save(folder), "height is 9 in the artifact"),
-}  # fmt: skip
+    "fabric": (
+        lambda folder: waferc.compile(MODEL, "12x9").save(folder),
+        "height is 9 in the artifact",
+    ),
+}
 
 
 @pytest.mark.parametrize(("edit", "message"), EDITS.values(), ids=EDITS)

@@ -296,7 +296,7 @@ MISTAKES = {
     "Pass it to train": lambda s: CerebrasEstimator(s.model_fn, use_cs=True),
     "Did you mean 'keep_checkpoint_max'": lambda s: CSRunConfig(keep_checkpoints_max=1),
     "save_summary_steps: -1 is no count": lambda s: RunConfig(save_summary_steps=-1),
-    "remote system": lambda s: s.estimator(cs_ip="system.invalid").train(s.input_fn),
+    "is no address": lambda s: s.estimator(cs_ip="no such:address").train(s.input_fn),
     "Did you mean 'target'": lambda s: s.estimator(stack_params={"taget": 1}).compile(s.input_fn),
     "cpus: 9999 does not fit": lambda s: s.estimator(cpus=9999),
     "both given": lambda s: s.estimator().train(s.input_fn, steps=1, max_steps=1),

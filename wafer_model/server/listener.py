@@ -109,7 +109,7 @@ class Listener:
                 port = self._server.add_insecure_port(str(address))
         except RuntimeError:
             raise Error(
-                f"{address}: cannot listen there ({_why_not(address)}). Choose another host or port."
+                f"{address}: cannot listen there ({_why_not(address)}). Choose another address."
             ) from None
         self.address = Address(address.host, port)
         self._server.start()

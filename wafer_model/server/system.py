@@ -1,4 +1,4 @@
-"""One wafer behind a port. Jobs take it in the order that they ask; workers feed the running one."""
+"""One wafer behind a port. Jobs take it in the order that they ask, and their workers feed it."""
 
 import dataclasses
 import itertools
@@ -41,7 +41,7 @@ class System:
         target: Target,
         address: Address = Address(LOOPBACK, 0),  # noqa: B008
         token: str | None = None,
-        limits: Limits = Limits(),  # noqa: B008
+        limits: Limits = Limits(),
         certificate: Certificate | None = None,
     ) -> None:
         self.target, self.limits = target, limits

@@ -1,0 +1,61 @@
+"""Runs an estimator's steps on a system from `waferc serve`."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from estimator_api.messages import log
+from estimator_api.steps import Arrays, Step
+from wafer_model.errors import Error
+from wafer_model.server.access import Address
+from waferc.program import Program
+from waferc.remote import Job, RemoteProgram, RemoteSystem
+
+
+@dataclass
+class _Hold:
+    job: Job
+    users: int = 0
+
+
+# A hook may evaluate in the middle of training. As a job of its own it would wait for ever.
+_holds: dict[tuple[Address, int], _Hold] = {}
+
+
+class RemoteWafer:
+    """Compiles here and only then queues, so that the wafer never waits for a first compile."""
+
+    def __init__(self, system: RemoteSystem, compile: Callable[[Step, Arrays], Program]) -> None:
+        self._system, self._compile = system, compile
+        self._hold: _Hold | None = None
+        self._programs: list[RemoteProgram] = []
+
+    def load(self, step: Step, state: Arrays) -> RemoteProgram:
+        program = self._compile(step, state)
+        self._programs.append(self._job().load(program))
+        log.info("Loaded the %s step on %s", step.mode, self._system)
+        return self._programs[-1]
+
+    def open_inbox(self) -> tuple[Address, str]:
+        return self._system.address, self._job().open_inbox()
+
+    def close(self) -> None:
+        if (hold := self._hold) is None:
+            return
+        self._hold = None
+        hold.users -= 1
+        if not hold.users:
+            hold.job.close()
+        for program in () if hold.job.closed else self._programs:
+            with contextlib.suppress(Error):
+                program.unload()
+
+    def _job(self) -> Job:
+        if self._hold is None:
+            key = self._system.address, threading.get_ident()
+            if key not in _holds or _holds[key].job.closed:
+                _holds[key] = _Hold(self._system.job(log))
+            self._hold = _holds[key]
+            self._hold.users += 1
+        return self._hold.job

@@ -8,9 +8,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from dialects.diagnostics import ValidationError
-from dialects.fabric import RectangleOp
 from passes.allocate import AllocatePass, OutOfMemory
 from passes.balance import BalancePass
+from passes.crowding import best_joins, first_groups
 from passes.lower import LowerPass
 from passes.match import MatchPass
 from passes.place import PlacePass
@@ -21,7 +21,6 @@ from passes.routing.router import OutOfColors
 from passes.simplify import SIMPLIFY
 from passes.streaming.chunks import ChunkPass
 from passes.validate import ValidatePass
-from wafer_model.program import HOST
 
 # These run on each phase of the simplified model.
 BACKEND: tuple[ModulePass, ...] = (
@@ -38,6 +37,7 @@ OPTIONAL: tuple[ModulePass, ...] = (MixedPrecisionPass(), ReplicatePass(), Chunk
 
 Observer = Callable[[ModulePass], None]
 _MEMORY_STEP, _LEAST_MEMORY = 15, 40
+_GENTLE_RETRIES = 3
 
 
 def run_passes(
@@ -50,25 +50,36 @@ def run_passes(
         step.apply(context, module)
 
 
+def _fewer_buses(
+    place: PlacePass, kernels: dict[str, int], error: OutOfColors, gently: bool
+) -> PlacePass:
+    """Joins a few kernels where the colors ran out, or else a third of them all."""
+    joins = best_joins(list(kernels), error.crowded)
+    most = len(kernels) - len(joins) if gently and joins else len(kernels) * 2 // 3
+    joined = (*place.joined, *(kernels[name] for name in joins))
+    return replace(place, most_kernels=most, joined=joined)
+
+
 def run_backend(
     passes: Sequence[ModulePass], phase: ModuleOp, observer: Observer | None = None
 ) -> ModuleOp:
     """A compiled copy of a phase. If colors or memory run out, it is placed again knowing that."""
-    place = next(step for step in passes if isinstance(step, PlacePass))
+    at, place = next((n, step) for n, step in enumerate(passes) if isinstance(step, PlacePass))
     failure: Exception | None = None
+    gentle_retries = _GENTLE_RETRIES
     while True:
-        module = phase.clone()
+        module, kernels = phase.clone(), {}
         try:
-            run_passes([place if isinstance(p, PlacePass) else p for p in passes], module, observer)
+            run_passes([*passes[:at], place], module, observer)
+            kernels = first_groups(module)
+            run_passes(passes[at + 1 :], module, observer)
             return module
         except OutOfColors as error:
             failure = error
-            kernels = sum(
-                isinstance(op, RectangleOp) and op.record.kind != HOST for op in module.ops
-            )
-            place = replace(place, most_kernels=kernels * 2 // 3)
-            if kernels == 1:
+            if len(kernels) == 1:
                 raise
+            place = _fewer_buses(place, kernels, error, gently=gentle_retries > 0)
+            gentle_retries -= 1
         except OutOfMemory as error:
             failure = error
             place = replace(place, memory_percent=place.memory_percent - _MEMORY_STEP)

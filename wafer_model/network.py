@@ -104,6 +104,8 @@ class Network:
         self.x, self.y = (x[row] + right).astype(np.int32), (y[row] + down).astype(np.int32)
         self.color, self.rx, self.tx = (column.astype(np.uint8)[row] for column in (color, rx, tx))
         self.out_color = self.color ^ swap.astype(np.uint8)[row]
+        damaged = target.unusable_mask()[self.y, self.x]
+        self._refuse(np.flatnonzero(damaged), "the target marks it as unusable")
         # A border of empty routers spares the look-ups a test for the edge.
         extent = (32, int(self.y.max(initial=0)) + 3, int(self.x.max(initial=0)) + 3)
         self._at = np.full(extent, NONE, np.int32)

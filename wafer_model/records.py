@@ -23,7 +23,7 @@ def to_plain(value: Any) -> Any:
             if (item := getattr(value, field.name)) != field.default
         }
     if isinstance(value, BaseModel):
-        return value.model_dump(exclude_defaults=True)
+        return value.model_dump(mode="json", exclude_defaults=True)
     if isinstance(value, tuple | list):
         return [_field_to_plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):

@@ -8,8 +8,10 @@ from xdsl.passes import ModulePass
 
 from dialects.fabric import Flow, FlowOp, Routes, RoutesOp, target_of
 from dialects.pe import read_kernels, write_kernels
+from passes.routing.negotiation import route_all
 from passes.routing.options import Demand
-from passes.routing.router import Choice, Router, route_all
+from passes.routing.relays import with_relays
+from passes.routing.router import Choice, Routing
 from wafer_model.program import HOST, Buffer, ChainReduce, Kernel, Multicast, Recv, Send, Spread
 from wafer_model.target import Target
 
@@ -22,14 +24,17 @@ class RoutePass(ModulePass):
         target = target_of(op)
         kernels, weights = read_kernels(op)
         demands = _demands(kernels)
-        router, found = route_all(kernels, demands, target)
-        choices = {demand.recv.flow: choice for demand, choice in zip(demands, found)}
-        placed = [_with_colors(k, router, choices) for k in kernels if not k.on_host]
+        if not (overlap := _flows_lead_on(kernels, demands)):
+            kernels = with_relays(kernels, demands, target)
+            demands = _demands(kernels)
+        routing = route_all(kernels, demands, target, overlap)
+        choices = {demand.recv.flow: choice for demand, choice in zip(demands, routing.choices)}
+        placed = [_with_colors(k, routing, choices) for k in kernels if not k.on_host]
         write_kernels(op, placed + _ports(placed, demands, choices, target), weights)
         for flow, (option, bus) in choices.items():
             op.body.block.add_op(FlowOp(Flow(flow, bus.name, option.plan.lanes, option.cycles)))
         op.body.block.add_ops(
-            [RoutesOp(Routes(n, tuple(rows))) for n, rows in router.routes.items()]
+            [RoutesOp(Routes(n, tuple(rows))) for n, rows in routing.routes.items()]
         )
 
 
@@ -44,7 +49,13 @@ def _demands(kernels: list[Kernel]) -> list[Demand]:
     return [Demand(*sent[recv.flow], kernel, recv) for kernel, recv in receives]
 
 
-def _with_colors(kernel: Kernel, router: Router, choices: dict[str, Choice]) -> Kernel:
+def _flows_lead_on(kernels: list[Kernel], demands: list[Demand]) -> bool:
+    """Steps can overlap unless a flow leads back to an earlier kernel, as in training."""
+    order = {kernel.name: number for number, kernel in enumerate(kernels)}
+    return all(order[d.source.name] <= order[d.sink.name] for d in demands if not d.with_host)
+
+
+def _with_colors(kernel: Kernel, routing: Routing, choices: dict[str, Choice]) -> Kernel:
     def sending(send: Send) -> Send:
         option, bus = choices[send.flow]
         return replace(send, color=bus.color, everyone=option.everyone)
@@ -57,18 +68,18 @@ def _with_colors(kernel: Kernel, router: Router, choices: dict[str, Choice]) -> 
             (plan, *_), bus = choices[step.flow]
             step = replace(step, color=bus.color ^ 1, own=step.own and sending(step.own))
             if plan.shares:
-                color = router.collectives[kernel.name, "spread", plan.sink_axis]
+                color = routing.collectives[kernel.name, "spread", plan.sink_axis]
                 dtype = kernel.by_name[step.buffer].dtype
                 buffers.append(Buffer(f"{step.buffer}.shares", (plan.shares,), dtype))
                 step = replace(
                     step, spread=Spread(plan.sink_axis, buffers[-1].name, color, color ^ 1)
                 )
         elif isinstance(step, ChainReduce):
-            color = router.collectives[kernel.name, step.mnemonic, step.axis]
+            color = routing.collectives[kernel.name, step.mnemonic, step.axis]
             step = replace(step, send_color=color, recv_color=color ^ 1)
         elif isinstance(step, Multicast):
             step = replace(
-                step, color=router.collectives[kernel.name, step.mnemonic, step.axis] ^ 1
+                step, color=routing.collectives[kernel.name, step.mnemonic, step.axis] ^ 1
             )
         program.append(step)
     return kernel.with_contents(buffers, program)
@@ -83,10 +94,10 @@ def _ports(
     for flow in (s.flow for k in kernels for s in k.program if isinstance(s, Send | Recv)):
         demand, (option, bus) = by_flow[flow], choices[flow]
         if demand.source.on_host:
-            channels, buffer = option.sources, replace(demand.sent, splits=option.layout)
+            channels, buffer = option.ends.sources, replace(demand.sent, splits=option.layout)
             step = Send(buffer.name, bus.color, sparse=demand.recv.sparse, flow=flow)
         elif demand.sink.on_host:
-            channels, buffer = option.sinks, demand.received
+            channels, buffer = option.ends.sinks, demand.received
             step = replace(demand.recv, color=bus.color ^ 1)
         else:
             continue

@@ -1,39 +1,90 @@
-"""Hands out the colors of each router."""
+"""Who uses the colors of each router. While routes are negotiated, two may claim the same."""
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Mapping
 
 import numpy as np
 
-from wafer_model.network import Route
+from passes.routing.footprint import Footprint, Part, bordered_shape, hull, window
+from passes.routing.geometry import Area, Ends
 from wafer_model.target import Target
+
+_EVEN_COLORS = 0x55555555
+
+
+def _partners(mask: int) -> int:
+    """Bit c of the result is bit c ^ 1 of the mask."""
+    return (mask & _EVEN_COLORS) << 1 | mask >> 1 & _EVEN_COLORS
 
 
 class Colors:
+    """`history` counts the rounds that each router has ended with a clash."""
+
     def __init__(self, target: Target) -> None:
-        self._count = target.colors
-        self._used = np.zeros((target.height, target.width), np.uint32)
+        self._target, shape = target, bordered_shape(target)
+        self._used, self.history = np.zeros(shape, np.uint32), np.zeros(shape, np.uint8)
+        self._claims = np.zeros((target.colors, *shape), np.uint16)
+        # With an odd number of colors, the last has no partner.
+        self._paired = (1 << target.colors // 2 * 2) - 1
 
-    def _area(self, row: Route) -> np.ndarray:
-        return self._used[row.y : row.y + row.height, row.x : row.x + row.width]
+    def claim(self, footprint: Footprint, color: int) -> None:
+        for half, index, _ in footprint.parts:
+            self._claims[color ^ half][index] += 1
+            self._used[index] |= 1 << (color ^ half)
 
-    def claim(self, rows: Sequence[Route]) -> tuple[int, list[Route]] | None:
-        """Moves routes from colors 0 and 1 to a free c and c ^ 1; returns c and the new rows."""
-        taken, needed = [0, 0], [False, False]
-        for row in rows:
-            used = int(np.bitwise_or.reduce(self._area(row), axis=None))
-            # A corner takes both colors, for its output ports are on the second.
-            for half in (0, 1) if row.swap else (row.color,):
-                taken[half] |= used
-                needed[half] = True
-        for color in range(self._count):
-            pair = (color, color ^ 1)
-            if all(
-                not need or (c < self._count and not busy >> c & 1)
-                for c, busy, need in zip(pair, taken, needed)
-            ):
-                break
-        else:
-            return None
-        for row in rows:
-            self._area(row)[...] |= (1 << pair[row.color]) | (row.swap << pair[1])
-        return color, [row._replace(color=pair[row.color]) for row in rows]
+    def release(self, footprint: Footprint, color: int) -> None:
+        for half, index, _ in footprint.parts:
+            claims = self._claims[color ^ half]
+            claims[index] -= 1
+            self._used[index] ^= (claims[index] == 0) * np.uint32(1 << (color ^ half))
+
+    def clashes(self, footprint: Footprint, color: int) -> bool:
+        """Whether another route has claimed the same color on any of its routers."""
+        return any(
+            self._claims[color ^ half][index].max() > 1 for half, index, _ in footprint.parts
+        )
+
+    def mark_clashes(self, footprint: Footprint, color: int, marked: np.ndarray) -> None:
+        for half, index, _ in footprint.parts:
+            marked[index] |= self._claims[color ^ half][index] > 1
+
+    def _taken(self, part: Part) -> int:
+        """The colors c for which this part would clash, in a route on c and c ^ 1."""
+        used = int(np.bitwise_or.reduce(self._used[part.index], axis=None))
+        return _partners(used) if part.half else used
+
+    def cheapest(self, footprint: Footprint, tried: Mapping[int, int]) -> tuple[int, float]:
+        """The first free color and 0; or else the color that clashes in the fewest parts and was
+        `tried` in the fewest rounds, and a measure of its clash from 1 upwards."""
+        taken = [self._taken(part) for part in footprint.parts]
+        possible = self._paired
+        if all(part.half for part in footprint.parts):
+            possible = _partners((1 << self._target.colors) - 1)
+        if free := possible & ~functools.reduce(operator.or_, taken):
+            return (free & -free).bit_length() - 1, 0
+        severity, color = min(
+            (sum(mask >> color & 1 for mask in taken) + tried.get(color, 0), color)
+            for color in range(self._paired.bit_length())
+        )
+        return color, (1 + severity) / 2
+
+    def in_use(self, area: Area) -> int:
+        """The colors that any router of an area uses, as a mask."""
+        return int(np.bitwise_or.reduce(self._used[window(area)], axis=None))
+
+    def ends_are_free(self, ends: Ends) -> bool:
+        """If not, no course between them is. The rows between a host's channels do not count."""
+        first, second = (
+            self.in_use(hull(bands)) if 0 <= bands[0].x0 < self._target.width else 0
+            for bands in (ends.sources, ends.sinks)
+        )
+        return bool(self._paired & ~first & ~_partners(second))
+
+    def worst_history(self, area: Area) -> int:
+        return int(self.history[window(area)].max())
+
+    def history_on_the_way(self, footprint: Footprint) -> int:
+        return max(
+            (int(self.history[p.index].max()) for p in footprint.parts if p.passing), default=0
+        )

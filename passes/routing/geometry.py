@@ -25,6 +25,35 @@ class Area(NamedTuple):
     def flipped(self) -> "Area":
         return Area(self.y0, self.y1, self.x0, self.x1)
 
+    def gap(self, other: "Area") -> int:
+        """The Manhattan distance between the nearest PEs of two areas."""
+        across = max(self.x0 - other.x1, other.x0 - self.x1, 0)
+        return across + max(self.y0 - other.y1, other.y0 - self.y1, 0)
+
+
+class Ends(NamedTuple):
+    """Lane i joins sources[i] to sinks[i]; each side's bands follow one another along its axis."""
+
+    sources: tuple[Area, ...]
+    source_axis: Axis
+    sinks: tuple[Area, ...]
+    sink_axis: Axis
+
+
+class Course(NamedTuple):
+    """One of the ways to draw a bus. The default is the most direct.
+
+    A trunk runs along the near or the far edge of its band. Parallel bands are joined by a jog,
+    `clearance` PEs away from the receivers, on the side that faces the senders or `behind`.
+    """
+
+    far_source: bool = False
+    far_sink: bool = False
+    behind: bool = False
+    clearance: int = 0
+
+
+Lane = list[Route]
 
 _FLIPPED_PORTS = {NORTH: WEST, WEST: NORTH, SOUTH: EAST, EAST: SOUTH, RAMP: RAMP}
 _FLIPPED_MASKS = [
@@ -70,30 +99,43 @@ def _reversed(rows: Sequence[Route]) -> list[Route]:
     return [Route(r.x, r.y, r.width, r.height, 1, r.tx, r.rx) for r in rows]
 
 
-def _nearer(low: int, high: int, other_low: int, other_high: int) -> int:
-    return high if other_low + other_high > low + high else low
+def gathered(band: Area, x: int, y: int) -> tuple[list[Route], int]:
+    """As `_comb`, to any PE on the band's rim."""
+    if y in (band.y0, band.y1):
+        return _comb(band, y, x)
+    rows, inputs = _comb(band.flipped, x, y)
+    return _flip(rows), _FLIPPED_MASKS[inputs]
 
 
-def _crossing(sources: Sequence[Area], sinks: Sequence[Area]) -> list[Route]:
+def scattered(band: Area, x: int, y: int) -> tuple[list[Route], int]:
+    """The fan-out from a PE on the band's rim, and the ports on which that PE sends."""
+    rows, outputs = gathered(band, x, y)
+    return _reversed(rows), outputs
+
+
+def _edge(low: int, high: int, other_low: int, other_high: int, far: bool) -> int:
+    return high if (other_low + other_high > low + high) != far else low
+
+
+def _crossing(sources: Sequence[Area], sinks: Sequence[Area], course: Course) -> list[Lane]:
     """From bands of rows to bands of columns: one bend."""
-    rows = []
+    lanes = []
     for source, sink in zip(sources, sinks):
-        y = _nearer(source.y0, source.y1, sink.y0, sink.y1)
-        x = _nearer(sink.x0, sink.x1, source.x0, source.x1)
+        y = _edge(source.y0, source.y1, sink.y0, sink.y1, course.far_source)
+        x = _edge(sink.x0, sink.x1, source.x0, source.x1, course.far_sink)
         gather, rx = _comb(source, y, x)
         scatter, tx = _comb(sink.flipped, x, y)
-        rows += [
-            *gather,
-            Route(x, y, 1, 1, 0, rx, _FLIPPED_MASKS[tx], 1),
-            *_reversed(_flip(scatter)),
-        ]
-    return rows
+        corner = Route(x, y, 1, 1, 0, rx, _FLIPPED_MASKS[tx], 1)
+        lanes.append([*gather, corner, *_reversed(_flip(scatter))])
+    return lanes
 
 
-def _parallel(sources: Sequence[Area], sinks: Sequence[Area], limit: int) -> list[Route] | None:
+def _parallel(
+    sources: Sequence[Area], sinks: Sequence[Area], course: Course, limit: int
+) -> list[Lane] | None:
     """From bands of rows to bands of rows: lanes step over in columns beside the receivers."""
-    starts = [_nearer(a.y0, a.y1, b.y0, b.y1) for a, b in zip(sources, sinks)]
-    ends = [_nearer(b.y0, b.y1, y, y) for b, y in zip(sinks, starts)]
+    starts = [_edge(a.y0, a.y1, b.y0, b.y1, course.far_source) for a, b in zip(sources, sinks)]
+    ends = [_edge(b.y0, b.y1, y, y, course.far_sink) for b, y in zip(sinks, starts)]
     # A lane that passes its neighbour's last row must step over one column further out.
     ranks = [0] * len(starts)
     for lane in range(1, len(ranks)):
@@ -103,13 +145,13 @@ def _parallel(sources: Sequence[Area], sinks: Sequence[Area], limit: int) -> lis
         if starts[lane] >= ends[lane + 1]:
             ranks[lane] = ranks[lane + 1] + 1
     sink, source = sinks[0], sources[0]
-    sides = [[sink.x0 - 1 - rank for rank in ranks], [sink.x1 + 1 + rank for rank in ranks]]
-    if source.x0 + source.x1 > sink.x0 + sink.x1:
-        sides.reverse()
-    columns = next((side for side in sides if min(side) >= 0 and max(side) < limit), None)
-    if columns is None:
+    if (source.x0 + source.x1 > sink.x0 + sink.x1) != course.behind:
+        columns = [sink.x1 + 1 + course.clearance + rank for rank in ranks]
+    else:
+        columns = [sink.x0 - 1 - course.clearance - rank for rank in ranks]
+    if min(columns) < 0 or max(columns) >= limit:
         return None
-    rows = []
+    lanes = []
     for source, sink, start, end, x in zip(sources, sinks, starts, ends, columns):
         gather, rx = _comb(source, start, x)
         scatter, tx = _comb(sink, end, x)
@@ -121,28 +163,40 @@ def _parallel(sources: Sequence[Area], sinks: Sequence[Area], limit: int) -> lis
                     Route(x, min(start, end) + 1, 1, abs(end - start) - 1, 0, onward, back)
                 )
             tx = onward
-        rows += [*gather, Route(x, start, 1, 1, 0, rx, tx, 1), *_reversed(scatter)]
-    return rows
+        lanes.append([*gather, Route(x, start, 1, 1, 0, rx, tx, 1), *_reversed(scatter)])
+    return lanes
 
 
-def bus_routes(
-    sources: Sequence[Area],
-    source_axis: Axis,
-    sinks: Sequence[Area],
-    sink_axis: Axis,
-    target: Target,
-) -> list[Route] | None:
-    """Lane i joins sources[i] to sinks[i]; each side's bands follow one another along its axis."""
-    flip = source_axis == "x"
-    if flip:
-        sources, sinks = [area.flipped for area in sources], [area.flipped for area in sinks]
-    if source_axis == sink_axis:
-        rows = _parallel(sources, sinks, target.height if flip else target.width)
+def _as_rows(ends: Ends) -> tuple[Sequence[Area], Sequence[Area]]:
+    if ends.source_axis == "y":
+        return ends.sources, ends.sinks
+    return [area.flipped for area in ends.sources], [area.flipped for area in ends.sinks]
+
+
+def courses(ends: Ends) -> list[Course]:
+    """The different drawings of a bus, the most direct first."""
+    sources, sinks = _as_rows(ends)
+    source, sink, parallel = sources[0], sinks[0], ends.source_axis == ends.sink_axis
+    thick_source = source.y1 > source.y0
+    thick_sink = sink.y1 > sink.y0 if parallel else sink.x1 > sink.x0
+    found = [Course(a, b) for a in {False, thick_source} for b in {False, thick_sink}]
+    if parallel:
+        between = max(source.x0 - sink.x1, sink.x0 - source.x1, 0)
+        wide = max(source.x1, sink.x1) - min(source.x0, sink.x0) + 1
+        clearances = (between // 2, max(between - len(sources), 0), wide // 2, wide)
+        found += [Course(clearance=clearance) for clearance in clearances]
+        found += [Course(behind=True), Course(behind=True, clearance=wide // 2)]
+    return list(dict.fromkeys(found))
+
+
+def draw_lanes(ends: Ends, course: Course, target: Target) -> list[Lane] | None:
+    """None if a jog would leave the fabric. A host's end is drawn too, as a router just off it."""
+    flip = ends.source_axis == "x"
+    if ends.source_axis == ends.sink_axis:
+        lanes = _parallel(*_as_rows(ends), course, target.height if flip else target.width)
     else:
-        rows = _crossing(sources, sinks)
-    if rows is None:
-        return None
-    return [row for row in (_flip(rows) if flip else rows) if 0 <= row.x < target.width]
+        lanes = _crossing(*_as_rows(ends), course)
+    return [_flip(lane) for lane in lanes] if lanes and flip else lanes
 
 
 def _along_rows(kind: str, area: Area) -> list[Route]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from passes.routing.geometry import Area
+from passes.routing.geometry import Area, Ends
 from passes.routing.plans import (
     Bounds,
     Plan,
@@ -16,7 +16,9 @@ from passes.routing.plans import (
     line_words,
     longest_lane,
     single_lane,
+    with_spread,
 )
+from passes.usable import reachable
 from wafer_model.index_maps import Source
 from wafer_model.layout import Axis, Grid, Layout, Split, axes_of, even_split
 from wafer_model.program import Buffer, Kernel, Recv
@@ -24,6 +26,8 @@ from wafer_model.target import Target
 
 _HOST_LANES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _MOST_HOST_SPLITS = 3
+# How many separate sets of channels a transfer may choose from, on the nearer and the other edge.
+_CHANNEL_CHOICES = (3, 1)
 
 
 class Demand(NamedTuple):
@@ -38,27 +42,41 @@ class Demand(NamedTuple):
     def received(self) -> Buffer:
         return self.sink.by_name[self.recv.buffer]
 
-
-class Option(NamedTuple):
-    """A plan on the fabric. `layout` is how the host deals an input out to its channels."""
-
-    plan: Plan
-    sources: tuple[Area, ...]
-    sinks: tuple[Area, ...]
-    everyone: bool = False
-    layout: Layout = ()
+    @property
+    def pair(self) -> tuple[str, str]:
+        return self.source.name, self.sink.name
 
     @property
-    def cycles(self) -> int:
-        """The plan's, and the hops of the longest lane."""
-        return (
-            self.plan.cycles
-            + max(
-                abs(a.x0 + a.x1 - b.x0 - b.x1) + abs(a.y0 + a.y1 - b.y0 - b.y1)
-                for a, b in zip(self.sources, self.sinks)
-            )
-            // 2
-        )
+    def with_host(self) -> bool:
+        return self.source.on_host or self.sink.on_host
+
+
+class Option(NamedTuple):
+    """A plan on the fabric, which takes `cycles` with the hops of its longest lane.
+
+    `layout` is how the host deals an input out to its channels.
+    """
+
+    plan: Plan
+    ends: Ends
+    cycles: int
+    everyone: bool
+    layout: Layout
+
+
+def _option(
+    plan: Plan,
+    sources: tuple[Area, ...],
+    sinks: tuple[Area, ...],
+    everyone: bool = False,
+    layout: Layout = (),
+) -> Option:
+    twice_hops = max(
+        abs(a.x0 + a.x1 - b.x0 - b.x1) + abs(a.y0 + a.y1 - b.y0 - b.y1)
+        for a, b in zip(sources, sinks)
+    )
+    ends = Ends(sources, plan.source_axis, sinks, plan.sink_axis)
+    return Option(plan, ends, plan.cycles + twice_hops // 2, everyone, layout)
 
 
 def area_of(kernel: Kernel) -> Area:
@@ -85,13 +103,20 @@ def _senders(demand: Demand, plan: Plan, everyone: bool) -> tuple[Area, ...]:
     return _bands(area, plan.source_axis, plan.source_bounds)
 
 
-def _channels(kernel: Kernel, lanes: int, target: Target) -> tuple[Area, ...]:
-    """The channels of the nearer edge that lie closest to a kernel."""
+def _channels(kernel: Kernel, lanes: int, target: Target) -> Iterator[tuple[Area, ...]]:
+    """Runs of working channels that do not overlap, those closest to a kernel first."""
     rows = target.channel_rows
-    middle = (kernel.y + (kernel.height - 1) / 2) / rows.step
-    first = min(max(round(middle - (lanes - 1) / 2), 0), len(rows) - lanes)
-    x = -1 if 2 * kernel.x + kernel.width <= target.width else target.width
-    return tuple(Area(x, x, y, y) for y in rows[first : first + lanes])
+    middle = (kernel.y + (kernel.height - 1) / 2) / rows.step - (lanes - 1) / 2
+    edges = (-1, target.width)
+    nearer_first = edges if 2 * kernel.x + kernel.width <= target.width else edges[::-1]
+    for x, choices in zip(nearer_first, _CHANNEL_CHOICES):
+        working = reachable(target)[: rows.stop : rows.step, 0 if x < 0 else -1][: len(rows)]
+        firsts = np.flatnonzero(np.convolve(working, np.ones(lanes, int), "valid") == lanes)
+        for _ in range(choices):
+            if len(firsts):
+                first = int(firsts[np.abs(firsts - middle).argmin()])
+                yield tuple(Area(x, x, y, y) for y in rows[first : first + lanes])
+                firsts = firsts[np.abs(firsts - first) >= lanes]
 
 
 def _lane_counts(most: int) -> list[int]:
@@ -102,7 +127,8 @@ def _from_host(demand: Demand, sink: Sink, target: Target, plain: bool) -> Itera
     shape, pace, area = demand.sent.shape, target.io_cycles_per_word, area_of(demand.sink)
     whole = Source(shape, (None,) * len(shape), 1, 1)
     plan = single_lane(whole, sink.grid, pace)[0]
-    yield Option(plan, _channels(demand.sink, 1, target), (area,))
+    for channel in _channels(demand.sink, 1, target):
+        yield _option(plan, channel, (area,))
     # Past this many lanes, the way to the furthest channel takes longer than the words do.
     useful = int((4 * demand.sent.spec.size * pace / target.io_pitch) ** 0.5)
     most = min(len(target.channel_rows), max(sink.grid), useful)
@@ -122,7 +148,8 @@ def _from_host(demand: Demand, sink: Sink, target: Target, plain: bool) -> Itera
             for plan in lane_plans(Source(shape, layout, 1, lanes), sink, pace):
                 if plan.lanes == lanes and not (plan.shares and demand.recv.sparse):
                     sinks = _bands(area, plan.sink_axis, plan.sink_bounds)
-                    yield Option(plan, _channels(demand.sink, lanes, target), sinks, layout=layout)
+                    for channels in _channels(demand.sink, lanes, target):
+                        yield _option(plan, channels, sinks, layout=layout)
 
 
 def _to_host(demand: Demand, source: Source, target: Target, plain: bool) -> Iterator[Option]:
@@ -137,22 +164,26 @@ def _to_host(demand: Demand, source: Source, target: Target, plain: bool) -> Ite
                 Plan(longest_lane(words, bounds), axis, bounds, "y", tuple(range(lanes + 1)))
             )
     for plan in plans:
-        sinks = _channels(demand.source, plan.lanes, target)
-        yield Option(plan, _senders(demand, plan, plain), sinks, plain)
+        for channels in _channels(demand.source, plan.lanes, target):
+            yield _option(plan, _senders(demand, plan, plain), channels, plain)
+
+
+def _tensors(demand: Demand) -> tuple[Source, Sink]:
+    sent, received = demand.sent, demand.received
+    source = Source(sent.shape, sent.layout, demand.source.width, demand.source.height)
+    return source, Sink(received.shape, received.layout, demand.sink.grid, demand.recv.views)
 
 
 def options_for(demand: Demand, target: Target, plain: bool) -> list[Option]:
     """A `plain` option is one lane with every sender on it: it can carry any tensor."""
-    sent, received = demand.sent, demand.received
-    source = Source(sent.shape, sent.layout, demand.source.width, demand.source.height)
-    sink = Sink(received.shape, received.layout, demand.sink.grid, demand.recv.views)
+    source, sink = _tensors(demand)
     if demand.source.on_host:
         return list(_from_host(demand, sink, target, plain))
     if demand.sink.on_host:
         return list(_to_host(demand, source, target, plain))
     area = area_of(demand.sink)
     return [
-        Option(
+        _option(
             plan,
             _senders(demand, plan, plain),
             _bands(area, plan.sink_axis, plan.sink_bounds),
@@ -160,3 +191,13 @@ def options_for(demand: Demand, target: Target, plain: bool) -> list[Option]:
         )
         for plan in (*single_lane(source, sink.grid), *(() if plain else lane_plans(source, sink)))
     ]
+
+
+def borrowed(demand: Demand, lender: Option) -> Option | None:
+    """The transfer on a bus of several lanes that was laid for another between the same kernels."""
+    if lender.plan.lanes > 1 and not demand.with_host:
+        for everyone in (False, True):
+            if _senders(demand, lender.plan, everyone) == lender.ends.sources:
+                plan = with_spread(*_tensors(demand), lender.plan)
+                return _option(plan, lender.ends.sources, lender.ends.sinks, everyone)
+    return None

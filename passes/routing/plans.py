@@ -33,7 +33,8 @@ class Sink(NamedTuple):
 
 class Plan(NamedTuple):
     """Lane i runs from the senders' lines source_bounds[i:i + 2] along `source_axis`, to the
-    receivers' lines likewise. With `shares` words kept on a PE, a spread follows."""
+    receivers' lines likewise. With `shares` words kept on a PE, a spread follows, which takes
+    `spread_cycles` of the `cycles`."""
 
     cycles: int
     source_axis: Axis
@@ -41,6 +42,7 @@ class Plan(NamedTuple):
     sink_axis: Axis
     sink_bounds: Bounds
     shares: int = 0
+    spread_cycles: int = 0
 
     @property
     def lanes(self) -> int:
@@ -64,17 +66,10 @@ def longest_lane(words: np.ndarray, bounds: Bounds) -> int:
 
 
 def single_lane(source: Source, sink: Grid, pace: int = 1) -> list[Plan]:
+    """With one bend, from rows and from columns, and then with two."""
     cycles = int(line_words(source, "y").sum()) * pace
-    return [
-        Plan(
-            cycles,
-            axis,
-            (0, source.grid.length(axis)),
-            across(axis),
-            (0, sink.length(across(axis))),
-        )
-        for axis in ("y", "x")
-    ]
+    axes: tuple[tuple[Axis, Axis], ...] = (("y", "x"), ("x", "y"), ("y", "y"), ("x", "x"))
+    return [Plan(cycles, a, (0, source.grid.length(a)), b, (0, sink.length(b))) for a, b in axes]
 
 
 def _aligned_bounds(counts: np.ndarray) -> tuple[Bounds, Bounds]:
@@ -91,26 +86,43 @@ def _aligned_bounds(counts: np.ndarray) -> tuple[Bounds, Bounds]:
     return (*sources, lines), (*sinks, len(counts))
 
 
-def _lane_plans(source: Source, axis: Axis, sink: Sink, pace: int) -> Iterator[Plan]:
-    words = line_words(source, axis) * pace
+@functools.lru_cache(maxsize=256)
+def _needs(source: Source, axis: Axis, sink: Sink) -> dict[Axis, np.ndarray]:
+    """[lines][i, j]: the words that line i of the receivers needs from line j of the senders."""
     labels = through_views(
         owner_positions(source.shape, source.layout, axis), source.shape, sink.views
     )
-    for lines in AXES:
-        counts = count_labels(
-            labels, line_boxes(sink.shape, sink.layout, sink.grid, lines), len(words)
+    return {
+        lines: count_labels(
+            labels, line_boxes(sink.shape, sink.layout, sink.grid, lines), source.grid.length(axis)
         )
+        for lines in AXES
+    }
+
+
+def with_spread(source: Source, sink: Sink, bands: Plan, pace: int = 1) -> Plan:
+    """A plan on the same bands as another. The spread lets any bands carry any tensor."""
+    counts = _needs(source, bands.source_axis, sink)[across(bands.sink_axis)]
+    listens = np.repeat(np.arange(bands.lanes), np.diff(bands.sink_bounds))
+    shares = spread_shares(np.add.reduceat(counts, bands.source_bounds[:-1], 1), listens)
+    spread = int(shares.sum(1).max()) + 3 * len(listens)
+    cycles = longest_lane(line_words(source, bands.source_axis) * pace, bands.source_bounds)
+    return bands._replace(
+        cycles=cycles + spread, shares=max(int(shares.max()), 1), spread_cycles=spread
+    )
+
+
+def _lane_plans(source: Source, axis: Axis, sink: Sink, pace: int) -> Iterator[Plan]:
+    words = line_words(source, axis) * pace
+    for lines, counts in _needs(source, axis, sink).items():
         sources, sinks = _aligned_bounds(counts)
         if len(sources) > 2:
             yield Plan(longest_lane(words, sources), axis, sources, lines, sinks)
         length = sink.grid.length(across(lines))
         if (lanes := min(length, int(np.count_nonzero(words)))) > 1:
-            sources = even_bounds(words, lanes)
             sinks = tuple(length * lane // lanes for lane in range(lanes + 1))
-            listens = np.repeat(np.arange(lanes), np.diff(sinks))
-            shares = spread_shares(np.add.reduceat(counts, sources[:-1], 1), listens)
-            cycles = longest_lane(words, sources) + int(shares.sum(1).max()) + 3 * length
-            yield Plan(cycles, axis, sources, across(lines), sinks, max(int(shares.max()), 1))
+            bands = Plan(0, axis, even_bounds(words, lanes), across(lines), sinks)
+            yield with_spread(source, sink, bands, pace)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,25 +1,50 @@
-"""Chooses a bus and colors for every transfer and collective. No IR appears here."""
+"""Lays one transfer at a time on its cheapest bus, and takes it up again. No IR appears here."""
 
-from collections import Counter
-from collections.abc import Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from passes.allocate import spare_bytes
 from passes.routing.colors import Colors
-from passes.routing.geometry import bus_routes, collective_routes
-from passes.routing.options import Demand, Option, area_of, options_for
+from passes.routing.drawings import Drawings
+from passes.routing.footprint import Footprint, hull
+from passes.routing.geometry import Course, Ends, collective_routes
+from passes.routing.links import Links
+from passes.routing.options import Demand, Option, area_of, borrowed, options_for
+from passes.routing.quotas import SPREAD_COLORS, Pair, Quotas
 from wafer_model.errors import Error
 from wafer_model.layout import Axis
 from wafer_model.network import Route
-from wafer_model.program import Collective, Kernel, word_aligned
+from wafer_model.program import Collective, Compute, Kernel, word_aligned
 from wafer_model.target import Target
+
+CollectiveKey = tuple[str, str, Axis]
 
 # Colors are scarce: a new bus has to save this many cycles, and this share, over one in place.
 _NEW_BUS_CYCLES, _NEW_BUS_SHARE = 16, 0.1
+# A course that loses less than this share to other traffic and to its length is good enough.
+_GOOD_ENOUGH = 0.03
+# A wide bus is slow to draw, and tries fewer courses.
+_MOST_LANES_TRIED = 100
+# The cycles that a lane is charged for each link beyond its Manhattan bound.
+_EXCESS_PRICE = 2
+# The share of the price of a clash that a router charges for each round in which it had one.
+_HISTORY_SHARE, _MOST_HISTORY = 0.02, 5
+# Added to the cycles of a plain bus, so that not even a scalar clashes to save a few hops.
+_LEAST_STAKE = 4000
+_PRICING_WORK = 10_000
+# The user of a kernel's own collectives, which are never taken up.
+_PROGRAM = -1
 
 
 class OutOfColors(Error):
-    """Some router would need more colors than it has."""
+    """Some router would need more colors than it has, for the buses between `crowded` kernels."""
+
+    def __init__(self, message: str, crowded: Sequence[Pair] = ()) -> None:
+        super().__init__(message)
+        self.crowded = tuple(crowded)
 
 
 class Bus(NamedTuple):
@@ -34,104 +59,266 @@ class Choice(NamedTuple):
     bus: Bus
 
 
+class Routing(NamedTuple):
+    """A choice for each demand, the color of each collective, and the router tables by name."""
+
+    choices: list[Choice]
+    collectives: dict[CollectiveKey, int]
+    routes: dict[str, list[Route]]
+
+
+@dataclass(eq=False)
+class Net:
+    """A bus or a collective on its colors. `users` holds the cycles that each demand takes."""
+
+    pair: Pair
+    key: Ends | CollectiveKey
+    course: Course | None
+    footprint: Footprint
+    color: int
+    users: dict[int, int] = field(default_factory=dict)
+
+
+class _Offer(NamedTuple):
+    price: float
+    nets: tuple[Net, ...]
+
+
+_NO_OFFER = _Offer(math.inf, ())
+
+
 class Router:
-    def __init__(self, kernels: Sequence[Kernel], target: Target, most_buses: int | None) -> None:
-        """Two kernels get a plain bus each way, and up to `most_buses` fitted to tensors."""
-        self.target, self.most_buses = target, most_buses
-        self.routes: dict[str, list[Route]] = {}
-        self.collectives: dict[tuple[str, str, Axis], int] = {}
-        self._colors = Colors(target)
-        self._buses: dict[tuple, Bus] = {}
-        self._fitted: Counter[tuple[str, str]] = Counter()
-        self._spare = {k.name: spare_bytes(k, target) for k in kernels if not k.on_host}
+    """A clash costs a transfer `present` times what a plain bus would. So at first it takes a color
+    by force only if it would lose much without. `tried` counts a net's clashes on each color."""
+
+    def __init__(
+        self, kernels: Sequence[Kernel], demands: Sequence[Demand], target: Target, overlap: bool
+    ) -> None:
+        self.target, self.demands, self.present = target, demands, 0.0
+        self.tried: dict[tuple[object, ...], Counter[int]] = defaultdict(Counter)
+        self.colors, self._drawings = Colors(target), Drawings(target)
+        self.nets: dict[Pair, dict[Ends | CollectiveKey, Net]] = defaultdict(dict)
+        self._laid: dict[int, tuple[Option, tuple[Net, ...]]] = {}
+        self._at: dict[str, dict[Net, None]] = defaultdict(dict)
+        self._collectives: dict[CollectiveKey, Footprint] = {}
+        self._priced, self._clash_price = 0, 1.0
+        placed = [kernel for kernel in kernels if not kernel.on_host]
+        self._spare = {kernel.name: spare_bytes(kernel, target) for kernel in placed}
+        self._fitted = [self._roomy(d, options_for(d, target, plain=False)) for d in demands]
+        self._plain = [options_for(demand, target, plain=True) for demand in demands]
+        # Transfers that share a kernel take turns, and so do those of steps that cannot overlap.
+        self.links = Links(target, self._period(placed)) if overlap and len(placed) > 1 else None
+        for kernel in placed:
+            for (kind, axis), cycles in _collective_loads(kernel).items():
+                self._join(self._collective(kernel, kind, axis).nets[0], _PROGRAM, cycles)
+        taken = {k.name: self.colors.in_use(area_of(k)).bit_count() for k in placed}
+        free = {name: target.colors - colors for name, colors in taken.items()}
+        self.quotas = Quotas([demand.pair for demand in demands], free)
+
+    @property
+    def work(self) -> int:
+        return self._priced + self._drawings.work
+
+    def all_nets(self) -> list[Net]:
+        return [net for nets in self.nets.values() for net in nets.values()]
+
+    def _roomy(self, demand: Demand, options: Sequence[Option | None]) -> list[Option]:
+        room = max(self._spare.get(demand.sink.name, 0), 0)
+        return [o for o in options if o and word_aligned(o.plan.shares, demand.sent.dtype) <= room]
+
+    def _period(self, kernels: Sequence[Kernel]) -> float:
+        """The busiest kernel's cycles, if every transfer gets its fastest bus to itself."""
+        busy = {kernel.name: _collective_loads(kernel).total() for kernel in kernels}
         for kernel in kernels:
-            for step in kernel.program:
-                if isinstance(step, Collective) and not self._collective(
-                    kernel, step.mnemonic, step.axis
-                ):
-                    raise self._failure(f"kernel {kernel.name!r}")
+            steps = (step for step in kernel.program if isinstance(step, Compute))
+            busy[kernel.name] += sum(kernel.compute_cycles(step, self.target) for step in steps)
+        for demand, options in zip(self.demands, self._fitted):
+            for name in busy.keys() & demand.pair:
+                busy[name] += min(option.cycles for option in options)
+        return max(*busy.values(), 1)
 
-    def _failure(self, place: str) -> OutOfColors:
-        return OutOfColors(
-            f"{place} cannot be routed: routers on its way have used all {self.target.colors} "
-            "colors. Use a target with more colors or more PEs."
-        )
+    def _join(self, net: Net, user: int, cycles: int) -> None:
+        if not net.users:
+            self.colors.claim(net.footprint, net.color)
+            self.nets[net.pair][net.key] = net
+            if user != _PROGRAM and not isinstance(net.key, Ends):
+                self.quotas.spare[net.pair[1]] -= SPREAD_COLORS
+            for name in net.pair:
+                self._at[name][net] = None
+        net.users[user] = cycles
+        if self.links:
+            self.links.add(net.footprint, cycles)
 
-    def _collective(self, kernel: Kernel, kind: str, axis: Axis) -> bool:
-        key = (kernel.name, kind, axis)
-        if key not in self.collectives:
-            claimed = self._colors.claim(collective_routes(kind, area_of(kernel), axis))
-            if claimed is None:
-                return False
-            self.collectives[key], self.routes[f"{kernel.name}: {kind} {axis}"] = claimed
-        return True
+    def take_up(self, index: int) -> None:
+        for net in self._laid.pop(index)[1]:
+            cycles = net.users.pop(index)
+            if self.links:
+                self.links.add(net.footprint, -cycles)
+            if not net.users:
+                self.colors.release(net.footprint, net.color)
+                del self.nets[net.pair][net.key]
+                for name in set(net.pair):
+                    del self._at[name][net]
+                if not isinstance(net.key, Ends):
+                    self.quotas.spare[net.pair[1]] += SPREAD_COLORS
+        self._count(index, -1)
 
-    def _key(self, demand: Demand, option: Option) -> tuple:
-        return (
-            demand.source.name,
-            demand.sink.name,
-            option.sources,
-            option.sinks,
-            option.plan.source_axis,
-        )
+    def _buses(self, pair: Pair) -> dict[Ends, Net]:
+        return {key: net for key, net in self.nets[pair].items() if isinstance(key, Ends)}
 
-    def _open(self, demand: Demand, option: Option) -> Bus | None:
-        plan, key = option.plan, self._key(demand, option)
-        if plan.shares and not self._collective(demand.sink, "spread", plan.sink_axis):
-            return None
-        if key not in self._buses:
-            rows = bus_routes(
-                option.sources, plan.source_axis, option.sinks, plan.sink_axis, self.target
+    def _count(self, index: int, laid: int) -> None:
+        pair, plain = self.demands[index].pair, [option.ends for option in self._plain[index]]
+        self.quotas.update(pair, [ends in plain for ends in self._buses(pair)], laid)
+
+    def nets_at(self, kernel: str) -> list[Net]:
+        return list(self._at[kernel])
+
+    def _weigh_own(self, demand: Demand, sign: int) -> None:
+        """Takes off the links, or puts back, the traffic that cannot meet this transfer."""
+        if self.links:
+            kernels = [kernel for kernel in (demand.source, demand.sink) if not kernel.on_host]
+            for net in dict.fromkeys(net for k in kernels for net in self._at[k.name]):
+                self.links.add(net.footprint, sign * sum(net.users.values()))
+                self._priced += net.footprint.size
+
+    def _colored(
+        self, pair: Pair, key: Ends | CollectiveKey, course: Course | None, footprint: Footprint
+    ) -> _Offer:
+        """A new net on the first free color, or else on the one with the cheapest clash."""
+        self._priced += _PRICING_WORK + footprint.work
+        color, clash = self.colors.cheapest(footprint, self.tried.get((key, course), {}))
+        return _Offer(self._clash_price * clash, (Net(pair, key, course, footprint, color),))
+
+    def _history_price(self, rounds: int) -> float:
+        return self._clash_price * _HISTORY_SHARE * min(rounds, _MOST_HISTORY)
+
+    def _collective(self, kernel: Kernel, kind: str, axis: Axis) -> _Offer:
+        pair, key, area = (kernel.name, kernel.name), (kernel.name, kind, axis), area_of(kernel)
+        if net := self.nets[pair].get(key):
+            return _Offer(0, (net,))
+        if key not in self._collectives:
+            self._collectives[key] = Footprint(
+                [collective_routes(kind, area, axis)], None, self.target
             )
-            if rows is None or (claimed := self._colors.claim(rows)) is None:
-                return None
-            self._buses[key] = Bus(f"bus{len(self._buses)}", claimed[0])
-            self.routes[self._buses[key].name] = claimed[1]
-            self._fitted[key[:2]] += 1
-        return self._buses[key]
+        price, nets = self._colored(pair, key, None, self._collectives[key])
+        return _Offer(price + self._history_price(self.colors.worst_history(area)), nets)
 
-    def route(self, demand: Demand) -> Choice:
-        def exists(option: Option) -> bool:
-            return self._key(demand, option) in self._buses
+    def _travel(self, footprint: Footprint, option: Option) -> float:
+        """The cycles lost to a longer way than need be, and to other traffic."""
+        cycles = option.plan.cycles - option.plan.spread_cycles
+        delay = self.links.delay(footprint, cycles) if self.links else 0
+        self._priced += footprint.size if self.links else 0
+        return _EXCESS_PRICE * footprint.excess + delay
 
-        def price(option: Option) -> float:
-            cycles = option.cycles
-            return cycles if exists(option) else cycles * (1 + _NEW_BUS_SHARE) + _NEW_BUS_CYCLES
+    def _new_bus(self, pair: Pair, option: Option, limit: float) -> _Offer:
+        """The cheapest course, if one costs less than `limit`."""
+        ends, best = option.ends, _NO_OFFER
+        history = max(self.colors.worst_history(hull(side)) for side in (ends.sources, ends.sinks))
+        base = self._history_price(history)
+        floor = base + (0 if self.colors.ends_are_free(ends) else self._clash_price)
+        drawings = self._drawings.of(ends) if floor < limit else ()
+        for number, (course, footprint) in enumerate(drawings):
+            price, nets = self._colored(pair, ends, course, footprint)
+            price += base + self._travel(footprint, option)
+            if self.tried:
+                price += self._history_price(self.colors.history_on_the_way(footprint))
+            if price < best.price:
+                best = _Offer(price, nets)
+            if number == 0:
+                floor += _EXCESS_PRICE * footprint.excess
+            enough = floor + _GOOD_ENOUGH * option.cycles
+            if min(best.price, limit) <= enough or number * len(ends.sources) > _MOST_LANES_TRIED:
+                break
+        return best
 
-        used = self._fitted[demand.source.name, demand.sink.name]
-        may_open = self.most_buses is None or used < self.most_buses
-        room = self._spare.get(demand.sink.name, 0)
-        fitted = [
-            option
-            for option in options_for(demand, self.target, plain=False)
-            if (may_open or exists(option))
-            and (
-                not option.plan.shares
-                or word_aligned(option.plan.shares, demand.sent.dtype) <= room
+    def _candidates(self, index: int) -> Iterator[tuple[float, Option]]:
+        """Each option that is allowed, with the least that it can cost."""
+        demand, plain = self.demands[index], self._plain[index]
+        buses, plain_ends = self._buses(demand.pair), [option.ends for option in plain]
+        lenders = [self._laid[next(iter(net.users))][0] for net in buses.values()]
+        shared = self._roomy(demand, [borrowed(demand, lender) for lender in lenders])
+        fitted = [option for option in self._fitted[index] if option.ends not in plain_ends]
+        for option in (*plain, *fitted, *shared):
+            sink, cycles = demand.sink.name, option.cycles
+            new_buses = [] if option.ends in buses else [option.ends in plain_ends]
+            has_spread = (sink, "spread", option.plan.sink_axis) in self.nets[sink, sink]
+            if self.quotas.allow(demand.pair, new_buses, option.plan.shares > 0 and not has_spread):
+                yield (
+                    cycles * (1 + _NEW_BUS_SHARE) + _NEW_BUS_CYCLES if new_buses else cycles,
+                    option,
+                )
+
+    def lay(self, index: int) -> None:
+        demand, best, chosen = self.demands[index], _NO_OFFER, None
+        self._clash_price = self.present * (self._plain[index][0].cycles + _LEAST_STAKE)
+        self._weigh_own(demand, -1)
+        for price, option in sorted(self._candidates(index), key=lambda entry: entry[0]):
+            if price >= best.price:
+                break
+            spread = _Offer(0, ())
+            if option.plan.shares:
+                spread = self._collective(demand.sink, "spread", option.plan.sink_axis)
+            price += spread.price
+            if net := self.nets[demand.pair].get(option.ends):
+                bus = _Offer(self._travel(net.footprint, option), (net,))
+            elif spread.nets and not spread.nets[0].users:
+                # The bus has to keep off the colors that the new spread will have.
+                self.colors.claim(spread.nets[0].footprint, spread.nets[0].color)
+                bus = self._new_bus(demand.pair, option, best.price - price)
+                self.colors.release(spread.nets[0].footprint, spread.nets[0].color)
+            else:
+                bus = self._new_bus(demand.pair, option, best.price - price)
+            if price + bus.price < best.price:
+                best, chosen = _Offer(price + bus.price, bus.nets + spread.nets), option
+        self._weigh_own(demand, 1)
+        if chosen is None:
+            raise Error(
+                f"the flow from {demand.source.name!r} to {demand.sink.name!r} cannot be routed: "
+                "unusable regions cut it off. Place both where an I/O channel can reach them."
             )
-        ]
-        plain = options_for(demand, self.target, plain=True)
-        ready = [option for option in plain if exists(option)]
-        for option in sorted(fitted + ready, key=price) + plain:
-            if bus := self._open(demand, option):
-                return Choice(option, bus)
-        raise self._failure(f"the flow from {demand.source.name!r} to {demand.sink.name!r}")
+        self._laid[index] = chosen, best.nets
+        legs = (chosen.plan.cycles - chosen.plan.spread_cycles, chosen.plan.spread_cycles)
+        for net, cycles in zip(best.nets, legs):
+            self._join(net, index, cycles)
+        self._count(index, 1)
+
+    def end_negotiation(self) -> None:
+        self.quotas.spare = dict.fromkeys(self.quotas.spare, self.target.colors)
+        if self.tried:
+            self.tried.clear()
+            self.colors.history[:] = 0
+
+    def is_slowed(self, index: int) -> bool:
+        """Whether a bus of its own would be faster by more than it costs."""
+        fastest = min(option.cycles for option in self._fitted[index])
+        return self._laid[index][0].cycles > fastest * (1 + _NEW_BUS_SHARE) + _NEW_BUS_CYCLES
+
+    def movable(self, net: Net) -> list[int]:
+        return [user for user in net.users if user != _PROGRAM]
+
+    def clashes(self, net: Net) -> bool:
+        self._priced += net.footprint.work
+        return self.colors.clashes(net.footprint, net.color)
+
+    def result(self) -> Routing:
+        routing, buses = Routing([], {}, {}), {}
+        for net in self.all_nets():
+            if not isinstance(net.key, Ends):
+                kernel, kind, axis = net.key
+                routing.collectives[net.key] = net.color
+                routing.routes[f"{kernel}: {kind} {axis}"] = net.footprint.routes(net.color)
+        for index in range(len(self.demands)):
+            option, (net, *_) = self._laid[index]
+            if net not in buses:
+                buses[net] = Bus(f"bus{len(buses)}", net.color)
+                routing.routes[buses[net].name] = net.footprint.routes(net.color)
+            routing.choices.append(Choice(option, buses[net]))
+        return routing
 
 
-def route_all(
-    kernels: Sequence[Kernel], demands: Sequence[Demand], target: Target
-) -> tuple[Router, list[Choice]]:
-    """The largest tensors choose first. If colors run out, kernels make do with fewer buses."""
-    order = sorted(range(len(demands)), key=lambda index: -demands[index].sent.spec.size)
-
-    def attempt(most_buses: int | None) -> tuple[Router, list[Choice]]:
-        router = Router(kernels, target, most_buses)
-        choices = {index: router.route(demands[index]) for index in order}
-        return router, [choices[index] for index in range(len(demands))]
-
-    for most_buses in (None, 1):
-        try:
-            return attempt(most_buses)
-        except OutOfColors:
-            continue
-    return attempt(0)
+def _collective_loads(kernel: Kernel) -> Counter[tuple[str, Axis]]:
+    loads: Counter[tuple[str, Axis]] = Counter()
+    for step in kernel.program:
+        if isinstance(step, Collective):
+            loads[step.mnemonic, step.axis] += math.prod(kernel.by_name[step.buffer].tile) + 1
+    return loads

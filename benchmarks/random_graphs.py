@@ -105,7 +105,7 @@ def _attention(net: _Network) -> tuple[Forward, tuple[int, ...]]:
     projections = [net.dense(heads * depth, heads * depth) for _ in range(3)]
 
     def attend(weights: Weights, x: Any) -> Any:
-        split = (p(weights, x).reshape(batch, length, heads, depth) for p in projections)
+        split = (p(weights, x).reshape(-1, length, heads, depth) for p in projections)
         q, k, v = (y.transpose(0, 2, 1, 3) for y in split)
         mixed = jax.nn.softmax(q @ k.swapaxes(2, 3)) @ v
         return mixed.transpose(0, 2, 1, 3).reshape(x.shape)
@@ -113,12 +113,13 @@ def _attention(net: _Network) -> tuple[Forward, tuple[int, ...]]:
     return _with_skip(attend), (batch, length, heads * depth)
 
 
-def random_case(seed: int, kind: str | None = None, scale: int = 4) -> Case:
-    """Sizes grow with `scale`."""
+def random_case(seed: int, kind: str | None = None, scale: int = 4, copies: int = 1) -> Case:
+    """Sizes grow with `scale`, and the batch is a multiple of `copies`."""
     rng = np.random.default_rng(seed)
     kind, net = kind or KINDS[seed % len(KINDS)], _Network(rng, scale)
     draw = {"mlp": _mlp, "conv": _conv, "residual": _residual, "attention": _attention}
     forward, shape = draw[kind.removeprefix("train_")](net)
+    shape = (shape[0] * copies, *shape[1:])
     names, trains = list(net.weights), kind.startswith("train_")
     feeds = {"x": rng.standard_normal(shape).astype(np.float32)}
     if trains:

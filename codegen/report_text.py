@@ -65,7 +65,7 @@ def _streaming(report: dict[str, Any]) -> list[str]:
 
 def format_report(report: dict[str, Any]) -> str:
     if "fault" in report:
-        return f"No estimate: these kernels can reach a {printable(report['fault'])}\n"
+        return f"No estimate, because of a {printable(report['fault'])}\n"
     target = report["target"]
     pes = target["width"] * target["height"]
     facts = {

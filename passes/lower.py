@@ -28,6 +28,7 @@ from wafer_model.program import (
 )
 
 CONSTANT_PREFIX = "constant:"
+_MOST_RELAYED_ELEMENTS, _MOST_SERVED = 4096, 3
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,9 @@ class _Lowering:
         self.overlap = steps_overlap(nodes)
         self.weights: dict[str, nn.Weight] = {}
         self.flows, self.target, self.execution = 0, target_of(module), execution_of(module)
+        # For each value: the kernels that have it, and those that each has sent it to.
+        self.served: dict[Node, dict[_Program, set[_Program]]] = {}
+        self.order = {program: index for index, program in enumerate(self.programs.values())}
         self.narrowed: dict[Node, Node] = {}
         members: dict[_Program, list[Node]] = {program: [] for program in self.programs.values()}
         for node in nodes:
@@ -229,25 +233,48 @@ class _Lowering:
                 0, ((), program.buffer("const", node.spec, layout, kind="constant", source=source))
             )
 
-    def _transfer(self, edge: Edge, sink: _Program, buffer: Buffer, sparse: bool = False) -> None:
-        root, flow = edge.root, f"flow{self.flows}"
-        self.flows += 1
+    def _sender(self, edge: Edge, sink: _Program) -> tuple[_Program, Buffer, tuple[isa.View, ...]]:
+        """Who sends a value, from which buffer, and the views that remain to be applied.
+
+        One kernel has too few colors to serve many, so those that have a small value pass it on.
+        """
+        root = edge.root
         if root.is_input:
-            source = self.host
-            sent = source.buffer("in", root.spec, kind="host", source=root.op.record.name)
-        else:
-            source = self._home(root) if root.site else sink
-            whole = (
-                b
-                for views, b in source.holds[root]
-                if not views and is_partition(b.shape, b.layout)
+            sent = self.host.buffer("in", root.spec, kind="host", source=root.op.record.name)
+            return self.host, sent, edge.views
+        home = self._home(root) if root.site else sink
+        served = self.served.setdefault(root, {home: set()})
+        small = root.spec.size <= _MOST_RELAYED_ELEMENTS and not root.is_state and sink is not home
+
+        def distance(holder: _Program) -> tuple[int, int]:
+            a, b = holder.kernel, sink.kernel
+            gap = abs(2 * (a.x - b.x) + a.width - b.width) + abs(
+                2 * (a.y - b.y) + a.height - b.height
             )
-            sent = next(whole)
+            return len(served[holder] - {sink}) >= _MOST_SERVED, gap * (
+                holder is not home or len(served) > _MOST_SERVED
+            )
+
+        earlier = (
+            p for p in served if p is home or not self.overlap or self.order[p] < self.order[sink]
+        )
+        holders = sorted(earlier, key=distance) if small and sink is not self.host else [home]
+        for holder in (*(p for p in holders if p is not sink), home):
+            for done, buffer in holder.holds[root]:
+                if edge.views[: len(done)] == done and is_partition(buffer.shape, buffer.layout):
+                    served[holder].add(sink)
+                    served |= {} if sink in served or sink is self.host else {sink: set()}
+                    return holder, buffer, edge.views[len(done) :]
+        raise AssertionError("a value's home holds it whole")
+
+    def _transfer(self, edge: Edge, sink: _Program, buffer: Buffer, sparse: bool = False) -> None:
+        flow, (source, sent, views) = f"flow{self.flows}", self._sender(edge, sink)
+        self.flows += 1
         send = Send(sent.name, sparse=sparse, flow=flow)
         if source is not sink:
             source.steps.append(send)
         own = send if source is sink else None
-        sink.steps.append(Recv(buffer.name, views=edge.views, own=own, sparse=sparse, flow=flow))
+        sink.steps.append(Recv(buffer.name, views=views, own=own, sparse=sparse, flow=flow))
 
     def kernels(self) -> list[Kernel]:
         def stage(step: Instruction) -> int:

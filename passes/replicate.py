@@ -6,6 +6,7 @@ its meaning. Where it cannot be followed, each replica gathers the whole tensor.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,9 +78,11 @@ class _Replicas(nn.Builder):
         op.replica = self.replica
         return super()._add(op)
 
-    def _each(self) -> Any:
-        for self.replica in range(self.count):
-            yield self.replica
+    def _each(self) -> Iterator[int]:
+        """Makes each replica in turn the one that new ops belong to."""
+        for replica in range(self.count):
+            self.replica = replica
+            yield replica
 
     def _span(self, size: int) -> range:
         share = size // self.count

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from passes.pipeline import PIPELINE
+from passes.pipeline import OPTIONAL, PIPELINE
 
 LIT = Path(__file__).parent / "lit"
 
@@ -19,4 +19,4 @@ def test_lit(folder, tmp_path):
 
 def test_every_pass_has_a_lit_test():
     files = {path.stem for path in LIT.rglob("*.mlir")}
-    assert {step.name.removeprefix("nn-") for step in PIPELINE} <= files
+    assert {step.name.removeprefix("nn-") for step in (*PIPELINE, *OPTIONAL)} <= files

@@ -24,7 +24,7 @@ from wafer_model.network import Route
 from wafer_model.phase import Phase
 from wafer_model.program import Kernel
 from wafer_model.records import from_plain, to_plain
-from wafer_model.store import StorePlan
+from wafer_model.store import NO_STORE, StorePlan
 from wafer_model.target import Target
 
 FORMAT, VERSION = "waferc-artifact", 1
@@ -67,7 +67,7 @@ class Interface:
     outputs: tuple[Port, ...] = ()
     results: tuple[str, ...] = ()
     host_steps: tuple[HostStep, ...] = ()
-    store: StorePlan = StorePlan()
+    store: StorePlan = NO_STORE
 
 
 @dataclass(frozen=True)

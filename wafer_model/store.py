@@ -37,6 +37,9 @@ class StorePlan:
     updates: tuple[tuple[str, str], ...] = ()
 
 
+NO_STORE = StorePlan()
+
+
 @functools.lru_cache(maxsize=16)
 def _compiled(program: StoreProgram) -> tuple[set[str], Callable[[Tensors], Tensors]]:
     import jax

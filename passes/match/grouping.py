@@ -56,6 +56,8 @@ class _Grouper:
         # Light ops with no grouped operand wait for a user; the value counts those behind them.
         self.floating: dict[Node, int] = {}
         self.backward: set[Node] = set()
+        # Scalars that combine values of several groups, such as the norm of all gradients.
+        self.totals: set[Node] = set()
         self.gradient_of = _gradients(nodes)
         for node in nodes:
             if node.needs_site:
@@ -84,8 +86,12 @@ class _Grouper:
     def _visit(self, node: Node) -> None:
         if any(edge.root in self.backward for edge in node.edges):
             self.backward.add(node)
+        sources = {self.group_of[edge.root] for edge, _ in self._grouped_uses(node)}
+        if node.spec.size == 1 and (
+            len(sources) > 1 or any(e.root in self.totals for e in node.edges)
+        ):
+            self.totals.add(node)
         behind = 1 + sum(self.floating.get(edge.root, 0) for edge in node.edges)
-        fed = bool(self._grouped_uses(node))
         if node.is_update and node.partner:
             group = self.group_of.get(node.partner) or self.group_of.get(node.edges[0].root)
             group = group or self._new_group()
@@ -96,7 +102,7 @@ class _Grouper:
             self.backward.add(node)
         elif is_heavy(node) or _hands_on_input(node):
             group = self._new_group()
-        elif not fed and behind < MOST_OPS // 3:
+        elif not sources and behind < MOST_OPS // 3:
             self.floating[node] = behind
             return
         else:
@@ -123,14 +129,14 @@ class _Grouper:
         if not uses:
             return None
 
-        def preference(use: tuple[Edge, Access]) -> tuple[int, int]:
-            rank = self.group_of[use[0].root].rank
-            # A gradient goes back to the layer that saved the activation.
-            return (
-                (0, rank)
-                if self.overlap
-                else (use[0].spec.size, -rank if node in self.backward else rank)
-            )
+        def preference(use: tuple[Edge, Access]) -> tuple[int, ...]:
+            root = use[0].root
+            if self.overlap:
+                return (self.group_of[root].rank,)
+            # A running total goes from group to group, so that none needs a flow from every other;
+            # and a gradient goes back to the layer that saved the activation.
+            saved = node in self.backward and root not in self.backward
+            return use[0].spec.size, root not in self.totals, saved, root.position
 
         group = self.group_of[max(uses, key=preference)[0].root]
         uses = [use for use in uses if self.group_of[use[0].root] is group]

@@ -1,7 +1,7 @@
 import pytest
 
 import waferc
-from benchmarks.estimate_accuracy import compare
+from benchmarks.estimate_accuracy import MIXED_TOLERANCE, compare
 from benchmarks.random_graphs import random_case
 from codegen.estimate import estimate
 from codegen.report_text import percent
@@ -12,6 +12,13 @@ def test_the_cycle_engine_confirms_the_estimate_and_the_values(seed):
     comparison = compare(seed)
     assert abs(comparison.miss) < 0.1
     assert comparison.value_error < 1e-4
+
+
+@pytest.mark.parametrize(("seed", "feature"), [(2, "mixed"), (3, "streaming"), (9, "replicas")])
+def test_it_does_so_for_each_feature(seed, feature):
+    comparison = compare(seed, feature)
+    assert abs(comparison.miss) < 0.1
+    assert comparison.value_error < (MIXED_TOLERANCE if feature == "mixed" else 1e-4)
 
 
 def test_one_clock_a_kernel_stays_close_when_transfers_are_long():

@@ -102,7 +102,7 @@ def test_a_mistake_gets_a_short_error_and_spoils_nothing(waferc, mlp, cnn, tmp_p
 def test_validation_reports_everything_at_once_and_writes_nothing(waferc, mlp, tmp_path):
     mlp.graph.node[-1].op_type = "Mystery"
     onnx.save(mlp, "model.onnx")
-    code, said = waferc("compile model.onnx --validate_only --shape x=13x331 --target 2x2")
+    code, said = waferc("compile model.onnx --validate_only --shape x=13x331")
     assert code == 1
     assert "Mystery" in said
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]

@@ -100,7 +100,7 @@ def test_import_problems_and_memory_are_reported_together():
         x = b.input("x", nn.TensorSpec((1, 400), "float32"))
         b.output("y", b.contract("mk,kn->mn", x, b.constant(np.ones((400, 400), np.float32))))
     with pytest.raises(waferc.ValidationError) as caught:
-        waferc.validate(b.module, "2x2")
+        waferc.validate(b.module, "2x2", mode="pipelined")
     assert [problem.place for problem in caught.value.problems] == ["node 'odd'", "layer 'huge'"]
 
 
@@ -109,7 +109,7 @@ def test_validation_says_when_memory_is_too_close_to_call():
         b = nn.Builder()
         x = b.input("x", nn.TensorSpec((1, size), "float32"))
         b.output("y", b.contract("mk,kn->mn", x, b.constant(np.ones((size, size), np.float32))))
-        return str(waferc.validate(b.module, "2x2"))
+        return str(waferc.validate(b.module, "2x2", mode="pipelined"))
 
     assert "It fits" in verdict(100)
     assert "too close to call" in verdict(205)

@@ -21,7 +21,9 @@ def narrowed_view(view: isa.View, half: isa.Half) -> isa.View:
     if not isinstance(view, isa.Pad):
         return view
     with np.errstate(over="ignore"):
-        return dataclasses.replace(view, value=float(encode(np.float32([view.value]), half)[0]))
+        return dataclasses.replace(
+            view, value=float(encode(np.array([view.value], np.float32), half)[0])
+        )
 
 
 @dataclass(frozen=True)

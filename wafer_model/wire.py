@@ -65,7 +65,9 @@ def to_sparse_words(array: np.ndarray) -> np.ndarray:
     if _sparse_words(len(entries), dtype) >= word_count(len(flat), dtype):
         return np.append(np.uint32(_DENSE), to_words(flat))
     gaps = (np.diff(entries, prepend=-1) - 1).astype(np.uint16)
-    return np.concatenate([np.uint32([len(entries)]), to_words(flat[entries]), to_words(gaps)])
+    return np.concatenate(
+        [np.array([len(entries)], np.uint32), to_words(flat[entries]), to_words(gaps)]
+    )
 
 
 def from_sparse_words(words: np.ndarray, dtype: str, size: int) -> np.ndarray:

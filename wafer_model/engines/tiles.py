@@ -198,7 +198,7 @@ class TileEngine:
         def heard(pe: int) -> np.ndarray:
             words = self._take(k, pe, recv.color, counts[pe])
             if recv.sparse:
-                return wire.from_sparse_words(words, dtype, sizes[listens[pe]])
+                return wire.from_sparse_words(words, dtype, int(sizes[listens[pe]]))
             return wire.from_words(words, dtype)
 
         def filled(box: Box, elements: np.ndarray, positions: np.ndarray) -> np.ndarray:

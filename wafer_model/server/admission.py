@@ -14,7 +14,7 @@ import numpy as np
 from wafer_model import artifact
 from wafer_model.artifact import Artifact
 from wafer_model.errors import Error
-from wafer_model.isa import TensorSpec
+from wafer_model.isa import TensorSpec, spec_of_array, spec_of_array
 from wafer_model.machine import Machine
 from wafer_model.program import WORD_BYTES, Recv
 from wafer_model.target import Target
@@ -53,8 +53,11 @@ def admit(files: Mapping[str, np.ndarray], target: Target, room: int) -> tuple[M
             "without --cs_ip."
         )
     needed = 0
-    for size in _loaded_bytes(compiled):
-        _check_room(needed := needed + size, room)
+    try:
+        for size in _loaded_bytes(compiled):
+            _check_room(needed := needed + size, room)
+    except KeyError as error:
+        raise Error(f"the artifact uses {error}, which nothing provides. Compile again.") from None
     machine = Machine(compiled)
     machine.verify()
     return machine, needed
@@ -107,8 +110,24 @@ def _elements(shape: tuple[int, ...]) -> int:
     return math.prod(max(abs(side), 1) for side in shape)
 
 
+def _store_bytes(compiled: Artifact) -> Iterator[int]:
+    """The store's tensors, and all that its programs compute. No SRAM limits those."""
+    yield from (array.nbytes for array in compiled.stored.values())
+    specs = {port.name: TensorSpec(port.shape, port.dtype) for port in compiled.interface.inputs}
+    specs |= {name: spec_of_array(array) for name, array in compiled.stored.items()}
+    received = (buffer for phase in compiled.phases for _, buffer in phase.host_buffers(Recv))
+    plan = compiled.interface.store
+    for program, arrived in ((plan.before, ()), (plan.after, received)):
+        known = (specs := specs | {buffer.source: buffer.spec for buffer in arrived}).copy()
+        for step in program.steps:
+            known[step.output] = step.operation.infer(*(known[name] for name in step.inputs))
+            yield _elements(known[step.output].shape) * WORD_BYTES
+        specs |= {name: known[name] for name in program.results}
+
+
 def _loaded_bytes(compiled: Artifact) -> Iterator[int]:
     """Every tensor and table, as if all were in memory at once."""
+    yield from _store_bytes(compiled)
     for phase in compiled.phases:
         sides = np.abs(phase.routes[:, 2:4].astype(np.float64))
         yield int(sides.prod(axis=1).sum()) * _BYTES_PER_ROUTER_COLOR

@@ -114,8 +114,8 @@ def initial_state(machine: Machine, ramp_cycles: int) -> State:
     return State(
         time=jnp.int32(0),
         stuck=jnp.bool_(False),
-        cores=Cores(
-            zeros(cores), step, wake, *(zeros(cores) for _ in range(5)), zeros(cores) + NOTHING
+        cores=Cores(*(zeros(cores) for _ in Cores._fields))._replace(
+            step=step, wake=wake, follows=zeros(cores) + NOTHING
         ),
         words_sent=zeros(senders),
         ramps_up=tuple(Queues.empty(len(senders)) for _ in range(ramp_cycles)),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+from codegen.bounds import bounds
 from codegen.estimate import Estimate, Occupation, estimate
 from wafer_model.artifact import Interface
 from wafer_model.phase import LoadedPhase
@@ -152,6 +153,7 @@ def build_report(
         "transmission_samples_per_second": rate(max(moving, default=0)),
         "active_pes": active,
         "utilization": work / max(active * cycles, 1),
+        **bounds(phases, target, cycles),
         "bottleneck": _bottleneck(kernels, cycles, phases, estimates),
         "host_ops": [
             {"name": s.layer, "op": s.op_type, "reason": s.reason} for s in interface.host_steps

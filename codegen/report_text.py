@@ -63,11 +63,27 @@ def _streaming(report: dict[str, Any]) -> list[str]:
     return [*textwrap.wrap(text, _WIDTH), ""] if report["mode"] == "streaming" else []
 
 
+def _bounds(report: dict[str, Any]) -> dict[str, str]:
+    facts, bound, routes = {}, report["lower_bound"], report["routes"]
+    if bound["distance"]:
+        cycles = f"{bound['cycles']:,.0f}" if bound["cycles"] >= 10 else f"{bound['cycles']:.2g}"
+        facts["Lower bound"] = (
+            f"{cycles} cycles, with the arithmetic spread over all PEs; "
+            f"a step takes {bound['distance']:,.1f}x that"
+        )
+    if least := routes["manhattan_bound"]:
+        facts["Route length"] = (
+            f"{routes['length']:,} links, {routes['length'] / least:.2f}x "
+            f"the Manhattan bound of {least:,}"
+        )
+    return facts
+
+
 def format_report(report: dict[str, Any]) -> str:
     if "fault" in report:
         return f"No estimate, because of a {printable(report['fault'])}\n"
     target = report["target"]
-    pes = target["width"] * target["height"]
+    pes = report["usable_pes"]
     facts = {
         "Samples/s": f"{report['samples_per_second']:,.0f}",
         "Compute Samples/s": f"{report['compute_samples_per_second']:,.0f}",
@@ -75,6 +91,7 @@ def format_report(report: dict[str, Any]) -> str:
         "Cycles per step": f"{report['cycles_per_step']:,} for a batch of {report['batch']:,}",
         "Active PEs": f"{report['active_pes']:,} of {pes:,} ({percent(report['active_pes'] / pes)})",
         "Compute Utilization": f"{percent(report['utilization'])} of the active PEs' cycles",
+        **_bounds(report),
     }
     lines = [
         f"waferc compile report: {_manner(report)}, "

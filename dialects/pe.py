@@ -1,6 +1,7 @@
 """The pe dialect: one program for each kernel, run by all its PEs."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self
 
@@ -102,7 +103,8 @@ class ProgramOp(IRDLOperation):
 
     def as_kernel(self) -> Kernel:
         name = self.kernel.data.name
-        siblings = self.parent.ops if self.parent else ()
+        # The rectangle usually comes just before, which spares a search of the whole module.
+        siblings = itertools.chain([self.prev_op], self.parent.ops if self.parent else ())
         rectangles = (op.record for op in siblings if isinstance(op, RectangleOp))
         if (rectangle := next((r for r in rectangles if r.name == name), None)) is None:
             raise Error(f"pe.program {name!r} needs a fabric.rect of that name")

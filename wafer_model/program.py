@@ -214,6 +214,15 @@ def _instruction(plain: Any) -> Instruction:
     return from_plain(INSTRUCTIONS[name], fields)
 
 
+def _compute(plain: Any) -> Compute:
+    if isinstance(found := _instruction(plain), Compute):
+        return found
+    raise Error(f"only computing belongs here, not {found.mnemonic!r}")
+
+
+TaggedCompute = Annotated[Compute, PlainValidator(_compute)]
+
+
 @dataclass(frozen=True)
 class Kernel:
     """A rectangle of PEs that all run `program` once a step.

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from wafer_model import isa
-from wafer_model.program import Compute
+from wafer_model.program import TaggedCompute
 
 Tensors = dict[str, Any]
 STATE_PREFIX = "state:"
@@ -24,7 +24,7 @@ STATE_PREFIX = "state:"
 class StoreProgram:
     """`steps` read and write tensors of the host's memory; only `results` are kept."""
 
-    steps: tuple[Compute, ...] = ()
+    steps: tuple[TaggedCompute, ...] = ()
     results: tuple[str, ...] = ()
 
 

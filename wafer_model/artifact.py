@@ -4,7 +4,6 @@ import hashlib
 import io
 import json
 import os
-import shutil
 import tempfile
 import zipfile
 from collections.abc import Mapping
@@ -15,7 +14,6 @@ from typing import Any
 import numpy as np
 import pydantic
 import safetensors
-import safetensors.numpy
 
 from wafer_model import isa
 from wafer_model.errors import Error
@@ -26,6 +24,7 @@ from wafer_model.program import Kernel
 from wafer_model.records import from_plain, to_plain
 from wafer_model.store import NO_STORE, StorePlan
 from wafer_model.target import Target
+from wafer_model.weights_file import map_weights, write_weights
 
 FORMAT, VERSION = "waferc-artifact", 1
 MANIFEST, PROGRAMS, ROUTES = "manifest.json", "programs.json", "routes.npz"
@@ -120,9 +119,8 @@ def _write_files(artifact: Artifact, folder: Path) -> None:
     (folder / PROGRAMS).write_bytes(_json({"phases": records}, None))
     (folder / ROUTES).write_bytes(_npz({"routes": np.concatenate(routes)}))
     (folder / MAPS).write_bytes(_npz(maps))
-    weights |= {_STORE + name: np.asarray(x, order="C") for name, x in artifact.stored.items()}
-    safetensors.numpy.save_file(weights, folder / WEIGHTS)
-    shutil.copymode(folder / MAPS, folder / WEIGHTS)
+    weights |= {_STORE + name: x for name, x in artifact.stored.items()}
+    write_weights(folder / WEIGHTS, weights)
     (folder / REPORT).write_bytes(_json(artifact.report))
     (folder / REPORT_TEXT).write_bytes(artifact.report_text.encode())
     manifest = {"format": FORMAT, "version": VERSION, "target": artifact.target.model_dump()}
@@ -267,24 +265,6 @@ def _read_phases(folder: Path, reading: list[str]) -> tuple[Phase, ...]:
     return tuple(phases)
 
 
-def _map_store(path: Path) -> dict[str, np.ndarray]:
-    """The stored tensors, left on the disk. safetensors, which would copy them, has checked it."""
-    contents = np.asarray(np.memmap(path, np.uint8, "r"))
-    start = 8 + int(contents[:8].view("<u8")[0])
-    # F32 is float32, BF16 is bfloat16, U8 is uint8.
-    dtypes = {
-        name.upper().replace("FLOAT", "F").replace("UINT", "U").replace("INT", "I"): dtype
-        for name, dtype in isa.DTYPES.items()
-    }
-    return {
-        name.removeprefix(_STORE): contents[start:][slice(*entry["data_offsets"])]
-        .view(dtypes[entry["dtype"]])
-        .reshape(entry["shape"])
-        for name, entry in json.loads(contents[8:start].tobytes()).items()
-        if name.startswith(_STORE)
-    }
-
-
 def load(folder: str | Path) -> Artifact:
     folder = Path(folder)
     manifest = _checked_manifest(folder)
@@ -294,7 +274,7 @@ def load(folder: str | Path) -> Artifact:
         interface = from_plain(Interface, manifest["interface"])
         phases = _read_phases(folder, reading)
         reading.append(WEIGHTS)
-        stored = _map_store(folder / WEIGHTS)
+        stored = map_weights(folder / WEIGHTS, _STORE)
         reading.append(REPORT)
         report = dict(json.loads((folder / REPORT).read_bytes()))
         text = (folder / REPORT_TEXT).read_text("utf-8")

@@ -31,7 +31,7 @@ class OptimizerSettings(LossScaling):
     rho: _Fraction = 0.9
     epsilon: NonNegativeFloat = 1e-8
     weight_decay_rate: NonNegativeFloat = 0.01
-    exclude_from_weight_decay: list[re.Pattern[str]] = []
+    exclude_from_weight_decay: list[re.Pattern[str]] = pydantic.Field(default_factory=list)
     grad_accum_steps: PositiveInt = 1
     max_gradient_norm: NonNegativeFloat = 0.0
     max_gradient_value: NonNegativeFloat = 0.0

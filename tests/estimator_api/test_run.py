@@ -95,7 +95,7 @@ def test_params_as_people_save_them(tmp_path, encoding):
         ("--steps -3", "", "", "command line: steps is '-3'"),
         ("-m eval", "", "", "holds no checkpoint"),
         ("--device tpu", "", "", "device: 'tpu' is unknown"),
-        ("--cs_ip local --multireplica", "", "", "multireplica"),
+        ("--cs_ip local --replicas 1009", "", "", "replicas: 1009 replicas cannot share"),
     ],
 )
 def test_mistakes_get_a_few_lines_and_write_nothing(run, capsys, line, old, new, message):

@@ -145,15 +145,23 @@ def _signed(manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_replaceable(folder: Path) -> None:
-    """Saving replaces the whole folder, so it may hold an artifact and nothing else."""
+    """Saving may replace an earlier artifact, and no other file."""
     if folder.exists() and not folder.is_dir():
         raise Error(f"{folder} is a file. Name a folder for the artifact.")
-    if folder.exists() and (
-        others := sorted({p.name for p in folder.iterdir()} - {MANIFEST, *FILES})
-    ):
-        raise Error(
-            f"{folder} holds {others[0]!r}, which is no part of an artifact. Name a new folder."
-        )
+    clashes = [name for name in (MANIFEST, *FILES) if (folder / name).exists()]
+    if clashes and not (folder / PROGRAMS).exists() and not (folder / ROUTES).exists():
+        raise Error(f"{folder} holds a {clashes[0]} that is no artifact's. Name another folder.")
+
+
+def _swap(new: Path, folder: Path, old: Path) -> None:
+    if folder.exists():
+        folder.rename(old)
+    try:
+        new.rename(folder)
+    except BaseException:
+        if old.exists():
+            old.rename(folder)
+        raise
 
 
 def save(artifact: Artifact, folder: str | Path) -> None:
@@ -162,18 +170,20 @@ def save(artifact: Artifact, folder: str | Path) -> None:
     try:
         check_replaceable(folder)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
-            new, old = Path(scratch, "new"), Path(scratch, "old")
+        names = (*FILES, MANIFEST)
+        # A folder that is in use for more than the artifact has to stay where it is.
+        shared = folder.exists() and (folder == Path.cwd() or set(os.listdir(folder)) - set(names))
+        with tempfile.TemporaryDirectory(
+            prefix=".waferc.", dir=folder if shared else folder.parent
+        ) as scratch:
+            new = Path(scratch, "new")
             new.mkdir()
             _write_files(artifact, new)
-            if folder.exists():
-                folder.rename(old)
-            try:
-                new.rename(folder)
-            except BaseException:
-                if old.exists():
-                    old.rename(folder)
-                raise
+            if shared:
+                for name in names:
+                    os.replace(new / name, folder / name)
+            else:
+                _swap(new, folder, Path(scratch, "old"))
     except (OSError, safetensors.SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
         raise Error(

@@ -59,7 +59,7 @@ class Target(BaseModel):
     half_multiply_rate: int = _constant(2, "published", "16-bit products into fp32 sums per cycle")
     compare_rate: int = _constant(1, "published", "fp32 maxima per cycle; compares assumed equal")
     convert_rate: int = _constant(1, "published", "conversions per cycle")
-    loop_start_cycles: int = _constant(42, "fitted", "start-up of a nested loop", least=0)
+    loop_start_cycles: int = _constant(41, "fitted", "start-up of a nested loop", least=0)
     vector_start_cycles: int = _constant(1, "fitted", "start-up of each vector in a loop", least=0)
     issue_cycles: int = _constant(4, "assumed", "start-up of any other instruction", least=0)
     instruction_bytes: int = _constant(32, "assumed", "code size of an instruction", least=0)

@@ -29,6 +29,7 @@ from waferc.progress import Update
 from waferc.settings import Settings
 
 STAGES = ("import", *(step.name for step in BACKEND), "emit")
+_NO_ROOM = (ValidationError, OutOfMemory, OutOfColors)
 # Replicas double while that saves this share of a step.
 _MOST_REPLICAS, _LEAST_GAIN = 16, 0.05
 
@@ -95,7 +96,7 @@ class Compilation:
             return build(True, 1, "it was asked for")
         try:
             best = build(False, count := self.settings.count)
-        except (ValidationError, OutOfMemory) as error:
+        except _NO_ROOM as error:
             if not self._may_stream:
                 raise
             cause = str(error.problems[0] if isinstance(error, ValidationError) else error)
@@ -106,7 +107,7 @@ class Compilation:
         while tries and (count := 2 * count) <= _MOST_REPLICAS and self.batch % count == 0:
             try:
                 more = build(False, count)
-            except (ValidationError, OutOfMemory, OutOfColors):
+            except _NO_ROOM:
                 break
             if more.report["cycles_per_step"] > (1 - _LEAST_GAIN) * best.report["cycles_per_step"]:
                 break

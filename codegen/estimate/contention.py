@@ -56,24 +56,26 @@ class Contention:
         loads.data /= np.repeat(np.maximum(durations, self.busiest), np.diff(loads.indptr))
         self._links = _contested(loads.T.tocsr())
         self._links_of: list[list[int]] = [[] for _ in durations]
-        self._rivals: list[set[int]] = [set() for _ in durations]
+        self.rivals: list[set[int]] = [set() for _ in durations]
         for number, shares in enumerate(self._links):
             for t in shares:
                 self._links_of[t].append(number)
-                self._rivals[t] |= shares.keys() - {t}
+                self.rivals[t] |= shares.keys() - {t}
         self._known: dict[frozenset[int], dict[int, float]] = {}
 
     def speeds_around(self, changed: int, active: Set[int]) -> dict[int, float]:
         """New speeds, as shares of full speed, for the transfers that a start or an end affects."""
         joined, waiting = set(), [changed]
         while waiting:
-            found = (self._rivals[waiting.pop()] & active) - joined
+            found = (self.rivals[waiting.pop()] & active) - joined
             joined |= found
             waiting += found
-        key = frozenset(joined | ({changed} & active))
-        if key not in self._known:
-            self._known[key] = self._fair_speeds(key)
-        return self._known[key]
+        return self.speeds(frozenset(joined | ({changed} & active)))
+
+    def speeds(self, running: frozenset[int]) -> dict[int, float]:
+        if running not in self._known:
+            self._known[running] = self._fair_speeds(running)
+        return self._known[running]
 
     def _fair_speeds(self, running: frozenset[int]) -> dict[int, float]:
         """All speed up together; those on a link that fills up stay at that speed."""

@@ -60,6 +60,8 @@ class Timetable:
         self._events: list[tuple[float, int, int]] = []
         self._numbers = itertools.count()
         self._now = 0.0
+        # When each transfer last ran.
+        self._ran = [(0.0, 0.0)] * len(timings)
         self._step_ends: list[list[float]] = [[] for _ in clocks]
         kernels = loaded.kernels
         drains = [
@@ -107,7 +109,13 @@ class Timetable:
         finish = timing.finish(self._clocks[sender.kernel], self._clocks[receiver.kernel])
         # Lanes of one bus may share a link too.
         extra = max(self._contention.busiest[t] - timing.duration - 1, 0)
-        start = max(finish.end - timing.duration, self._now)
+        # PEs that were done early have begun already, beside transfers that have ended since.
+        begun = finish.end - timing.duration
+        for other in sorted(self._contention.rivals[t]):
+            low, high = self._ran[other]
+            if (overlap := min(high, finish.end) - max(low, begun)) > 0:
+                extra += overlap * (1 / self._contention.speeds(frozenset((t, other)))[t] - 1)
+        start = max(begun, self._now)
         self._running[t] = _Running(finish, start, max(finish.end + extra - start, 0), extra)
         self._expect(t, start)
 
@@ -142,6 +150,8 @@ class Timetable:
         if done.finish is None:
             self._clocks[sender.kernel] = self._clocks[sender.kernel] + done.delay
             return
+        end = done.finish.end + done.delay
+        self._ran[t] = (end - self._timings[t].duration, end)
         clocks = {sender.kernel: done.finish.sender, receiver.kernel: done.finish.receiver}
         for k, clock in clocks.items():
             self._clocks[k] = clock + done.delay

@@ -88,6 +88,6 @@ def judge(sized: Sized) -> Verdict:
         room = has_room(target, sized.tables[0].widths, sized.tables[0].heights)
         together = share(sized.tables, budget * _SAFE_MEMORY, "lean").bytes[room].min()
     # Damage may leave much area and no room for a given rectangle.
-    packs = safe_area <= _SAFE_AREA * pes and not target.unusable
+    packs = safe_area <= _SAFE_AREA * pes and not (target.unusable or sized.execution.streaming)
     certain = together <= budget * _SAFE_MEMORY or packs
     return Verdict(problems, bool(certain), weights)

@@ -140,7 +140,7 @@ def test_a_run_has_a_cycle_limit():
 
 def test_quiet_stretches_are_skipped():
     simulation = gemv(100, 100, Target(width=1, height=1)).simulate({}, steps=2)
-    assert simulation.cycles_per_step == 100 * 101 + 42
+    assert simulation.cycles_per_step == 100 * 101 + 41
     assert simulation.engines[0].cycles_stepped < 10
 
 

@@ -78,7 +78,7 @@ def test_a_moved_artifact_matches_onnxruntime_without_its_model(
             "compile model.onnx -o out --dim batch=13 --target 2x2 --mode pipelined",
             ["layer 'dense0': needs", "49,152 bytes are available", "larger --target"],
         ),
-        ("compile model.onnx -o . --dim batch=2", ["no part of an artifact"]),
+        ("compile model.onnx -o . --dim batch=2", ["manifest.json that is no artifact's"]),
         ("run out --input absent.npz --output y.npz", ["absent.npz"]),
         ("run out --input model.onnx --output y.npz", ["not a whole .npz"]),
         ("report absent", ["no such folder"]),
@@ -88,6 +88,7 @@ def test_a_mistake_gets_a_short_error_and_spoils_nothing(waferc, mlp, cnn, tmp_p
     onnx.save(cnn, "earlier.onnx")
     onnx.save(mlp, "model.onnx")
     (tmp_path / "cut.onnx").write_bytes(mlp.SerializeToString()[:100_000])
+    (tmp_path / "manifest.json").write_text("{}")
     mlp.graph.node[1].op_type = "Mystery"
     onnx.save(mlp, "odd.onnx")
     waferc("compile earlier.onnx -o out --dim batch=1 --target 1x1")

@@ -73,6 +73,14 @@ def test_a_save_that_fails_leaves_the_earlier_artifact(program, tmp_path, monkey
     assert waferc.load(tmp_path / "artifact").report == program.report
 
 
+def test_saving_keeps_other_files_in_the_folder(program, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    for _ in range(2):
+        program.save(tmp_path)
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+    assert waferc.load(tmp_path).report == program.report
+
+
 def test_the_cache_is_keyed_by_structure_and_takes_new_floats(tmp_path):
     assert not waferc.compile(scaled_lookup(2.0)[0], "3x3", cache_dir=tmp_path).cached
     module, table = scaled_lookup(-0.25, seed=1)

@@ -1,16 +1,24 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: setup demo test test-slow test-slurm lint bench conformance
 
 setup: .venv/.installed
 
-.venv/.installed: pyproject.toml constraints.txt
+$(BIN)/python:
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,examples,flax,tensorflow]'
+
+# The demo needs neither TensorFlow nor PyTorch, which take most of the download.
+.venv/.examples: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[examples]'
 	touch $@
 
-demo: setup
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev,examples,flax,tensorflow,torch]'
+	touch $@ .venv/.examples
+
+demo: .venv/.examples
 	cd examples/fc_mnist && out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && \
 		$(BIN)/python run.py --mode train_and_eval --cs_ip local --model_dir "$$out"
 

@@ -38,9 +38,8 @@ def main() -> None:
             estimate = program.report["cycles_per_step"]
             cycles.append(program.simulate({"x": x}).cycles_per_step)
             worst = max(worst, abs(estimate / cycles[-1] - 1))
-            print(
-                f"{precision:9} {density:8.0%} {estimate:9} {cycles[-1]:10.0f} {cycles[-1] / cycles[0]:9.0%}"
-            )
+            share = cycles[-1] / cycles[0]
+            print(f"{precision:9} {density:8.0%} {estimate:9} {cycles[-1]:10.0f} {share:9.0%}")
     sys.exit(worst > 0.1)
 
 

@@ -1,4 +1,4 @@
-"""The compile report, as plain data. docs/report.md explains each field."""
+"""The compile report, as plain data. docs/usage.md explains each field."""
 
 from collections.abc import Sequence
 from dataclasses import asdict

@@ -83,13 +83,13 @@ def format_report(report: dict[str, Any]) -> str:
     if "fault" in report:
         return f"No estimate, because of a {printable(report['fault'])}\n"
     target = report["target"]
-    pes = report["usable_pes"]
+    active, pes = report["active_pes"], report["usable_pes"]
     facts = {
         "Samples/s": f"{report['samples_per_second']:,.0f}",
         "Compute Samples/s": f"{report['compute_samples_per_second']:,.0f}",
         "Transmission Samples/s": f"{report['transmission_samples_per_second']:,.0f}",
         "Cycles per step": f"{report['cycles_per_step']:,} for a batch of {report['batch']:,}",
-        "Active PEs": f"{report['active_pes']:,} of {pes:,} ({percent(report['active_pes'] / pes)})",
+        "Active PEs": f"{active:,} of {pes:,} ({percent(active / pes)})",
         "Compute Utilization": f"{percent(report['utilization'])} of the active PEs' cycles",
         **_bounds(report),
     }

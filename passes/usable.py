@@ -45,4 +45,4 @@ def blocked_regions(target: Target) -> tuple[Rect, ...]:
 def has_room(target: Target, widths: np.ndarray, heights: np.ndarray) -> np.ndarray:
     """Which of these rectangles would fit somewhere, with the fabric to itself."""
     free = free_space(Problem(target.width, target.height, (), (), blocked=blocked_regions(target)))
-    return ((widths <= free[:, 2:3]) & (heights <= free[:, 3:4])).any(0)
+    return np.asarray(((widths <= free[:, 2:3]) & (heights <= free[:, 3:4])).any(0))

@@ -25,10 +25,10 @@ def _constant(
     )
 
 
-class Region(BaseModel):
+class Region(BaseModel, frozen=True):
     """A rectangle of PEs whose cores and routers are out of service."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(extra="forbid")
 
     x: int = Field(ge=0, strict=True)
     y: int = Field(ge=0, strict=True)
@@ -39,10 +39,10 @@ class Region(BaseModel):
         return f"{self.width}x{self.height} at ({self.x}, {self.y})"
 
 
-class Target(BaseModel):
+class Target(BaseModel, frozen=True):
     """A wafer. The defaults describe a WSE-2; docs/targets.md gives the sources."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(extra="forbid")
 
     name: str = "wse2"
     width: int = _constant(750, "published", "PEs from west to east", most=MAX_SIDE)

@@ -1,7 +1,5 @@
 """The `waferc` command. Imports wait until a command needs them, so that --help is quick."""
 
-import json
-import re
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +8,23 @@ import typer
 
 import waferc
 from wafer_model.server.access import is_in_process
+from waferc import report_commands
+from waferc.cli_options import (
+    AllowHost,
+    Dims,
+    Folder,
+    HalfFormat,
+    Inputs,
+    Mode,
+    Model,
+    Output,
+    Precision,
+    Replicas,
+    Shapes,
+    SystemAddress,
+    TargetName,
+    pinned_sizes,
+)
 from waferc.place_command import place
 from waferc.serve_command import serve
 
@@ -24,29 +39,6 @@ app = typer.Typer(
         "token_normalize_func": lambda word: word.replace("_", "-"),
     },
 )
-
-Folder = Annotated[Path, typer.Argument(metavar="DIR", help="An artifact from `waferc compile`.")]
-Inputs = Annotated[Path, typer.Option("--input", metavar="IN.npz", help="The inputs, by name.")]
-Output = Annotated[
-    Path | None, typer.Option("-o", "--output", metavar="DIR", help="Where the artifact goes.")
-]
-SystemAddress = Annotated[
-    str | None,
-    typer.Option(metavar="HOST[:PORT]", help="A system from `waferc serve`; or `local`, 0.0.0.0."),
-]
-
-
-def _assignments(
-    flag: str, texts: list[str] | None, value: str, example: str
-) -> dict[str, list[int]]:
-    found = {}
-    for text in texts or []:
-        if not (match := re.fullmatch(rf"(.+?)\s*=\s*({value})", text.strip())):
-            raise waferc.Error(
-                f"{flag} {text!r} is not understood. Write it like {flag} {example}."
-            )
-        found[match[1]] = [int(number) for number in re.findall(r"\d+", match[2])]
-    return found
 
 
 def _writable(output: Path | None) -> Path:
@@ -65,42 +57,20 @@ def _save(program: "waferc.Program", output: Path) -> None:
 
 @app.command("compile")
 def compile_model(
-    model: Annotated[
-        Path, typer.Argument(metavar="MODEL", help="An .onnx or .keras file, or a SavedModel.")
-    ],
+    model: Model,
     output: Output = None,
-    target: Annotated[
-        str | None,
-        typer.Option(metavar="wse2|wse3|WxH|FILE.json", help="The wafer (default wse2)."),
-    ] = None,
+    target: TargetName = None,
     cs_ip: SystemAddress = None,
     validate_only: Annotated[
         bool, typer.Option("--validate-only", help="Check, but do not place.")
     ] = False,
-    dim: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=N", help="Fix a named dimension.")
-    ] = None,
-    shape: Annotated[
-        list[str] | None, typer.Option(metavar="INPUT=1x3x224x224", help="Fix an input's shape.")
-    ] = None,
-    precision: Annotated[
-        str, typer.Option(metavar="fp32|mixed", help="mixed: 16-bit operands and flows.")
-    ] = "fp32",
-    half: Annotated[
-        str, typer.Option(metavar="fp16|bfloat16|cbfloat16", help="The format of mixed.")
-    ] = "fp16",
-    mode: Annotated[
-        str,
-        typer.Option(
-            metavar="auto|pipelined|streaming", help="auto streams weights that do not fit."
-        ),
-    ] = "auto",
-    replicas: Annotated[
-        str, typer.Option(metavar="N|auto", help="Copies that share the batch.")
-    ] = "1",
-    allow_host: Annotated[
-        bool, typer.Option("--allow-host", help="Run on the host what cannot be placed.")
-    ] = False,
+    dim: Dims = None,
+    shape: Shapes = None,
+    precision: Precision = "fp32",
+    half: HalfFormat = "fp16",
+    mode: Mode = "auto",
+    replicas: Replicas = "1",
+    allow_host: AllowHost = False,
     effort: Annotated[int | None, typer.Option(min=0, help="How hard the placer searches.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the placer.")] = 0,
 ) -> None:
@@ -109,12 +79,8 @@ def compile_model(
         fabric = "wse2" if target is None else target
     else:
         fabric = waferc.connect(str(cs_ip)).agreed_target(target)
-    dims = _assignments("--dim", dim, r"\d{1,18}", "batch=8")
     settings: dict[str, Any] = {
-        "dims": {name: sizes[0] for name, sizes in dims.items()},
-        "shapes": _assignments(
-            "--shape", shape, r"\d{1,18}(?:\s*[xX,]\s*\d{1,18})*|", "image=1x3x224x224"
-        ),
+        **pinned_sizes(dim, shape),
         "precision": precision,
         "half": half,
         "mode": mode,
@@ -196,18 +162,6 @@ def simulate(
 
 
 @app.command()
-def report(
-    folder: Folder,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
-) -> None:
-    """Print an artifact's compile report."""
-    from wafer_model import artifact
-
-    found = artifact.load(folder)
-    print(json.dumps(found.report, indent=1) if as_json else found.report_text.rstrip("\n"))
-
-
-@app.command()
 def verify(folder: Folder) -> None:
     """Check an artifact's checksums, rectangles, memory, routes and freedom from deadlock."""
     program = waferc.load(folder)
@@ -225,6 +179,7 @@ def ops() -> None:
     print(support_table())
 
 
+report_commands.register(app)
 app.command()(place)
 app.command()(serve)
 

@@ -53,7 +53,7 @@ def start(
     if_orphaned: signal.Signals,
     cpus: Collection[int] | None = None,
     **streams: Any,
-) -> subprocess.Popen[bytes]:
+) -> subprocess.Popen[Any]:
     """In a session of its own: a terminal's signal reaches it once, through the launcher."""
     libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 

@@ -49,7 +49,7 @@ def stream_of(function: InputFunction, order: Order, worker: int) -> Iterator[Me
         turn, owner = (number, worker) if order.sharded else divmod(number, count)
         for array in () if order.sharded or count == 1 else batch.feeds.values():
             checksum = zlib.crc32(repr(array.shape).encode(), checksum)
-            checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8), checksum)
+            checksum = zlib.crc32(array.tobytes(), checksum)
         if owner == worker and turn >= order.used[worker]:
             fields = {"kind": "batch", "number": turn, "before": before, "after": checksum}
             yield Message(fields | {"structure": structure_of(batch)}, batch.feeds)

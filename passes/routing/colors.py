@@ -51,7 +51,7 @@ class Colors:
 
     def _taken(self, part: Part) -> int:
         """The colors c for which this part would clash, in a route on c and c ^ 1."""
-        used = int(np.bitwise_or.reduce(self._used[part.index], axis=None))
+        used = int(np.bitwise_or.reduce(self._used[part.where], axis=None))
         return _partners(used) if part.half else used
 
     def cheapest(self, footprint: Footprint, tried: Mapping[int, int]) -> tuple[int, float]:
@@ -86,5 +86,5 @@ class Colors:
 
     def history_on_the_way(self, footprint: Footprint) -> int:
         return max(
-            (int(self.history[p.index].max()) for p in footprint.parts if p.passing), default=0
+            (int(self.history[p.where].max()) for p in footprint.parts if p.passing), default=0
         )

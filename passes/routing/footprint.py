@@ -47,7 +47,7 @@ class Part(NamedTuple):
     """Routers on the first or second color of a pair. `passing` ones neither send nor receive."""
 
     half: int
-    index: tuple[slice, slice] | tuple[np.ndarray, np.ndarray]
+    where: tuple[slice, slice] | tuple[np.ndarray, np.ndarray]
     passing: bool
 
 
@@ -81,7 +81,7 @@ class Footprint:
             self.work += len(cells[0])
 
     def touches(self, marked: np.ndarray) -> bool:
-        return any(marked[part.index].any() for part in self.parts)
+        return any(marked[part.where].any() for part in self.parts)
 
     @functools.cached_property
     def excess(self) -> float:

@@ -193,7 +193,8 @@ class Router:
         return self._clash_price * _HISTORY_SHARE * min(rounds, _MOST_HISTORY)
 
     def _collective(self, kernel: Kernel, kind: str, axis: Axis) -> _Offer:
-        pair, key, area = (kernel.name, kernel.name), (kernel.name, kind, axis), area_of(kernel)
+        pair, area = (kernel.name, kernel.name), area_of(kernel)
+        key: CollectiveKey = (kernel.name, kind, axis)
         if net := self.nets[pair].get(key):
             return _Offer(0, (net,))
         if key not in self._collectives:

@@ -56,6 +56,15 @@ def test_a_system_trains_as_the_local_wafer_does(serve, wait_until):
     wait_until(lambda: not system.queue, 30)
 
 
+def test_a_system_streams_weights_as_the_local_wafer_does(serve):
+    pair = [
+        estimator(name, cs_ip, target="11x9", mode="streaming").train(lambda: BATCHES[:3])
+        for name, cs_ip in (("remote", serve("11x9").address), ("local", "local"))
+    ]
+    assert pair[0].programs["train"].report["mode"] == "streaming"
+    np.testing.assert_array_equal(*(each.get_variable_value("w") for each in pair))
+
+
 def test_a_lone_task_opens_no_socket_and_reads_the_only_shard(monkeypatch):
     for name in ("server", "insecure_channel"):
         monkeypatch.setattr(f"grpc.{name}", None)

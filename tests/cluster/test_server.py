@@ -19,12 +19,16 @@ import onnx
 import pytest
 
 import waferc
+from wafer_model import isa
+from wafer_model.program import Compute
+from wafer_model.records import to_plain
 from wafer_model.server import line as line_module
 from wafer_model.server.access import Address, Credentials, parse_address, read_token
 from wafer_model.server.inbox import BATCHES_PER_WORKER, Inbox
 from wafer_model.server.listener import Certificate
 from wafer_model.server.messages import FRAME_BYTES, Message, frames, read_message
 from wafer_model.server.system import Limits
+from wafer_model.store import StorePlan, StoreProgram
 from waferc import cli
 
 X = np.random.default_rng(0).standard_normal((2, 3)).astype(np.float32)
@@ -250,12 +254,20 @@ def in_first(table, change):
     return editing_programs(lambda phase: change(phase[table][0])), "needs at least"
 
 
+def compute_a_huge_tensor_in_the_store(folder):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    grow = Compute(isa.Pad((0, 0), tuple(HUGE), (0, 0), 0), ("x",), "huge")
+    manifest["interface"]["store"] = to_plain(StorePlan(StoreProgram((grow,), ("huge",))))
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
 HUGE = [10**7, 10**7]
 EDITS = {
     "array": (announce_a_huge_array, "needs at least"),
     "buffer": in_first("kernels", lambda kernel: kernel["buffers"][0].update(shape=HUGE)),
     "kernel": in_first("kernels", lambda kernel: kernel.update(height=10**12)),
     "map": in_first("index_maps", lambda found: found["source"].update(shape=HUGE)),
+    "store": (compute_a_huge_tensor_in_the_store, "needs at least"),
     "archive": (lambda folder: (folder / "routes.npz").write_text("PK?"), "routes.npz is damaged"),
     "route": (drop_a_route, "router"),
     "checksum": (None, "the artifact's compile_report.txt does not match its checksum"),

@@ -174,5 +174,6 @@ def _why_not(address: Address) -> str:
     try:
         socket.create_server((address.host, address.port), family=family).close()
     except OSError as error:
-        return os.strerror(error.errno) if (error.errno or 0) > 0 else "the name is unknown"
+        code = error.errno or 0
+        return os.strerror(code) if code > 0 else "the name is unknown"
     return "the port is taken"

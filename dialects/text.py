@@ -1,11 +1,13 @@
-"""Reads and verifies modules in any mix of the four dialects."""
+"""Reads, verifies and prints modules in any mix of the four dialects."""
 
+import io
 from pathlib import Path
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin, ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.parser import Parser
+from xdsl.printer import Printer
 from xdsl.utils.exceptions import ParseError, VerifyException
 
 from dialects.diagnostics import Error
@@ -44,6 +46,12 @@ def verify(module: ModuleOp) -> None:
         except VerifyException as error:
             raise Error(f"{_describe(op, position)}: {error}") from None
         defined.update(op.results)
+
+
+def module_text(module: ModuleOp, generic: bool = False) -> str:
+    text = io.StringIO()
+    Printer(text, print_generic_format=generic).print_op(module)
+    return text.getvalue() + "\n"
 
 
 def parse_module(text: str, name: str = "<text>") -> ModuleOp:

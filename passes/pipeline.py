@@ -1,13 +1,13 @@
 """The one list of passes. The driver, `waferc-opt` and the tests all take it from here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from dialects.diagnostics import ValidationError
+from passes import plugins
 from passes.allocate import AllocatePass, OutOfMemory
 from passes.balance import BalancePass
 from passes.crowding import best_joins, first_groups
@@ -19,6 +19,7 @@ from passes.replicate import ReplicatePass
 from passes.routing import RoutePass
 from passes.routing.router import OutOfColors
 from passes.simplify import SIMPLIFY
+from passes.stages import Runner
 from passes.streaming.chunks import ChunkPass
 from passes.validate import ValidatePass
 
@@ -35,19 +36,29 @@ PIPELINE: tuple[ModulePass, ...] = (ValidatePass(), *SIMPLIFY, *BACKEND)
 # These go between SIMPLIFY and BACKEND where the settings ask for them: see `passes.plan`.
 OPTIONAL: tuple[ModulePass, ...] = (MixedPrecisionPass(), ReplicatePass(), ChunkPass())
 
-Observer = Callable[[ModulePass], None]
 _MEMORY_STEP, _LEAST_MEMORY = 15, 40
 _GENTLE_RETRIES = 3
 
 
+def installed_plugins() -> tuple[plugins.Plugin, ...]:
+    return plugins.discover(dict.fromkeys(step.name for step in (*PIPELINE, *OPTIONAL)))
+
+
+def with_plugins(passes: Sequence[ModulePass]) -> list[ModulePass]:
+    return plugins.inserted(installed_plugins(), passes)
+
+
+def every_pass() -> list[ModulePass]:
+    """All that a compile may run, in order."""
+    return with_plugins((ValidatePass(), *SIMPLIFY, *OPTIONAL, *BACKEND))
+
+
 def run_passes(
-    passes: Sequence[ModulePass], module: ModuleOp, observer: Observer | None = None
+    passes: Sequence[ModulePass], module: ModuleOp, runner: Runner | None = None
 ) -> None:
-    context = Context()
+    runner = runner or Runner()
     for step in passes:
-        if observer:
-            observer(step)
-        step.apply(context, module)
+        runner.run(step, module)
 
 
 def _fewer_buses(
@@ -61,18 +72,19 @@ def _fewer_buses(
 
 
 def run_backend(
-    passes: Sequence[ModulePass], phase: ModuleOp, observer: Observer | None = None
+    passes: Sequence[ModulePass], phase: ModuleOp, runner: Runner | None = None
 ) -> ModuleOp:
     """A compiled copy of a phase. If colors or memory run out, it is placed again knowing that."""
     at, place = next((n, step) for n, step in enumerate(passes) if isinstance(step, PlacePass))
     failure: Exception | None = None
-    gentle_retries = _GENTLE_RETRIES
+    gentle_retries, runner = _GENTLE_RETRIES, runner or Runner()
+    runner.attempt = 0
     while True:
         module, kernels = phase.clone(), {}
         try:
-            run_passes([*passes[:at], place], module, observer)
+            run_passes([*passes[:at], place], module, runner)
             kernels = first_groups(module)
-            run_passes(passes[at + 1 :], module, observer)
+            run_passes(passes[at + 1 :], module, runner)
             return module
         except OutOfColors as error:
             failure = error
@@ -87,3 +99,4 @@ def run_backend(
                 raise
         except ValidationError as error:
             raise failure or error from None
+        runner.attempt += 1

@@ -8,9 +8,10 @@ from xdsl.dialects.builtin import ModuleOp
 from dialects import nn
 from dialects.kernel import CODE, Execution, ExecutionOp
 from passes.phases import HostWork, split_phases
-from passes.pipeline import run_passes
+from passes.pipeline import run_passes, with_plugins
 from passes.precision import MixedPrecisionPass
 from passes.replicate import ReplicatePass
+from passes.stages import PLAN, Runner
 from passes.streaming.chunks import ChunkPass, most_elements
 from passes.streaming.sides import dealing_ops, optimizer_ops, weight_ops
 from passes.streaming.store import Parting
@@ -26,6 +27,9 @@ class Way(NamedTuple):
     half: isa.Half | None = None
     replicas: int = 1
 
+    def __str__(self) -> str:
+        return "streaming" if self.streaming else f"{self.replicas} replicas" * (self.replicas > 1)
+
 
 class Plan(NamedTuple):
     """`modules` are the phases. The rest is what the host does before, between and after them."""
@@ -38,13 +42,21 @@ class Plan(NamedTuple):
     results: tuple[str, ...]
 
 
-def make_plan(simplified: ModuleOp, target: Target, way: Way, batch: int = 0) -> Plan:
+def make_plan(
+    simplified: ModuleOp, target: Target, way: Way, batch: int = 0, runner: Runner | None = None
+) -> Plan:
     """`simplified` is left as it is."""
+    runner = runner or Runner()
+    runner.way, runner.phase, runner.attempt = str(way), 0, 0
     passes: list[Any] = [MixedPrecisionPass(way.half)] if way.half else []
     passes += [ReplicatePass(way.replicas, batch)] * (way.replicas > 1)
     passes += [ChunkPass(most_elements(target))] * way.streaming
     module = simplified.clone() if passes else simplified
-    run_passes(passes, module)
+    run_passes(with_plugins(passes), module, runner)
+    return runner.stage(PLAN, module, lambda: _parted(module, target, way))
+
+
+def _parted(module: ModuleOp, target: Target, way: Way) -> Plan:
     hosted = dealing_ops(module) if way.replicas > 1 else set()
     if way.streaming:
         hosted = weight_ops(module) | optimizer_ops(module)

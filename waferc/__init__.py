@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from dialects.diagnostics import ValidationError
     from wafer_model.artifact import seal
     from wafer_model.target import Target
-    from waferc import onnx_backend
+    from waferc import debug, onnx_backend
     from waferc.driver import Validation, assemble, compile, validate
     from waferc.program import Program, load
     from waferc.remote import connect
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Error", "Fault", "Program", "Simulation", "Target", "Validation", "ValidationError",
-    "assemble", "compile", "connect", "load", "onnx_backend", "seal", "validate",
+    "assemble", "compile", "connect", "debug", "load", "onnx_backend", "seal", "validate",
 ]  # fmt: skip
 
 # Imported on first use, so that the command line starts at once.
@@ -34,8 +34,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "onnx_backend":
-        return importlib.import_module("waferc.onnx_backend")
+    if name in ("debug", "onnx_backend"):
+        return importlib.import_module(f"waferc.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'waferc' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

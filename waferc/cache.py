@@ -20,6 +20,7 @@ from dialects import nn
 from dialects.fabric import target_of
 from dialects.kernel import execution_of
 from passes.lower import CONSTANT_PREFIX
+from passes.pipeline import installed_plugins
 from passes.plan import Plan
 from wafer_model import artifact
 from wafer_model.errors import Error
@@ -40,7 +41,8 @@ def _compiler_version() -> str:
 
 def structure_key(modules: Sequence[ModuleOp], settings: object) -> str:
     """Covers everything but the values of constants and of the initial state."""
-    digest = hashlib.sha256(repr((_compiler_version(), settings)).encode())
+    plugins = [plugin.digest() for plugin in installed_plugins()]
+    digest = hashlib.sha256(repr((_compiler_version(), plugins, settings)).encode())
     for module in modules:
         digest.update(repr((target_of(module), execution_of(module))).encode())
         numbers: dict[object, int] = {
@@ -74,6 +76,16 @@ def _reuse(folder: Path, plan: Plan) -> Program:
     return program
 
 
+def _keeps_weights(program: Program, plan: Plan) -> bool:
+    """Reuse loads the plan's own weights, which is wrong if a plugin has changed them since."""
+    for loaded, module in zip(program.phases, plan.modules):
+        planned = resident_tiles(loaded.kernels, _values(module))
+        for key, tiles in loaded.phase.tiles.items():
+            if key not in planned or planned[key].tobytes() != tiles.tobytes():
+                return False
+    return True
+
+
 def fetch(root: Path, plan: Plan, settings: object, build: Callable[[], Program]) -> Program:
     """Jobs that want the same entry take turns, so only the first of them builds it."""
     folder = root / f"cs_{structure_key(plan.modules, settings)}"
@@ -92,5 +104,6 @@ def fetch(root: Path, plan: Plan, settings: object, build: Callable[[], Program]
             except Error as error:
                 _log.warning("Compiling again, for the cached artifact is unusable: %s", error)
         program = build()
-        program.save(folder)
+        if not installed_plugins() or _keeps_weights(program, plan):
+            program.save(folder)
         return program

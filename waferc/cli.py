@@ -1,17 +1,22 @@
 """The `waferc` command. Imports wait until a command needs them, so that --help is quick."""
 
+import os
+import shlex
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import waferc
 from wafer_model.server.access import is_in_process
-from waferc import report_commands
+from waferc import debug_commands, report_commands
 from waferc.cli_options import (
     AllowHost,
+    Diff,
     Dims,
+    DumpFolder,
+    Effort,
     Folder,
     HalfFormat,
     Inputs,
@@ -19,11 +24,17 @@ from waferc.cli_options import (
     Model,
     Output,
     Precision,
+    PrintAfter,
+    PrintBefore,
     Replicas,
+    Seed,
     Shapes,
+    StopAfter,
     SystemAddress,
     TargetName,
-    pinned_sizes,
+    TimePasses,
+    VerifyEach,
+    given_options,
 )
 from waferc.place_command import place
 from waferc.serve_command import serve
@@ -55,8 +66,19 @@ def _save(program: "waferc.Program", output: Path) -> None:
     print(f"{program.report_text}\nWrote {output}")
 
 
+def _snapshot_path(output: Path | None) -> Path:
+    if output is None:
+        raise waferc.Error("there is nowhere to put the snapshot. Add -o DIR.")
+    return output
+
+
+def _stopped(stage: str, output: Path | None) -> None:
+    print(f"Stopped after {stage}. Go on with: waferc resume {shlex.quote(str(output))} -o DIR")
+
+
 @app.command("compile")
 def compile_model(
+    context: typer.Context,
     model: Model,
     output: Output = None,
     target: TargetName = None,
@@ -71,28 +93,63 @@ def compile_model(
     mode: Mode = "auto",
     replicas: Replicas = "1",
     allow_host: AllowHost = False,
-    effort: Annotated[int | None, typer.Option(min=0, help="How hard the placer searches.")] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Seeds the placer.")] = 0,
+    effort: Effort = None,
+    seed: Seed = 0,
+    dump_ir: DumpFolder = None,
+    print_before: PrintBefore = None,
+    print_after: PrintAfter = None,
+    diff: Diff = False,
+    time_passes: TimePasses = False,
+    verify_each: VerifyEach = False,
+    stop_after: StopAfter = None,
 ) -> None:
     """Validate, place and route a model, and write its artifact."""
-    if is_in_process(cs_ip):
-        fabric = "wse2" if target is None else target
-    else:
-        fabric = waferc.connect(str(cs_ip)).agreed_target(target)
-    settings: dict[str, Any] = {
-        **pinned_sizes(dim, shape),
-        "precision": precision,
-        "half": half,
-        "mode": mode,
-        "replicas": replicas,
-        "allow_host": allow_host,
-    }
-    if validate_only:
-        print(waferc.validate(model, fabric, **settings))
-        return
-    output = _writable(output)
-    settings |= {"seed": seed} | ({} if effort is None else {"effort": effort})
-    _save(waferc.compile(model, fabric, **settings), output)
+    from waferc.debug.flags import instruments_for
+    from waferc.debug.subject import saved_options
+
+    options = saved_options(model) | given_options(context)
+    if not is_in_process(cs_ip):
+        options["target"] = waferc.connect(str(cs_ip)).agreed_target(target)
+    if validate_only and stop_after is not None:
+        raise waferc.Error("--validate-only writes no snapshot. Leave it or --stop-after out.")
+    with instruments_for(context.params) as instruments:
+        options["instruments"] = instruments
+        if validate_only:
+            unplaced = {key: x for key, x in options.items() if key not in ("effort", "seed")}
+            print(waferc.validate(model, **unplaced))
+        elif stop_after is not None:
+            waferc.debug.stop_after(stop_after, model, _snapshot_path(output), **options)
+            _stopped(stop_after, output)
+        else:
+            output = _writable(output)
+            _save(waferc.compile(model, **options), output)
+
+
+@app.command()
+def resume(
+    context: typer.Context,
+    snapshot: Annotated[
+        Path, typer.Argument(metavar="SNAPSHOT", help="From --stop-after, reduce or a crash.")
+    ],
+    output: Output = None,
+    dump_ir: DumpFolder = None,
+    print_before: PrintBefore = None,
+    print_after: PrintAfter = None,
+    diff: Diff = False,
+    time_passes: TimePasses = False,
+    verify_each: VerifyEach = False,
+    stop_after: StopAfter = None,
+) -> None:
+    """Finish a stopped compile, or replay a reproducer."""
+    from waferc.debug.flags import instruments_for
+
+    with instruments_for(context.params) as instruments:
+        if stop_after is not None:
+            waferc.debug.advance(snapshot, stop_after, _snapshot_path(output), instruments)
+            _stopped(stop_after, output)
+        else:
+            output = _writable(output)
+            _save(waferc.debug.resume(snapshot, instruments), output)
 
 
 @app.command()
@@ -116,6 +173,9 @@ def run(
         str, typer.Option(metavar="fast|tiles|cycle", help="Fused, PE by PE, or cycle by cycle.")
     ] = "fast",
     cs_ip: SystemAddress = None,
+    trap_nan: Annotated[
+        bool, typer.Option("--trap-nan", help="Name the layer that makes a NaN or overflows.")
+    ] = False,
 ) -> None:
     """Run one step of an artifact on the wafer model."""
     from codegen.report_text import printable
@@ -123,10 +183,12 @@ def run(
 
     feeds = read_arrays(inputs)
     if is_in_process(cs_ip):
-        outputs = waferc.load(folder).run(feeds, engine.lower())
+        outputs = waferc.load(folder).run(feeds, engine.lower(), trap_nan=trap_nan)
     elif engine.lower() == "fast":
         system, program = waferc.connect(str(cs_ip)), waferc.load(folder)
         system.check(program.target)
+        if trap_nan:
+            program.trap_nan(feeds)
         with system.job() as job:
             outputs = job.load(program).run(feeds)
     else:
@@ -180,14 +242,24 @@ def ops() -> None:
 
 
 report_commands.register(app)
+debug_commands.register(app)
 app.command()(place)
 app.command()(serve)
+
+
+def _message(text: str) -> str:
+    from codegen.report_text import printable
+
+    return "waferc: " + "\n".join(map(printable, text.split("\n")))
 
 
 def main() -> None:
     try:
         app(prog_name="waferc")
     except waferc.Error as error:
-        from codegen.report_text import printable
-
-        sys.exit("waferc: " + "\n".join(map(printable, str(error).split("\n"))))
+        sys.exit(_message(str(error)))
+    except Exception as error:
+        if not (report := getattr(error, "waferc_report", None)):
+            raise
+        print(_message(report), file=sys.stderr)
+        sys.exit(os.EX_SOFTWARE)

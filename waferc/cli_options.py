@@ -41,6 +41,25 @@ Replicas = Annotated[str, typer.Option(metavar="N|auto", help="Copies that share
 AllowHost = Annotated[
     bool, typer.Option("--allow-host", help="Run on the host what cannot be placed.")
 ]
+Effort = Annotated[int | None, typer.Option(min=0, help="How hard the placer searches.")]
+Seed = Annotated[int, typer.Option(min=0, help="Seeds the placer.")]
+
+DumpFolder = Annotated[
+    Path | None, typer.Option(metavar="FOLDER", help="Write the IR after each stage here.")
+]
+PrintBefore = Annotated[
+    list[str] | None, typer.Option(metavar="STAGE|all", help="Print the IR before it.")
+]
+PrintAfter = Annotated[
+    list[str] | None, typer.Option(metavar="STAGE|all", help="Print the IR after it.")
+]
+Diff = Annotated[bool, typer.Option("--diff", help="Show what each stage changed.")]
+TimePasses = Annotated[bool, typer.Option("--time-passes", help="Print each stage's time.")]
+VerifyEach = Annotated[bool, typer.Option("--verify-each", help="Check the IR after each stage.")]
+StopAfter = Annotated[
+    str | None, typer.Option(metavar="STAGE", help="Write a snapshot for `waferc resume` instead.")
+]
+_OF_COMPILE = ("target", "precision", "half", "mode", "replicas", "allow_host", "effort", "seed")
 
 
 def _assignments(
@@ -64,3 +83,11 @@ def pinned_sizes(dim: list[str] | None, shape: list[str] | None) -> dict[str, An
         "dims": {name: found[0] for name, found in dims.items()},
         "shapes": _assignments("--shape", shape, sizes, "image=1x3x224x224"),
     }
+
+
+def given_options(context: typer.Context) -> dict[str, Any]:
+    """The keywords of `waferc.compile` for the flags that were typed, and for no default."""
+    sources = {name: context.get_parameter_source(name) for name in _OF_COMPILE}
+    typed = [name for name, source in sources.items() if source and source.name != "DEFAULT"]
+    flags = context.params
+    return {name: flags[name] for name in typed} | pinned_sizes(flags["dim"], flags["shape"])

@@ -1,5 +1,7 @@
 """One model on its way to one target: which way it runs, whether it fits, and its Program."""
 
+import functools
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,7 @@ from dialects import nn
 from dialects.diagnostics import Problem, ValidationError
 from passes.allocate import OutOfMemory
 from passes.balance import BalancePass
-from passes.match import MatchPass
-from passes.pipeline import BACKEND, run_backend, run_passes
+from passes.pipeline import BACKEND, run_backend, run_passes, with_plugins
 from passes.place import PlacePass
 from passes.plan import Plan, Way, has_weights, make_plan
 from passes.replicate import batch_of
@@ -20,15 +21,14 @@ from passes.routing.router import OutOfColors
 from passes.simplify import SIMPLIFY
 from passes.sizing.tables import size_groups
 from passes.sizing.verdict import Verdict, judge
-from passes.validate import model_problems
+from passes.stages import EMIT, REPORT, Runner
+from passes.validate import ValidatePass, model_problems
 from wafer_model.artifact import HostStep, Interface, Port
 from wafer_model.target import Target
 from waferc import cache
 from waferc.program import Program, reported
-from waferc.progress import Update
 from waferc.settings import Settings
 
-STAGES = ("import", *(step.name for step in BACKEND), "emit")
 _NO_ROOM = (ValidationError, OutOfMemory, OutOfColors)
 # Replicas double while that saves this share of a step.
 _MOST_REPLICAS, _LEAST_GAIN = 16, 0.05
@@ -39,7 +39,7 @@ def _port(name: str, value: Any, declared: str | None = None) -> Port:
     return Port(name, spec.shape, spec.dtype, declared)
 
 
-def _interface(module: ModuleOp, plan: Plan) -> Interface:
+def model_interface(module: ModuleOp, plan: Plan) -> Interface:
     def ports(kind: type[nn.InputOp | nn.OutputOp]) -> tuple[Port, ...]:
         ops = (op for op in module.ops if isinstance(op, kind))
         return tuple(
@@ -62,29 +62,32 @@ def _problems(verdicts: list[Verdict]) -> list[Problem]:
 class Compilation:
     """Simplifies `module` in place. A model with other problems is still judged for memory."""
 
-    def __init__(self, module: ModuleOp, target: Target, settings: Settings, show: Update) -> None:
-        self.module, self.target, self.settings, self._show = module, target, settings, show
+    def __init__(
+        self, module: ModuleOp, target: Target, settings: Settings, runner: Runner
+    ) -> None:
+        self.module, self.target, self.settings, self._runner = module, target, settings, runner
         problems = model_problems(module, settings.allow_host)
-        run_passes(SIMPLIFY, module, lambda step: show(step.name, 0))
+        front = with_plugins((ValidatePass(), *SIMPLIFY))
+        run_passes([step for step in front if not isinstance(step, ValidatePass)], module, runner)
         self.batch = settings.batch or batch_of(module)
         self._may_stream = settings.mode == "auto" and settings.count == 1 and has_weights(module)
         if problems:
             raise ValidationError(problems + _problems(self.verdicts()[1]))
 
     def _plan(self, streaming: bool, replicas: int) -> Plan:
-        return make_plan(
-            self.module, self.target, Way(streaming, self.settings.half, replicas), self.batch
-        )
+        way = Way(streaming, self.settings.half, replicas)
+        return make_plan(self.module, self.target, way, self.batch, self._runner)
 
     def verdicts(self) -> tuple[Plan, list[Verdict]]:
         """The way that a compile would take, and a verdict on the memory of each of its phases."""
+        backend = with_plugins(BACKEND)
+        matching = list(itertools.takewhile(lambda step: not isinstance(step, PlacePass), backend))
 
         def judged(plan: Plan) -> tuple[Plan, list[Verdict]]:
-            for module in plan.modules:
-                run_passes([MatchPass()], module)
+            for self._runner.phase, module in enumerate(plan.modules):
+                run_passes(matching, module, self._runner)
             return plan, [judge(size_groups(module)) for module in plan.modules]
 
-        self._show("size", 0)
         found = judged(self._plan(self.settings.mode == "streaming", self.settings.count))
         return judged(self._plan(True, 1)) if self._may_stream and _problems(found[1]) else found
 
@@ -115,26 +118,25 @@ class Compilation:
         return best
 
     def _build(self, plan: Plan, reason: str, place: PlacePass, cache_dir: Path | None) -> Program:
-        interface, way = _interface(self.module, plan), plan.way
+        interface, way = model_interface(self.module, plan), plan.way
         mode = "streaming" if way.streaming else "pipelined"
         manner = Manner(
             mode, reason, "mixed" if way.half else "fp32", way.half, way.replicas, self.batch
         )
-        passes = [place if isinstance(step, PlacePass) else step for step in BACKEND]
+        passes = [place if isinstance(step, PlacePass) else step for step in with_plugins(BACKEND)]
         if len(plan.modules) > 1:
             # Steps never overlap then, so there is nothing to balance.
             passes = [step for step in passes if not isinstance(step, BalancePass)]
 
-        def show(stage: str) -> None:
-            self._show(stage, STAGES.index(stage))
-
         def build() -> Program:
-            loaded = []
-            for phase in plan.modules:
-                placed = run_backend(passes, phase, lambda step: show(step.name))
-                show("emit")
-                loaded.append(emit_phase(placed))
-            return reported(self.target, interface, loaded, plan.stored, manner)
+            runner, loaded = self._runner, []
+            for runner.phase, phase in enumerate(plan.modules):
+                placed = run_backend(passes, phase, runner)
+                loaded.append(runner.stage(EMIT, placed, functools.partial(emit_phase, placed)))
+            runner.phase = runner.attempt = 0
+            return runner.stage(
+                REPORT, None, lambda: reported(self.target, interface, loaded, plan.stored, manner)
+            )
 
         if cache_dir is None:
             return build()

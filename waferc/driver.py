@@ -1,5 +1,6 @@
 """The entry points: validate a model, compile it, or assemble hand-written kernels."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,13 +17,13 @@ from dialects.text import read_module
 from passes.allocate import AllocatePass
 from passes.pipeline import run_passes
 from passes.place import PlacePass
+from passes.stages import Instrument
 from wafer_model.errors import Error
 from wafer_model.target import Target, resolve_target
-from waferc.compilation import STAGES, Compilation
+from waferc.debug.reproducer import leaving_reproducer
+from waferc.job import Job
 from waferc.models import import_model
 from waferc.program import Program, reported
-from waferc.progress import progress_bar
-from waferc.settings import checked_settings
 
 TargetLike = str | Path | Target
 
@@ -64,19 +65,19 @@ def validate(
     replicas: int | str = 1,
     allow_host: bool = False,
     batch: int | None = None,
+    instruments: Sequence[Instrument] = (),
 ) -> Validation:
     """Checks a model without placing it. A ValidationError lists every problem found."""
-    settings = checked_settings(mode, precision, half, replicas, allow_host, batch)
-    target = resolve_target(target)
-    with progress_bar(None) as show:
-        show("import", 0)
-        module = import_model(model, example_inputs, dims, shapes)
-        plan, verdicts = Compilation(module, target, settings, show).verdicts()
+    job = Job(resolve_target(target), mode, precision, half, replicas, allow_host, batch)
+    source = functools.partial(import_model, model, example_inputs, dims, shapes)
+    with leaving_reproducer(job, source):
+        plan, verdicts = job.verdicts(source, instruments)
     if problems := [problem for verdict in verdicts for problem in verdict.problems]:
         raise ValidationError(problems)
     weights = sum(v.weight_bytes for v in verdicts) + sum(x.nbytes for x in plan.stored.values())
     hosted = tuple(work.op.layer for work in plan.host_work)
-    return Validation(target, all(v.certain for v in verdicts), weights, hosted, plan.way.streaming)
+    certain = all(verdict.certain for verdict in verdicts)
+    return Validation(job.target, certain, weights, hosted, plan.way.streaming)
 
 
 def compile(
@@ -95,22 +96,22 @@ def compile(
     effort: int = PlacePass.effort,
     seed: int = 0,
     cache_dir: str | os.PathLike[str] | None = None,
+    instruments: Sequence[Instrument] = (),
 ) -> Program:
     """Compiles an ONNX model or file, a JAX or TensorFlow function, or a Keras or torch model.
 
     `half` is the 16-bit format of mixed precision. `batch` is the number of samples in a step, by
     default the first input's first dimension. With `cache_dir`, a model of the same structure is
-    placed only once, whatever its floats.
+    placed only once, whatever its floats. `instruments`, such as those of `waferc.debug`, watch
+    every stage, so with them the cache is not used.
     """
-    settings = checked_settings(mode, precision, half, replicas, allow_host, batch)
-    target = resolve_target(target)
-    with progress_bar(len(STAGES)) as show:
-        show("import", 0)
-        compilation = Compilation(
-            import_model(model, example_inputs, dims, shapes), target, settings, show
-        )
-        folder = None if cache_dir is None else Path(cache_dir)
-        return compilation.program(PlacePass(effort=effort, seed=seed), folder)
+    job = Job(
+        resolve_target(target), mode, precision, half, replicas, allow_host, batch, effort, seed
+    )
+    source = functools.partial(import_model, model, example_inputs, dims, shapes)
+    folder = None if cache_dir is None or instruments else Path(cache_dir)
+    with leaving_reproducer(job, source):
+        return job.program(source, instruments, folder)
 
 
 def assemble(ir: str | os.PathLike[str] | ModuleOp) -> Program:

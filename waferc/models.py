@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from dialects.text import read_module
 from wafer_model.errors import Error
+from waferc.debug.snapshot import is_snapshot, read_snapshot
 
 
 def import_model(
@@ -23,6 +24,8 @@ def import_model(
     if path and not path.exists():
         raise Error(f"{path}: there is no such file. Check the path of the model.")
     suffix = path.suffix.lower() if path else ""
+    if path and is_snapshot(path):
+        model, path = read_snapshot(path).model(), None
     is_proto = "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto)
     if is_proto or (path and path.is_file() and suffix not in (".keras", ".mlir")):
         from frontends.onnx import import_onnx

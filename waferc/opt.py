@@ -2,52 +2,76 @@
 
 import argparse
 import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass, PassPipeline
-from xdsl.printer import Printer
 from xdsl.utils.exceptions import ArgSpecParseError
 
-from dialects.text import parse_module, read_module, verify
-from passes.pipeline import OPTIONAL, PIPELINE, run_passes
+from dialects.text import module_text, parse_module, read_module, verify
+from passes.pipeline import PIPELINE, every_pass, with_plugins
+from passes.stages import IMPORT, Runner
 from wafer_model.errors import Error
+from waferc.debug.flags import instruments_for
+from waferc.debug.snapshot import IR, is_snapshot, read_snapshot
 
-_PASSES = {step.name: type(step) for step in (*PIPELINE, *OPTIONAL)}
 
-
-def _chosen(text: str) -> tuple[ModulePass, ...]:
+def _chosen(text: str) -> Sequence[ModulePass]:
     if text == "all":
-        return PIPELINE
+        return with_plugins(PIPELINE)
+    kinds = {step.name: type(step) for step in every_pass()}
+    factories = {name: (lambda kind=kind: kind) for name, kind in kinds.items()}
     try:
-        factories = {name: (lambda kind=kind: kind) for name, kind in _PASSES.items()}
         return PassPipeline.parse_spec(factories, text).passes
     except (ValueError, ArgSpecParseError) as error:
-        raise Error(f"-p {text!r}: {error}\nThe passes are: all, {', '.join(_PASSES)}.") from None
+        raise Error(f"-p {text!r}: {error}\nThe passes are: all, {', '.join(factories)}.") from None
+
+
+def _read(file: str) -> ModuleOp:
+    if file == "-":
+        return parse_module(sys.stdin.read(), "<stdin>")
+    return read_snapshot(Path(file)).modules[IR] if is_snapshot(Path(file)) else read_module(file)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="waferc-opt", description="Run passes on waferc's IR.")
+
+    def flag(name: str, text: str, **how: Any) -> None:
+        spellings = dict.fromkeys((f"--{name}", f"--{name.replace('-', '_')}"))
+        parser.add_argument(*spellings, help=text, **(how or {"action": "store_true"}))
+
+    parser.add_argument(
+        "file", nargs="?", default="-", help="IR text, or a snapshot; - is standard input"
+    )
+    names = ", ".join(dict.fromkeys(step.name for step in every_pass()))
+    parser.add_argument(
+        "-p", "--passes", default="", help=f"all, or a list like match,place{{seed=1}} of: {names}"
+    )
+    flag("print-op-generic", "MLIR's generic form")
+    flag("dump-ir", "write the IR after each pass here", metavar="FOLDER")
+    flag("print-before", "print the IR before it", metavar="PASS|all", action="append")
+    flag("print-after", "print the IR after it", metavar="PASS|all", action="append")
+    flag("diff", "show what each pass changed")
+    flag("time-passes", "print each pass's time")
+    flag("verify-each", "also check what the next pass relies on, such as routes")
+    return parser
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="waferc-opt", description="Run passes on waferc's IR.")
-    parser.add_argument("file", nargs="?", default="-", help="IR text; - is standard input")
-    parser.add_argument(
-        "-p",
-        "--passes",
-        default="",
-        help=f"all, or a list like match,place{{seed=1}} of: {', '.join(_PASSES)}",
-    )
-    parser.add_argument(
-        "--print-op-generic", "--print_op_generic", action="store_true", help="MLIR's generic form"
-    )
-    options = parser.parse_args()
     try:
+        options = _parser().parse_args()
         passes = _chosen(options.passes)
-        module = (
-            parse_module(sys.stdin.read(), "<stdin>")
-            if options.file == "-"
-            else read_module(options.file)
-        )
-        for step in passes:
-            run_passes([step], module)
-            verify(module)
+        with instruments_for(vars(options)) as instruments:
+            runner = Runner(instruments)
+            module = runner.stage(IMPORT, None, lambda: _read(options.file))
+            for step in passes:
+                runner.run(step, module)
+                try:
+                    verify(module)
+                except Error as error:
+                    raise Error(f"{step.name} left illegal IR: {error}") from None
     except Error as error:
         sys.exit(f"waferc-opt: {error}")
-    Printer(print_generic_format=options.print_op_generic).print_op(module)
-    print()
+    print(module_text(module, options.print_op_generic), end="")

@@ -12,7 +12,7 @@ from codegen.report_text import format_report
 from wafer_model import artifact
 from wafer_model.artifact import Artifact, HostStep, Interface
 from wafer_model.errors import Error, Fault
-from wafer_model.feeds import narrowed
+from wafer_model.feeds import checked_feeds, narrowed
 from wafer_model.isa import DTYPES
 from wafer_model.layout import to_tiles
 from wafer_model.machine import Machine, Tensors
@@ -21,6 +21,7 @@ from wafer_model.target import Target
 from waferc.progress import progress_bar
 
 if TYPE_CHECKING:
+    from waferc.debug.execution import WholeStep
     from waferc.simulation import Simulation
 
 ENGINES = ("fast", "tiles", "cycle")
@@ -101,10 +102,27 @@ class Program(Machine):
         self._state[number] = engine.state()
         return outputs
 
-    def run(self, feeds: Mapping[str, Any], engine: str = "fast") -> dict[str, np.ndarray]:
+    def whole_step(self) -> "WholeStep":
+        """The PE programs and the host's work, for the tools that watch each instruction."""
+        from waferc.debug.execution import Programs, WholeStep
+
+        phases = list(map(Programs.of, self.phases))
+        return WholeStep(self._artifact.interface, self._artifact.stored, phases)
+
+    def trap_nan(self, feeds: Mapping[str, Any]) -> None:
+        """Raises an Error that names the layer, if a NaN or an overflow would spoil this step."""
+        from waferc.debug.nan_trap import trap_nans
+
+        trap_nans(self.whole_step(), checked_feeds(feeds, self.inputs), self.get_state())
+
+    def run(
+        self, feeds: Mapping[str, Any], engine: str = "fast", *, trap_nan: bool = False
+    ) -> dict[str, np.ndarray]:
         """One step. "tiles" computes PE by PE; "cycle" also moves every wavelet."""
         if engine not in ENGINES:
             raise Error(f"engine {engine!r} is unknown. Use {', '.join(ENGINES)}.")
+        if trap_nan:
+            self.trap_nan(feeds)
         if engine == "cycle":
             return self.simulate(feeds, steps=1, keep_state=True).outputs
         run_phase = self._run_fast if engine == "fast" else self._run_tiles

@@ -1,0 +1,128 @@
+"""Names the op behind a wrong result or a crash.
+
+A pass may rename, transpose and split values, so the two sides are matched by what they compute:
+the op at fault is the first on the way to the wrong result whose value the trusted side never
+makes, and which leads to nothing that it does make.
+"""
+
+import itertools
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dialects import nn
+from passes.graph import Node
+from wafer_model import isa
+from wafer_model.program import Compute
+from waferc.debug.comparison import TOLERANCE
+from waferc.debug.execution import Arithmetic, Outcome, Tensor, Work
+
+_GOLDEN_RATIO = 0.6180339887498949
+
+
+class _Digest(NamedTuple):
+    """Sums that ignore the order of the elements, and one that does not."""
+
+    size: int
+    moments: np.ndarray
+    ordered: float
+
+    def same_values(self, other: "_Digest") -> bool:
+        scales = np.maximum(self.moments, other.moments)[[0, 1, 0]]
+        return bool((np.abs(self.moments - other.moments) <= TOLERANCE * scales).all())
+
+    def same_order(self, other: "_Digest") -> bool:
+        return abs(self.ordered - other.ordered) <= 10 * TOLERANCE * self.moments[1] ** 0.5
+
+
+def _digest(array: np.ndarray) -> _Digest:
+    x = np.nan_to_num(array.astype(np.float64).ravel(), nan=1e9, posinf=2e9, neginf=-2e9)
+    signs = np.arange(x.size) ** 2.0 * _GOLDEN_RATIO % 1 - 0.5
+    return _Digest(x.size, np.array([np.abs(x).sum(), x @ x, x.sum()]), float(x @ signs))
+
+
+@dataclass(eq=False)
+class _Record:
+    work: Work
+    operands: list["_Record"]
+    spec: isa.TensorSpec
+    digest: _Digest
+
+
+class Trace(Arithmetic):
+    def __init__(self, inner: Arithmetic) -> None:
+        self.compute = inner.compute
+        self.records: list[_Record] = []
+
+    def note(self, work: Work, operands: Sequence[Tensor], result: np.ndarray) -> _Record:
+        notes = [x.note for x in operands]
+        self.records.append(_Record(work, notes, isa.spec_of_array(result), _digest(result)))
+        return self.records[-1]
+
+
+def _agreeing(trusted: list[_Record], judged: list[_Record]) -> set[_Record]:
+    by_size: dict[int, list[_Record]] = defaultdict(list)
+    for record in trusted:
+        by_size[record.digest.size].append(record)
+
+    def twins(digest: _Digest) -> list[_Record]:
+        return [other for other in by_size[digest.size] if digest.same_values(other.digest)]
+
+    def agrees(record: _Record) -> bool:
+        found = twins(record.digest)
+        alike = [other for other in found if other.spec.shape == record.spec.shape]
+        # With no twin of its own shape, it is taken for a change of layout.
+        return any(record.digest.same_order(x.digest) for x in alike) if alike else bool(found)
+
+    agreeing = set(filter(agrees, judged))
+    # Replicas make one value in shares, each after the other.
+    for _, run in itertools.groupby(judged, lambda x: (x.work.name, x.work.layer, x.spec)):
+        shares = list(run)
+        moments = np.sum([x.digest.moments for x in shares], 0)
+        if len(shares) > 1 and twins(_Digest(sum(x.digest.size for x in shares), moments, 0)):
+            agreeing.update(shares)
+    return agreeing
+
+
+def wrong_op(
+    trusted: Trace, judged: Trace, outcome: Outcome, pick: Callable[[Outcome], Tensor]
+) -> Work:
+    """`outcome` is that of the run that `judged` traced, and `pick` takes its wrong tensor."""
+    records, wrong = judged.records, pick(outcome).note
+    agreeing = _agreeing(trusted.records, records) - {wrong}
+    # Masks and zeros can agree by luck, so only other floats speak for their operands.
+    sound = {x for x in agreeing if x.spec.dtype in isa.FLOATS and x.digest.moments[0]}
+    suspects = {wrong}
+    for record in reversed(records):
+        if record in sound:
+            sound.update(record.operands)
+        elif record in suspects and record not in agreeing:
+            suspects.update(record.operands)
+    found = (x for x in records if x in suspects and x not in sound and x not in agreeing)
+    # A folded weight is new whether it is right or not, so its user answers for it.
+    blamed = next((record for record in found if record.operands), wrong)
+    if blamed.work.layer:
+        return blamed.work
+    users = (x for x in records if blamed in x.operands)
+    layers = (x.work.layer for x in itertools.chain(users, blamed.operands))
+    return blamed.work._replace(layer=next(filter(None, layers), ""))
+
+
+def _works(value: object) -> Iterator[Work]:
+    for found in (value.op if isinstance(value, Node) else value, getattr(value, "current", None)):
+        if isinstance(found, nn.ComputeOp):
+            yield Work(found.record.name, found.layer)
+        elif isinstance(found, Compute):
+            yield Work(found.operation.name, found.layer)
+
+
+def op_at_hand(error: BaseException) -> Work | None:
+    """The op that the innermost frame with any had in a variable when it raised."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if works := [work for value in frame.f_locals.values() for work in _works(value)]:
+            return works[0]
+    return None

@@ -1,0 +1,43 @@
+"""The model that a tool works on, with the settings and inputs that a snapshot brings along."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wafer_model.errors import Error
+from wafer_model.target import resolve_target
+from waferc.debug.snapshot import is_snapshot, read_snapshot
+from waferc.job import Job, Source
+from waferc.models import import_model
+
+_OF_IMPORT = ("example_inputs", "dims", "shapes")
+
+
+class Subject(NamedTuple):
+    job: Job
+    source: Source
+    feeds: Mapping[str, np.ndarray]
+
+
+def saved_options(model: Path) -> dict[str, Any]:
+    """A snapshot's settings, as keywords of `waferc.compile`. Other models have none."""
+    return dict(vars(read_snapshot(model).job)) if is_snapshot(model) else {}
+
+
+def subject_of(model: Any, options: Mapping[str, Any]) -> Subject:
+    """`options` are keywords of `waferc.compile`, and win over a snapshot's own."""
+    job, feeds = Job(resolve_target("wse2")), {}
+    if unknown := sorted(set(options) - {*_OF_IMPORT, *vars(job)}):
+        raise Error(f"{unknown[0]} is no option here. Use {', '.join([*vars(job), *_OF_IMPORT])}.")
+    if isinstance(model, str | os.PathLike) and is_snapshot(Path(model)):
+        snapshot = read_snapshot(Path(model))
+        job, feeds, model = snapshot.job, snapshot.feeds, snapshot.model()
+    given = {key: value for key, value in options.items() if key not in _OF_IMPORT}
+    given["target"] = resolve_target(given.get("target", job.target))
+    source = functools.partial(import_model, model, *map(options.get, _OF_IMPORT))
+    return Subject(dataclasses.replace(job, **given), source, feeds)

@@ -10,12 +10,13 @@ if TYPE_CHECKING:
     from waferc.debug.legality import IllegalIR, VerifyEach
     from waferc.debug.nan_trap import NanError
     from waferc.debug.reduction import Reduction, reduce
-    from waferc.debug.resuming import advance, resume, stop_after
+    from waferc.debug.resuming import SaveModel, advance, resume, stop_after
     from waferc.debug.timing import TimePasses
 
 __all__ = [
     "Bisection", "DumpIR", "Finding", "IllegalIR", "Instrument", "NanError", "PrintIR", "Reduction",
-    "Stage", "TimePasses", "VerifyEach", "advance", "bisect", "reduce", "resume", "stop_after",
+    "SaveModel", "Stage", "TimePasses", "VerifyEach", "advance", "bisect", "reduce", "resume",
+    "stop_after",
 ]  # fmt: skip
 
 # Imported on first use, so that a compile pays for none of them.
@@ -26,7 +27,7 @@ _HOMES = {
     **dict.fromkeys(("IllegalIR", "VerifyEach"), "waferc.debug.legality"),
     "NanError": "waferc.debug.nan_trap",
     **dict.fromkeys(("Reduction", "reduce"), "waferc.debug.reduction"),
-    **dict.fromkeys(("advance", "resume", "stop_after"), "waferc.debug.resuming"),
+    **dict.fromkeys(("SaveModel", "advance", "resume", "stop_after"), "waferc.debug.resuming"),
     "TimePasses": "waferc.debug.timing",
 }
 

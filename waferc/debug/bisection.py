@@ -4,13 +4,14 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeGuard
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from dialects import nn
 from dialects.diagnostics import ValidationError
+from dialects.kernel import CODE, ExecutionOp
 from passes.plan import Plan
 from passes.precision import MixedPrecisionPass
 from passes.stages import IMPORT, PLAN, Instrument, Stage, T
@@ -197,7 +198,7 @@ class _Judge(Instrument):
     def _before(self, stage: Stage, module: ModuleOp) -> _Run:
         if self._latest and self._latest[0] is module:
             return self._latest[1]
-        is_phase = any(op.name == "kernel.execution" for op in module.ops)
+        is_phase = any(isinstance(op, ExecutionOp) for op in module.ops)
         trials = self._phase_trials[stage.phase] if is_phase else self.trials
         return _Run.of(executable(module, ""), trials, Arithmetic())
 
@@ -211,8 +212,9 @@ class _Judge(Instrument):
 
         def tapped(trial: Trial, number: int) -> Executable:
             def run(arithmetic: Arithmetic, inputs: Tensors, state: Arrays) -> Outcome:
-                names = [op.record.name for op in result.modules[number].ops if _is_input(op)]
-                feeds = {name: inputs[name].array for name in names}
+                ops = result.modules[number].ops
+                names = {CODE, *(op.record.name for op in ops if isinstance(op, nn.InputOp))}
+                feeds = {name: x.array for name, x in inputs.items() if name in names}
                 self._phase_trials[number].append(trial._replace(feeds=feeds))
                 return phases[number](arithmetic, inputs, state)
 
@@ -248,10 +250,6 @@ class _Judge(Instrument):
             gap = max(gap, forgiven)
         verdict = f"same within rounding ({gap:.0e})" if gap else "same"
         self._passed(str(where), f"{verdict}; {_CAVEATS[name]}" if name in _CAVEATS else verdict)
-
-
-def _is_input(op: object) -> TypeGuard[nn.InputOp]:
-    return isinstance(op, nn.InputOp)
 
 
 def _blamed(

@@ -16,6 +16,7 @@ import numpy as np
 
 from dialects import nn
 from passes.graph import Node
+from passes.simplify.rewriter import Rewriter
 from wafer_model import isa
 from wafer_model.program import Compute
 from waferc.debug.comparison import TOLERANCE
@@ -113,11 +114,12 @@ def wrong_op(
 
 
 def _works(value: object) -> Iterator[Work]:
-    for found in (value.op if isinstance(value, Node) else value, getattr(value, "current", None)):
-        if isinstance(found, nn.ComputeOp):
-            yield Work(found.record.name, found.layer)
-        elif isinstance(found, Compute):
-            yield Work(found.operation.name, found.layer)
+    if isinstance(value, Node | Rewriter):
+        value = value.op if isinstance(value, Node) else value.current
+    if isinstance(value, nn.ComputeOp):
+        yield Work(value.record.name, value.layer)
+    elif isinstance(value, Compute):
+        yield Work(value.operation.name, value.layer)
 
 
 def op_at_hand(error: BaseException) -> Work | None:

@@ -15,6 +15,7 @@ from xdsl.dialects.builtin import ModuleOp
 from passes.place import PlacePass
 from passes.stages import IMPORT, PLAN, Instrument, Stage, T
 from wafer_model.errors import Error
+from wafer_model.target import WSE2
 from waferc.debug.dumps import modules_after
 from waferc.debug.reproducer import leaving_reproducer
 from waferc.debug.selection import Selection
@@ -107,6 +108,23 @@ class _Resume(Instrument):
             if stage.module is self._restored and SIMPLIFIED in self._snapshot.modules:
                 _log.warning("%s gave up on %s. A retry starts without its edits.", stage, IR)
             raise
+
+
+class SaveModel(Instrument):
+    """Saves the first model that is imported, such as an estimator's training step.
+
+    An instrument does not see the compile's settings, so the snapshot has the default ones.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path, self._saved = Path(path), False
+
+    def around(self, stage: Stage, proceed: Callable[[], T]) -> T:
+        result = proceed()
+        if isinstance(result, ModuleOp) and not self._saved:
+            write_snapshot(Snapshot(Job(WSE2), {IR: result}), self._path)
+            self._saved = True
+        return result
 
 
 def _run_until(

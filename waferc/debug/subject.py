@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wafer_model.errors import Error
-from wafer_model.target import resolve_target
+from wafer_model.target import WSE2, resolve_target
 from waferc.debug.snapshot import is_snapshot, read_snapshot
 from waferc.job import Job, Source
 from waferc.models import import_model
@@ -31,7 +31,7 @@ def saved_options(model: Path) -> dict[str, Any]:
 
 def subject_of(model: Any, options: Mapping[str, Any]) -> Subject:
     """`options` are keywords of `waferc.compile`, and win over a snapshot's own."""
-    job, feeds = Job(resolve_target("wse2")), {}
+    job, feeds = Job(WSE2), {}
     if unknown := sorted(set(options) - {*_OF_IMPORT, *vars(job)}):
         raise Error(f"{unknown[0]} is no option here. Use {', '.join([*vars(job), *_OF_IMPORT])}.")
     if isinstance(model, str | os.PathLike) and is_snapshot(Path(model)):

@@ -14,7 +14,7 @@ from wafer_model.target import Target
 REPORT_VERSION = 1
 # A step this much longer than the busiest kernel's work is limited by something else.
 _CLOSE = 1.25
-_PARTS = {
+PARTS = {
     "compute": "arithmetic",
     "collectives": "exchanges among its own PEs",
     "flows": "flows to and from other kernels",
@@ -36,7 +36,7 @@ def _memory(kernel: Kernel, target: Target) -> dict[str, int]:
     return parts | {"activations": kernel.bytes_per_pe(target) - sum(parts.values())}
 
 
-def _kernel(kernel: Kernel, phase: int, work: Occupation, target: Target) -> dict[str, Any]:
+def describe_kernel(kernel: Kernel, phase: int, work: Occupation, target: Target) -> dict[str, Any]:
     layers = (step.layer for step in kernel.program if isinstance(step, Compute) and step.layer)
     return {
         "name": kernel.name,
@@ -71,7 +71,7 @@ def _bottleneck(
     kind, spent = max(worst["cycles_by_part"].items(), key=lambda entry: entry[1])
     text = (
         f"Kernel {worst['name']!r} works for {worst['cycles']:,} cycles a step, "
-        f"{spent:,} of them on {_PARTS[kind]}."
+        f"{spent:,} of them on {PARTS[kind]}."
     )
     (x, y, side), on_link = estimates[0].link, round(estimates[0].link_cycles)
     if len(phases) > 1:
@@ -124,7 +124,7 @@ def build_report(
     batch, streams = manner.batch, manner.mode == "streaming"
     estimates: list[Estimate] = [estimate(loaded) for loaded in phases]
     kernels = [
-        _kernel(kernel, number, work, target)
+        describe_kernel(kernel, number, work, target)
         for number, (loaded, found) in enumerate(zip(phases, estimates))
         for kernel, work in zip(loaded.kernels, found.kernels)
         if not kernel.on_host

@@ -1,7 +1,10 @@
 """The compile report for people."""
 
 import textwrap
+from collections.abc import Container, Sequence
 from typing import Any
+
+from rich.cells import cell_len
 
 _WIDTH = 100
 _COLUMNS = (
@@ -32,24 +35,29 @@ def percent(share: float) -> str:
     )
 
 
+def aligned(rows: Sequence[Sequence[str]], left: Container[int] = (0,)) -> list[str]:
+    """A table's lines. The columns numbered in `left` hold text, and the others numbers."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells)]
+
+    def padded(cell: str, column: int) -> str:
+        gap = " " * (widths[column] - cell_len(cell))
+        return cell + gap if column in left else gap + cell
+
+    return ["  ".join(map(padded, row, range(len(row)))).rstrip() for row in cells]
+
+
 def _table(kernels: list[dict[str, Any]], phases: int) -> list[str]:
     rows: list[tuple[str, ...]] = [_COLUMNS]
     for k in kernels:
         numbers = (k["cycles"], *k["cycles_by_part"].values(), k["bytes_per_pe"])
         place = (f"{k['phase']}: " if phases > 1 else "") + f"{k['x']},{k['y']}"
         size = f"{k['width']}x{k['height']}"
-        rows.append((printable(k["name"]), k["kind"], place, size, *(f"{n:,}" for n in numbers)))
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return [
-        "  ".join(
-            cell.ljust(w) if i < 2 else cell.rjust(w)
-            for i, (cell, w) in enumerate(zip(row, widths))
-        )
-        for row in rows
-    ]
+        rows.append((k["name"], k["kind"], place, size, *(f"{n:,}" for n in numbers)))
+    return aligned(rows, left=(0, 1))
 
 
-def _manner(report: dict[str, Any]) -> str:
+def manner_text(report: dict[str, Any]) -> str:
     precision = f"mixed with {report['half']}" if report["half"] else report["precision"]
     replicas = f", {report['replicas']} replicas" if report["replicas"] > 1 else ""
     return f"{report['mode']}, {precision}{replicas}"
@@ -94,7 +102,7 @@ def format_report(report: dict[str, Any]) -> str:
         **_bounds(report),
     }
     lines = [
-        f"waferc compile report: {_manner(report)}, "
+        f"waferc compile report: {manner_text(report)}, "
         f"on {printable(target['name'])} ({target['width']}x{target['height']} PEs "
         f"of {target['sram_bytes']:,} bytes, {target['clock_hz'] / 1e6:g} MHz)",
         "Speeds are estimates for this model of the wafer, not measurements of hardware.",

@@ -10,16 +10,20 @@ if TYPE_CHECKING:
     from wafer_model.artifact import seal
     from wafer_model.target import Target
     from waferc import debug, onnx_backend
+    from waferc.differences import diff
     from waferc.driver import Validation, assemble, compile, validate
     from waferc.program import Program, load
     from waferc.remote import connect
+    from waferc.report_files import save_report
     from waferc.simulation import Simulation
+    from waferc.sweeps import sweep
 
 __version__ = "0.1.0"
 __all__ = [
     "Error", "Fault", "Program", "Simulation", "Target", "Validation", "ValidationError",
     "assemble", "compile", "connect", "debug", "load", "onnx_backend", "seal", "validate",
 ]  # fmt: skip
+__all__ += ["diff", "save_report", "sweep"]
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
@@ -30,6 +34,9 @@ _HOMES = {
     **dict.fromkeys(("Program", "load"), "waferc.program"),
     "Simulation": "waferc.simulation",
     "connect": "waferc.remote",
+    "diff": "waferc.differences",
+    "save_report": "waferc.report_files",
+    "sweep": "waferc.sweeps",
 }
 
 

@@ -38,8 +38,8 @@ def place(
     """Size and place an ISPD 2020 contest graph."""
     from passes.contest.kgraph import read_kgraph
     from passes.contest.paint import format_paint
-    from passes.contest.picture import draw
     from passes.contest.solution import CONTEST_EFFORT, score, solve_graph
+    from waferc.contest_picture import draw
 
     graph = read_kgraph(kgraph)
     files = [(path, render) for path, render in ((output, format_paint), (picture, draw)) if path]

@@ -1,9 +1,11 @@
-"""Draw a solution as SVG."""
+"""Draws a solution of `waferc place` as SVG."""
 
 import colorsys
 from pathlib import PurePath
 from xml.sax.saxutils import escape
 
+from codegen.page.labels import fit_label
+from codegen.report_text import printable
 from passes.contest.kernels import Kernel
 from passes.contest.kgraph import KernelGraph
 from passes.contest.solution import Choice, Solution, count_adapters, score
@@ -19,7 +21,7 @@ def draw(graph: KernelGraph, solution: Solution) -> str:
     scale = _SIDE / max(graph.width, graph.height)
     width, height = _SIDE + 2 * _MARGIN, round(graph.height * scale) + _HEADING + _MARGIN
     total, time, wirelength, adapters = score(graph, solution)
-    name = "".join(filter(str.isprintable, PurePath(graph.source).name))
+    name = printable(PurePath(graph.source).name)
     heading = (
         f"{name}: score {total:,.1f} (time {time:,.1f}, wirelength {wirelength:,.1f}, "
         f"adapters {adapters})"
@@ -56,24 +58,24 @@ def _kernel(
     x, y, width, height = box
     shades = colorsys.hls_to_rgb(0.6 - 0.52 * progress, 0.76, 0.65)
     fill = "#" + "".join(f"{round(255 * shade):02x}" for shade in shades)
-    h, w, cs, ks = choice.tiling
+    name, (h, w, cs, ks) = printable(kernel.name), choice.tiling
     details = (
-        f"{kernel.name}: {kernel.kind}, h={h} w={w} c={list(cs)} k={list(ks)}, "
+        f"{name}: {kernel.kind}, h={h} w={w} c={list(cs)} k={list(ks)}, "
         f"time {float(kernel.time(choice.tiling)):,.1f}, memory {kernel.memory(choice.tiling):,}"
     )
     parts = [
         f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{fill}" '
         f'stroke="#374151" stroke-width="0.5"><title>{escape(details)}</title></rect>'
     ]
-    size = min(12, min(width, height) - 1, 1.4 * (max(width, height) - 4) / len(kernel.name))
-    if size >= 6:
+    if label := fit_label([name], width, height, 6, 12):
+        size = label.size
         place = (
-            f"translate({x + 3:.1f} {y + size:.1f})"
-            if width >= height
-            else f"translate({x + width / 2 - size / 3:.1f} {y + 3:.1f}) rotate(90)"
+            f"translate({x + width / 2 - size / 3:.1f} {y + 3:.1f}) rotate(90)"
+            if label.turned
+            else f"translate({x + 3:.1f} {y + size:.1f})"
         )
         parts.append(
-            f'<text transform="{place}" font-size="{size:.0f}">{escape(kernel.name)}</text>'
+            f'<text transform="{place}" font-size="{size:.0f}">{escape(label.text)}</text>'
         )
     return parts
 

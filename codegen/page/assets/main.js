@@ -1,0 +1,151 @@
+// Fills in the page, and keeps the plan, the table, the details and the timeline on one kernel.
+
+function showHeader(report) {
+  setContent(byId("setting"), report.setting);
+  setContent(byId("disclaimer"), report.disclaimer);
+  const figure = ({ label, value, note }) =>
+    element("div", {}, element("dt", {}, label), element("dd", { class: "value" }, value), element("dd", { class: "quiet" }, note));
+  setContent(byId("figures"), report.figures.map(figure));
+}
+
+function showVerdict(report, kernels, choose) {
+  const link = (kernel) => kernel && [" ", element("button", { class: "link", onclick: () => choose(kernel) }, "Show")];
+  const suggestion = ({ action, evidence, kernel: at }) =>
+    element("li", {}, element("strong", {}, `${action}. `), withCode(evidence), link(at && report.phases[at[0]].byIndex.get(at[1])));
+  const busiest = kernels.find((kernel) => kernel.name === report.busiest);
+  const streams = report.streams_because;
+  setContent(
+    byId("verdict"),
+    element("h2", {}, report.headline),
+    report.why.map((line) => element("p", {}, line, link(busiest))),
+    streams && element("p", {}, `The weights stream from the host, because ${streams}. All layers take one rectangle in turn.`),
+    report.advice.length > 0 && [element("h3", {}, "What to change"), element("ol", {}, report.advice.map(suggestion))],
+  );
+}
+
+function kernelTable(report, kernels, actions) {
+  const share = (title, name) => ({
+    ...numberColumn(title, (kernel) => kernel.shares[name], percent),
+    hint: report.phases[0]?.overlays[name]?.meaning,
+  });
+  const cycles = { ...numberColumn("Cycles", (kernel) => kernel.cycles), hint: "Cycles of work in a step (estimate)" };
+  const bar = (kernel) => stackedBar(kernel.cycles_by_part, TIME_PARTS, report.step_cycles);
+  const timed = [cycles, { ...cycles, title: "Of a step", style: undefined, show: bar }, share("Util.", "utilization")];
+  const columns = [
+    { ...textColumn("Kernel", (kernel) => kernel.name, "name"), show: (kernel) => isolated(kernel.names[0]) },
+    textColumn("Kind", (kernel) => kernel.kind),
+    ...(report.phases.length > 1 ? [numberColumn("Phase", (kernel) => kernel.phase)] : []),
+    numberColumn("PEs", (kernel) => kernel.width * kernel.height),
+    ...(report.step_cycles ? timed : []),
+    share("Mem.", "memory"),
+  ];
+  return new Table(columns, kernels, { ...actions, sortBy: report.step_cycles ? cycles : undefined });
+}
+
+function showHostOps({ host_ops: ops }) {
+  const columns = ["name", "op", "reason"].map((key, i) => textColumn(["Layer", "Op", "Why"][i], (op) => op[key], "wraps"));
+  byId("host-ops").hidden = !ops.length;
+  const heading = element("h2", {}, "Run on the host", quiet(" between phases; no figure includes their time"));
+  setContent(byId("host-ops"), heading, scrolling(new Table(columns, ops)));
+}
+
+function showTarget({ target }) {
+  const columns = [
+    textColumn("Constant", (row) => row[0], "code"),
+    numberColumn("Value", (row) => row[1]),
+    textColumn("Origin", (row) => row[2]),
+    textColumn("Meaning", (row) => row[3], "wraps"),
+  ];
+  const summary = element("summary", {}, "What the estimates assume of ", isolated(target.name));
+  setContent(byId("target"), element("details", {}, summary, new Table(columns, target.constants).node));
+}
+
+const sayHowToGet = (id, text) => byId(id).append(element("p", { class: "quiet" }, withCode(text)));
+
+class Page {
+  constructor(report) {
+    this.report = report;
+    this.kernels = report.phases.flatMap((phase) => phase.kernels);
+    this.plan = new Plan(report, (kernel) => this.select(kernel));
+    this.actions = { choose: (kernel) => this.reveal(kernel), point: (thing) => this.plan.point(thing) };
+    this.table = kernelTable(report, this.kernels, this.actions);
+    setContent(byId("kernels"), this.table.node);
+    if (report.step_cycles) setContent(byId("parts"), colourKey(TIME_PARTS));
+    showVerdict(report, this.kernels, this.actions.choose);
+    // The page opens on the busiest kernel's details, with nothing dimmed on the plan.
+    showDetails(report, this.kernels.find((kernel) => kernel.name === report.busiest), this.actions);
+    byId("floor").hidden = !report.phases.length;
+    if (report.phases.length) this.connectTools();
+    if (report.timeline) {
+      this.timeline = new Timeline(report.timeline, (name) => this.select(this.kernels.find((k) => k.name === name) ?? null));
+    }
+  }
+
+  connectTools() {
+    const { report, plan } = this;
+    const button = ({ name, title, meaning }) =>
+      element("button", { value: name, title: meaning, onclick: () => this.showOverlay(name) }, title);
+    setContent(byId("overlays"), Object.values(report.phases[0].overlays).map(button));
+    setContent(byId("phase"), report.phases.map((_, number) => element("option", { value: number }, `Phase ${number}`)));
+    byId("phase").hidden = report.phases.length < 2;
+    byId("phase").onchange = (event) => {
+      plan.showPhase(report.phases[event.target.value]);
+      this.select(null);
+    };
+    byId("routes").onchange = (event) => plan.showRoutes(event.target.value);
+    byId("zoom-in").onclick = () => plan.zoom(1.6);
+    byId("zoom-out").onclick = () => plan.zoom(1 / 1.6);
+    byId("zoom-model").onclick = () => plan.fit(plan.phase.used);
+    byId("zoom-wafer").onclick = () => plan.fit(plan.wholeFabric());
+    byId("export-svg").onclick = () => exportSvg(report, plan);
+    byId("export-png").onclick = () => exportPng(report, plan);
+    byId("kernel-filter").oninput = (event) => {
+      const matches = (name) => name.toLowerCase().includes(event.target.value.trim().toLowerCase());
+      this.table.filter((kernel) => [kernel.name, kernel.kind, ...kernel.source_ops].some(matches));
+    };
+    plan.showPhase(report.phases[0]);
+    this.showOverlay("kind");
+  }
+
+  showOverlay(name) {
+    for (const button of byId("overlays").children) button.setAttribute("aria-pressed", button.value === name);
+    this.plan.showOverlay(name);
+  }
+
+  select(kernel) {
+    if (kernel && this.plan.phase !== this.report.phases[kernel.phase]) {
+      byId("phase").value = kernel.phase;
+      this.plan.showPhase(this.report.phases[kernel.phase]);
+    }
+    this.plan.point(null);
+    this.plan.select(kernel);
+    this.table.mark(kernel);
+    this.timeline?.select(kernel?.name);
+    showDetails(this.report, kernel, this.actions);
+  }
+
+  reveal(kernel) {
+    this.select(kernel);
+    this.plan.reveal(kernel);
+  }
+}
+
+async function start() {
+  const report = await (await unpack(byId("content").textContent)).json();
+  for (const phase of report.phases) {
+    phase.byIndex = new Map(phase.kernels.map((kernel) => [kernel.index, kernel]));
+    phase.levels = new Uint8Array(await (await unpack(phase.links.levels)).arrayBuffer());
+  }
+  showHeader(report);
+  showHostOps(report);
+  showTarget(report);
+  new Page(report);
+  if (!report.timeline) {
+    sayHowToGet("timeline", "Run `waferc simulate DIR --input IN.npz --trace trace.json`, and make this page with `--trace trace.json`.");
+  }
+  if (report.stages) await new Stages(report.stages).choose(report.stages[0]);
+  else sayHowToGet("stages", "An artifact holds no IR. Compile with `--dump-ir FOLDER`, and make this page with `--ir FOLDER`.");
+  document.body.dataset.ready = "true";
+}
+
+start();

@@ -136,15 +136,20 @@ def reduce(
     if output.resolve() == model.resolve():
         raise waferc.Error(f"{output} is the model itself. Name another place with -o.")
     check_writable(output)
+
+    def keep(case: "Reduction") -> None:
+        # An interrupted run leaves the smallest so far.
+        case.save(output)
+        _say(f"{case.ops:,} op(s) fail")
+
     small = debug.reduce(
         model,
         _arrays(inputs),
         fails=None if test is None else lambda case: _passes_test(test, case),
         engines=_engines(engine),
-        show=lambda case: _say(f"{case.ops:,} op(s) fail"),
+        show=keep,
         **given_options(context),
     )
-    small.save(output)
     if small.finding:
         _say(small.finding)
     _say(f"Wrote {output}: {small.ops:,} op(s), with their inputs and settings.")

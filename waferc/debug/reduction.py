@@ -23,6 +23,7 @@ from passes.validate import model_problems
 from wafer_model.errors import Error
 from waferc.debug.bisection import Finding, bisect_job
 from waferc.debug.execution import Arithmetic, Arrays, Tensor, Work, fed, run_module
+from waferc.debug.reproducer import leaving_reproducer
 from waferc.debug.snapshot import IR, Snapshot, write_snapshot
 from waferc.debug.subject import subject_of
 from waferc.debug.trials import feeds_for
@@ -194,7 +195,8 @@ def reduce(
     smaller one. `options` are the keywords of `waferc.compile`.
     """
     job, source, saved = subject_of(model, options)
-    module = source()
+    with leaving_reproducer(job, source):
+        module = source()
     if problems := model_problems(module, job.allow_host):
         raise ValidationError(problems)
     if job.settings.replicas != 1:

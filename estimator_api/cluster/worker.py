@@ -25,6 +25,7 @@ from wafer_model.server.messages import Message
 
 # How long a worker may stay in input_fn or in the script after the job is over.
 _LEAVING_SECONDS = 2
+_VERDICT_SECONDS = 10
 
 
 class Worker:
@@ -49,7 +50,8 @@ class Worker:
         try:
             return self._line.ask("result", worker=self._index, call=self._calls)
         except PeerLost:
-            self.follow_to_the_end({})
+            self._await_the_end()
+            raise SystemExit(0) from None
 
     def follow_to_the_end(self, functions: Mapping[str, InputFunction]) -> NoReturn:
         """Feeds every call, with the input_fn for its mode."""
@@ -71,9 +73,16 @@ class Worker:
             if news["call"] > last:
                 return
             self._last_pass = news["pass"]
-            # The watcher decides what the loss of the chief means.
-            with contextlib.suppress(PeerLost):
+            try:
                 self._feed(functions, Order(**news["order"]))
+            except PeerLost:
+                self._await_the_end()
+
+    def _await_the_end(self) -> None:
+        """The watcher says what the loss of the chief means, unless only the feeding line broke."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._news["over"], _VERDICT_SECONDS):
+                self._abandon(f"its connection to {task_name(0)} is lost, so this task ends.")
 
     def _feed(self, functions: Mapping[str, InputFunction], order: Order) -> None:
         def put(item: Message) -> Mapping[str, Any]:

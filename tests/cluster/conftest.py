@@ -69,7 +69,7 @@ def run(spawn):
 
     def run_command(*command, **settings):
         process = spawn(*command, **settings)
-        said = process.communicate(timeout=900)[0]
+        said = process.communicate(timeout=240)[0]
         return process.returncode, said
 
     return run_command

@@ -145,6 +145,14 @@ def test_a_vanished_client_frees_the_wafer(serve, spawn, assert_serves, wait_unt
     assert_serves(system.address)
 
 
+def test_a_closed_line_leaves_no_thread_to_hang_the_exit(serve_command):
+    system = waferc.connect(serve_command()[1])
+    before = set(threading.enumerate())
+    for _ in range(20):
+        system.job().close()
+        assert not {thread for thread in threading.enumerate() if thread.daemon} - before
+
+
 def test_workers_deliver_to_the_running_job_only(serve, program, wait_until):
     system = serve()
     remote = waferc.connect(str(system.address))

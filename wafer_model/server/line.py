@@ -1,8 +1,9 @@
 """The calling end of the protocol."""
 
+import contextlib
 import queue
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import grpc
@@ -22,6 +23,7 @@ from wafer_model.server.messages import (
 SERVICE = "waferc"
 TOKEN_KEY, VERSION_KEY = "authorization", "waferc-protocol"
 CONNECT_SECONDS = 5
+_CLOSE_SECONDS = 1
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", FRAME_BYTES),
     # A peer that has lost its power or its network closes nothing: pings find it in about 15 s.
@@ -59,9 +61,11 @@ class Line:
         metadata = [(VERSION_KEY, str(PROTOCOL_VERSION))]
         metadata += [(TOKEN_KEY, f"Bearer {credentials.token}")] if credentials.token else []
         self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._threads: queue.SimpleQueue[threading.Thread] = queue.SimpleQueue()
         self._incoming: Any = self._channel.stream_stream(f"/{SERVICE}/{topic}")(
-            iter(self._outgoing.get, None), metadata=tuple(metadata)
+            self._requests(), metadata=tuple(metadata)
         )
+        self._thread_count = 1 + self._incoming.add_callback(self._note_thread)
         self.closed = False
         deadline = threading.Timer(CONNECT_SECONDS, self._incoming.cancel)
         deadline.start()
@@ -70,6 +74,13 @@ class Line:
         finally:
             deadline.cancel()
         self._greeted = True
+
+    def _note_thread(self) -> None:
+        self._threads.put(threading.current_thread())
+
+    def _requests(self) -> Iterator[bytes]:
+        self._note_thread()
+        yield from iter(self._outgoing.get, None)
 
     def ask(
         self, op: str, arrays: Mapping[str, np.ndarray] | None = None, /, **fields: Any
@@ -86,6 +97,11 @@ class Line:
             self.closed = True
             self._outgoing.put(None)
             self._channel.close()
+            # gRPC's threads are daemons. One that Python's exit stops while it holds the call's
+            # lock would hang the call's destructor, and so the process.
+            with contextlib.suppress(queue.Empty):
+                for _ in range(self._thread_count):
+                    self._threads.get(timeout=_CLOSE_SECONDS).join(_CLOSE_SECONDS)
 
     def __enter__(self) -> Self:
         return self

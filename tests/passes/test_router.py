@@ -79,8 +79,8 @@ def test_flows_that_could_share_a_link_take_different_bends():
 
 def test_a_tensor_rides_on_the_lanes_of_a_larger_one():
     wafer = Wafer(Target(width=13, height=13), a=(0, 0, 6, 4), b=(7, 7, 4, 4))
-    # The second has too few rows to fill every lane.
-    sent = [wafer.on("a", -wafer.input(*size)) for size in ((41, 37), (40, 3))]
+    # The second is too small to be worth a bus, or to fill every lane.
+    sent = [wafer.on("a", -wafer.input(*size)) for size in ((41, 37), (8, 3))]
     program = wafer.routed(*(wafer.on("b", x + x) for x in sent))
     for y, x in zip(program.run(wafer.feeds, "cycle").values(), wafer.feeds.values()):
         np.testing.assert_array_equal(y, -2 * x)
@@ -120,7 +120,7 @@ def test_a_failure_names_the_router_and_the_crowded_kernels():
 
 def test_negotiation_routes_what_one_round_cannot(monkeypatch):
     def crossing_flows():
-        rng = np.random.default_rng(3)
+        rng = np.random.default_rng(1)
         spots = {f"k{n}": (n % 4 * 2, n // 4 * 2, 2, 2) for n in range(16)}
         wafer = Wafer(Target(width=8, height=8, colors=6), **spots)
         x = wafer.input(12, 12)

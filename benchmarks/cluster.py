@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import runpy
 import statistics
 import subprocess
 import sys
@@ -12,49 +11,28 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from estimator_api import CerebrasEstimator, CSRunConfig, InputContext, SessionRunHook
-from estimator_api.params import read_params
+from benchmarks import fc_mnist
+from estimator_api import InputContext
+from examples.fc_mnist.data import train_input_fn
 
 LEAST_REMOTE_SHARE, LEAST_WORKER_GAIN = 0.7, 3.0
-ROUNDS, STEPS, WARM_UP_STEPS = 5, 200, 20
+ROUNDS, STEPS = 5, 200
 WAIT_SECONDS, WAITING_STEPS = 0.15, 80
 REPOSITORY = Path(__file__).parents[1]
-FC_MNIST = REPOSITORY / "examples" / "fc_mnist"
 BIN = Path(sys.executable).parent
-
-
-class Stopwatch(SessionRunHook):
-    """Leaves out the compile, and the batches that workers read ahead meanwhile."""
-
-    def __init__(self) -> None:
-        self._times: list[float] = []
-
-    def after_run(self, run_context: Any, run_values: Any) -> None:
-        self._times.append(time.perf_counter())
-
-    @property
-    def steps_per_second(self) -> float:
-        timed = self._times[WARM_UP_STEPS:]
-        return (len(timed) - 1) / (timed[-1] - timed[0])
 
 
 def training_rate(cs_ip: str, folder: str, input_fn: Callable[..., Any], steps: int) -> float:
     """Samples a second, on the host's clock."""
-    params = read_params(FC_MNIST / "configs" / "params.yaml")
-    model_fn = runpy.run_path(str(FC_MNIST / "model.py"))["model_fn"]
-    stopwatch, model_dir = Stopwatch(), tempfile.mkdtemp(dir=folder)
-    estimator = CerebrasEstimator(model_fn, model_dir, folder, CSRunConfig(cs_ip), params)
-    estimator.train(input_fn, [stopwatch], WARM_UP_STEPS + steps)
-    return stopwatch.steps_per_second * params["train_input"]["batch_size"]
-
-
-def mnist_input(params: dict[str, Any]) -> Iterator[Any]:
-    return runpy.run_path(str(FC_MNIST / "data.py"))["train_input_fn"](params)
+    stopwatch = fc_mnist.Stopwatch()
+    estimator = fc_mnist.estimator(tempfile.mkdtemp(dir=folder), folder, cs_ip)
+    estimator.train(input_fn, [stopwatch], fc_mnist.WARM_UP_STEPS + steps)
+    return stopwatch.steps_per_second * fc_mnist.BATCH
 
 
 def waiting_input(params: dict[str, Any], input_context: InputContext) -> Iterator[Any]:
     """As if each batch of this shard came from slow storage."""
-    for number, batch in enumerate(mnist_input(params)):
+    for number, batch in enumerate(train_input_fn(params)):
         if number % input_context.count == input_context.index:
             time.sleep(WAIT_SECONDS)
             yield batch
@@ -75,7 +53,7 @@ def loopback_system() -> Iterator[str]:
 def remote_share(address: str, folder: str) -> float:
     """The two take turns, so that a busy spell of the machine falls on both."""
     pairs = [
-        [training_rate(cs_ip, folder, mnist_input, STEPS) for cs_ip in ("local", address)]
+        [training_rate(cs_ip, folder, train_input_fn, STEPS) for cs_ip in ("local", address)]
         for _ in range(ROUNDS)
     ]
     local, remote = (statistics.median(rates) for rates in zip(*pairs))

@@ -3,16 +3,15 @@
 import argparse
 import sys
 import tempfile
-from pathlib import Path
 
 import numpy as np
 
+from benchmarks.fc_mnist import CONFIGS
 from estimator_api import CerebrasEstimator, CSRunConfig
 from estimator_api.params import read_params
 from examples.fc_mnist.data import eval_input_fn, train_input_fn
 from examples.fc_mnist.model import model_fn
 
-CONFIGS = Path(__file__).parents[1] / "examples" / "fc_mnist" / "configs"
 # Each variant's params, and how many points it may end below fp32.
 VARIANTS = {
     "fp32": ("params.yaml", 0),

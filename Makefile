@@ -29,6 +29,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
+	tests/reports/install_chromium.sh
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow'
 
 test-slow: setup
@@ -40,6 +41,7 @@ test-slurm: setup
 bench: setup
 	$(BIN)/python -m benchmarks.compile_time
 	$(BIN)/python -m benchmarks.cycle_speed
+	$(BIN)/python -m benchmarks.report_page
 	$(BIN)/python -m benchmarks.cluster
 
 conformance: setup

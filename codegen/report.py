@@ -22,7 +22,7 @@ PARTS = {
 }
 
 
-def _memory(kernel: Kernel, target: Target) -> dict[str, int]:
+def memory_by_part(kernel: Kernel, target: Target) -> dict[str, int]:
     def held(*kinds: str) -> int:
         return sum(buffer.bytes_per_pe for buffer in kernel.buffers if buffer.kind in kinds)
 
@@ -46,7 +46,7 @@ def describe_kernel(kernel: Kernel, phase: int, work: Occupation, target: Target
         "cycles": round(work.total),
         "cycles_by_part": {part: round(cycles) for part, cycles in asdict(work).items()},
         "bytes_per_pe": kernel.bytes_per_pe(target),
-        "bytes_by_part": _memory(kernel, target),
+        "bytes_by_part": memory_by_part(kernel, target),
         "source_ops": list(dict.fromkeys(layers)),
     }
 

@@ -14,11 +14,11 @@ def check_destinations(paths: Iterable[Path], sources: Iterable[Path] = ()) -> N
     taken = {source.resolve() for source in sources}
     taken |= {source / name for source in taken for name in (*FILES, MANIFEST)}
     for path in paths:
+        if path.is_dir():
+            raise Error(f"{path} is a folder. Give the name of a file.")
         if path.resolve() in taken:
             raise Error(f"{path} is in use and would be overwritten. Choose another name.")
         taken.add(path.resolve())
-        if path.is_dir():
-            raise Error(f"{path} is a folder. Give the name of a file.")
         if not path.parent.is_dir():
             raise Error(f"{path}: the folder {path.parent} does not exist. Create it first.")
 

@@ -12,7 +12,7 @@ from wafer_model import isa
 from wafer_model.program import Compute
 
 Report = dict[str, Any]
-_FULL_MEMORY, _SPARE_FABRIC, _WORTH_SAYING = 0.9, 0.5, 0.1
+_FULL_MEMORY, _SPARE_FABRIC, _WORTH_SAYING, _MUCH_IO = 0.9, 0.5, 0.1, 1 / 3
 _HEADLINES = {
     "compute": "One kernel's arithmetic sets the pace",
     "collectives": "Exchanges inside one kernel set the pace",
@@ -101,7 +101,7 @@ def _on_waiting(report: Report, plan: FloorPlan, busiest: dict[str, Any]) -> Adv
     return Advice(
         "Make room to buffer skip connections",
         f"{gap}, and {len(tight)} skip connection(s) hold too few steps. The one into "
-        f"{plan.brief_name(skip.receiver)} passes by {skip.cycles:,} cycles of work; each step "
+        f"{plan.brief_name(skip.receiver)!r} passes by {skip.cycles:,} cycles of work; each step "
         f"that it holds takes {skip.size:,} bytes a PE, and {spare(skip):,} are free. A smaller "
         "batch leaves more room.",
         (0, skip.receiver),
@@ -128,6 +128,8 @@ def _on_bottleneck(
             "Try another placement",
             "Another `--seed` or a higher `--effort` changes which flows share that link.",
         )
+    if kind != "io" and parts["io"] < _MUCH_IO * busiest["cycles"]:
+        return
     if report["mode"] == "streaming":
         yield Advice(
             "Use a larger batch, or keep the weights on the fabric",
@@ -136,13 +138,12 @@ def _on_bottleneck(
             "fabric that holds them.",
             at,
         )
-    elif kind == "io" or parts["io"] > busiest["cycles"] / 3:
-        target = plan.loaded.target
+    else:
         yield Advice(
-            "Send the host's tensors in fewer words",
-            f"{plan.brief_name(at[1])} spends {parts['io']:,} cycles a step on {PARTS['io']}, at "
-            f"{target.io_cycles_per_word} cycles a word on each channel. Smaller or 16-bit inputs "
-            "and outputs take fewer.",
+            "Move less to and from the host",
+            f"{plan.brief_name(at[1])!r} spends {parts['io']:,} cycles a step on {PARTS['io']}, "
+            f"at {plan.loaded.target.io_cycles_per_word} cycles a word on each channel. Smaller "
+            "inputs and outputs shorten that.",
             at,
         )
 
@@ -154,7 +155,8 @@ def _on_precision(report: Report, plan: FloorPlan, at: tuple[int, int]) -> Itera
         for step in loaded.kernels[at[1]].program
         if isinstance(step, Compute) and isinstance(step.operation, isa.Product)
     )
-    flows = busiest["cycles_by_part"]["flows"]
+    # A streamed kernel's flows are its weights, from the host.
+    flows = busiest["cycles_by_part"]["io" if report["mode"] == "streaming" else "flows"]
     gain = loaded.target.half_multiply_rate / loaded.target.multiply_rate
     saved = products * (1 - 1 / gain) + flows / 2
     if not report["half"] and saved > _WORTH_SAYING * busiest["cycles"]:
@@ -162,7 +164,7 @@ def _on_precision(report: Report, plan: FloorPlan, at: tuple[int, int]) -> Itera
             "Try mixed precision",
             f"With `--precision mixed`, products run up to {gain:g}x as fast and flows carry half "
             f"the words. Those are {percent((products + flows) / busiest['cycles'])} of the work "
-            f"of {plan.brief_name(at[1])}.",
+            f"of {plan.brief_name(at[1])!r}.",
             at,
         )
 
@@ -170,8 +172,15 @@ def _on_precision(report: Report, plan: FloorPlan, at: tuple[int, int]) -> Itera
 def _on_fabric(report: Report) -> Iterator[Advice]:
     used = report["active_pes"] / report["usable_pes"]
     if used > _SPARE_FABRIC:
+        if report["bottleneck"]["kind"] == "compute":
+            yield Advice(
+                "Take a larger fabric, if there is one",
+                f"{percent(used)} of the PEs are in use, and arithmetic is the limit. "
+                "`waferc sweep --target` compares sizes.",
+            )
         return
-    splits = report["mode"] == "pipelined" and not report["host_ops"] and report["batch"] % 2 == 0
+    whole = report["mode"] == "streaming" or report["host_ops"] or report["replicas"] > 1
+    splits = not whole and report["batch"] % 2 == 0
     replicas = ", and `--replicas auto` shares the batch among copies" if splits else ""
     yield Advice(
         "Fill the fabric, or take a smaller one",
@@ -186,8 +195,8 @@ def _on_memory(plan: FloorPlan, at: tuple[int, int]) -> Iterator[Advice]:
         part, size = max(kernel["bytes_by_part"].items(), key=lambda entry: entry[1])
         yield Advice(
             "Watch the memory",
-            f"{plan.brief_name(at[1])} fills {percent(share)} of each PE, {size:,} bytes of it with "
-            f"{part.replace('_', ' ')}. {_MEMORY_REMEDIES[part]}.",
+            f"{plan.brief_name(at[1])!r} fills {percent(share)} of each PE, {size:,} bytes of it "
+            f"with {part.replace('_', ' ')}. {_MEMORY_REMEDIES[part]}.",
             at,
         )
 

@@ -25,7 +25,18 @@ from codegen.report_text import printable
 from wafer_model.target import Target
 
 # In the order in which they are joined into one script.
-SCRIPTS = ("common", "table", "plan", "export", "details", "timeline", "stages", "main")
+SCRIPTS = (
+    "common",
+    "table",
+    "labels",
+    "legend",
+    "plan",
+    "export",
+    "details",
+    "timeline",
+    "stages",
+    "main",
+)
 _LOAD_LEVELS = 255
 
 

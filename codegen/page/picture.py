@@ -21,7 +21,7 @@ from codegen.page.summary import key_figures, setting_text
 from wafer_model.errors import Error
 
 # In inches.
-_WIDTH, _MOST_HEIGHT, _HEADING, _FOOTING = 9.0, 9.0, 0.75, 1.0
+_WIDTH, _MOST_HEIGHT, _LARGEST_PE, _HEADING, _FOOTING = 9.0, 9.0, 0.7, 0.8, 1.2
 _POINTS_PER_INCH = 72
 # In points.
 _LABEL_SIZES, _LABEL_INSET = (6, 8), 2
@@ -144,9 +144,9 @@ def render_picture(
     name: str, report: dict[str, Any], plans: Sequence[FloorPlan], overlay: str, format_: Format
 ) -> bytes:
     views = [_view(plan) for plan in plans]
-    scales = [min(_WIDTH / (e - w), _MOST_HEIGHT / (s - n)) for w, n, e, s in views]
+    scales = [min(_WIDTH / (e - w), _MOST_HEIGHT / (s - n), _LARGEST_PE) for w, n, e, s in views]
     heights = [(s - n) * scale for (_, n, _, s), scale in zip(views, scales)]
-    total = top = _HEADING + sum(heights) + (_FOOTING + 0.2) * len(plans)
+    total = top = _HEADING + sum(heights) + _FOOTING * len(plans)
     with plain_style():
         figure = Figure((_WIDTH, total))
         title = f"{legible(name, format_)}: {legible(setting_text(report), format_)}"
@@ -162,7 +162,7 @@ def render_picture(
             west, north, east, south = view
             top -= height
             axes = figure.add_axes((0, top / total, (east - west) * scale / _WIDTH, height / total))
-            top -= _FOOTING + 0.2
+            top -= _FOOTING
             _draw_fabric(axes, plan, colours)
             _draw_kernels(axes, plan, colours, scale * _POINTS_PER_INCH, format_)
             if overlay != "links":

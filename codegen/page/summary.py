@@ -15,10 +15,9 @@ class Figure(NamedTuple):
 
 def setting_text(report: dict[str, Any]) -> str:
     target = report["target"]
-    return (
-        f"{manner_text(report)}, batch {report['batch']:,}, on {target['name']} "
-        f"({target['width']}x{target['height']} PEs)"
-    )
+    size = f"{target['width']}x{target['height']}"
+    fabric = f"{size} PEs" if target["name"] == size else f"{target['name']} ({size} PEs)"
+    return f"{manner_text(report)}, batch {report['batch']:,}, on {fabric}"
 
 
 def key_figures(report: dict[str, Any]) -> list[Figure]:

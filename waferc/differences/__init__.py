@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from codegen.page.listing import shape_text
+from codegen.report import memory_by_part
 from wafer_model import artifact
 from wafer_model.artifact import Artifact
 from wafer_model.program import Kernel
@@ -77,11 +78,11 @@ def _speed(found: Artifact) -> dict[str, Any]:
 
 
 def _memory(found: Artifact) -> dict[str, Any]:
-    kernels, parts = found.report["kernels"], Counter[str]()
-    for kernel in kernels:
-        pes = kernel["width"] * kernel["height"]
-        parts.update({part: size * pes for part, size in kernel["bytes_by_part"].items()})
-    fullest = max((kernel["bytes_per_pe"] for kernel in kernels), default=0)
+    parts, fullest = Counter[str](), 0
+    for kernel in (k for phase in found.phases for k in phase.kernels if not k.on_host):
+        sizes, pes = memory_by_part(kernel, found.target), kernel.width * kernel.height
+        parts.update({part: size * pes for part, size in sizes.items()})
+        fullest = max(fullest, sum(sizes.values()))
     return {**parts, "total": parts.total(), "fullest_pe": fullest / found.target.sram_bytes}
 
 
@@ -125,7 +126,8 @@ def diff(a: Program | str | os.PathLike[str], b: Program | str | os.PathLike[str
     one, other = (side.artifact for side in sides)
     settings = _paired(_settings(one), _settings(other))
     settings = {key: pair for key, pair in settings.items() if pair[0] != pair[1]}
-    weights = compare_weights(*(side.weights for side in sides))
+    halves = one.report.get("half"), other.report.get("half")
+    weights = compare_weights(sides[0].weights, sides[1].weights, halves)
     programs = [([p.kernels for p in x.phases], x.interface.store) for x in (one, other)]
     same_programs = programs[0] == programs[1]
     same_routes = len(one.phases) == len(other.phases) and all(

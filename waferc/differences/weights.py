@@ -10,11 +10,14 @@ import numpy as np
 from codegen.page.listing import shape_text
 from dialects.kernel import CODE
 from wafer_model.artifact import Artifact
+from wafer_model.isa.halves import Half, decode
 from wafer_model.layout import from_tiles
 from wafer_model.program import Compute, Kernel
 from wafer_model.store import STATE_PREFIX
 
 Weights = dict[str, np.ndarray]
+# Each artifact's 16-bit format.
+Halves = tuple[Half | None, Half | None]
 
 
 def _users(kernel: Kernel) -> dict[str, str]:
@@ -54,14 +57,18 @@ def _fingerprint(value: np.ndarray) -> bytes:
     return hashlib.sha256(value.dtype.name.encode() + value.tobytes()).digest()
 
 
-def _change(name: str, a: np.ndarray, b: np.ndarray) -> dict[str, Any]:
+def _change(name: str, a: np.ndarray, b: np.ndarray, halves: Halves) -> dict[str, Any]:
     """`largest_change` is None if the shapes differ, or a value is finite in only one."""
-    largest = None
+    values, types, largest = [], [], None
+    for value, half in zip((a, b), halves):
+        # Mixed precision keeps 16-bit floats as their bits.
+        half = half if value.dtype == np.uint16 else None
+        values.append((decode(value, half) if half else value).astype(np.float64))
+        types.append(f"{shape_text(value.shape)} {half or value.dtype.name}")
     if a.shape == b.shape:
-        x, y = a.astype(np.float64), b.astype(np.float64)
+        x, y = values
         differ = (x != y) & ~(np.isnan(x) & np.isnan(y))
         largest = float(np.abs(x[differ] - y[differ]).max(initial=0))
-    types = [f"{shape_text(value.shape)} {value.dtype.name}" for value in (a, b)]
     finite = largest is not None and np.isfinite(largest)
     return {
         "name": name,
@@ -71,10 +78,14 @@ def _change(name: str, a: np.ndarray, b: np.ndarray) -> dict[str, Any]:
     }
 
 
-def compare_weights(a: Weights, b: Weights) -> dict[str, Any]:
+def _size(change: float | None) -> float:
+    return np.inf if change is None else change
+
+
+def compare_weights(a: Weights, b: Weights, halves: Halves) -> dict[str, Any]:
     paired = [name for name in a if name in b]
     changed = [
-        _change(name, a[name], b[name])
+        _change(name, a[name], b[name], halves)
         for name in paired
         if a[name].shape != b[name].shape or _fingerprint(a[name]) != _fingerprint(b[name])
     ]
@@ -91,7 +102,7 @@ def compare_weights(a: Weights, b: Weights) -> dict[str, Any]:
     return {
         "bytes": [sum(value.nbytes for value in side.values()) for side in (a, b)],
         "same": len(a) - len(changed) - len(only_a),
-        "changed": sorted(changed, key=lambda entry: -(entry["largest_change"] or np.inf)),
+        "changed": sorted(changed, key=lambda entry: -_size(entry["largest_change"])),
         "only_a": only_a,
         "only_b": [name for names in unpaired.values() for name in names],
     }

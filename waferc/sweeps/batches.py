@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -29,7 +29,7 @@ def _batch_name(model: Any) -> str | None:
         return BATCH
     from frontends.onnx.loading import load
 
-    graph = load(model).model.graph
+    graph = load(path or cast(Any, model)).model.graph
     weights = {tensor.name for tensor in graph.initializer}
     shapes = (
         value.type.tensor_type.shape.dim for value in graph.input if value.name not in weights
@@ -49,7 +49,7 @@ def _resized_examples(examples: Any, batch: int) -> Any:
     leaves, tree = jax.tree.flatten(examples)
     shapes = [tuple(getattr(leaf, "shape", ())) for leaf in leaves]
     return tree.unflatten(
-        leaf if new == old else leaf[np.arange(batch) % old[0]]
+        leaf if new == old else leaf[np.arange(batch) % len(leaf)]
         for leaf, old, new in zip(leaves, shapes, _resized(shapes, batch))
     )
 

@@ -4,7 +4,7 @@ import os
 import textwrap
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from codegen.page.summary import DISCLAIMER
 from codegen.report_text import aligned, percent, printable
@@ -65,10 +65,17 @@ class Row:
         return f"batch {self.batch:,}, {self.precision}, {self.mode_text}, {printable(self.target)}"
 
 
-def plot_format(path: Path) -> Any:
+def _first_problem(reason: str) -> str:
+    """A ValidationError has a heading, and then a line for each problem."""
+    return " ".join(line.strip() for line in reason.split("\n")[:2]).replace(
+        "problems: ", "problems, such as ", 1
+    )
+
+
+def plot_format(path: Path) -> Literal["svg", "png"]:
     if path.suffix.lower() not in (".svg", ".png"):
         raise Error(f"{path}: a plot is SVG or PNG. Give a name that ends in .svg or .png.")
-    return path.suffix.lower()[1:]
+    return "svg" if path.suffix.lower() == ".svg" else "png"
 
 
 @dataclass(frozen=True)
@@ -96,7 +103,7 @@ class Sweep:
     def _speed_lines(self) -> list[str]:
         best = self.fastest.outcome if self.fastest else None
         reasons: dict[str, int] = {}
-        table = [
+        table: list[tuple[str, ...]] = [
             (
                 *("batch", "precision", "mode", "target", "samples/s", ""),
                 *("cycles/step", "PEs", "util.", "memory", "limit"),
@@ -115,13 +122,11 @@ class Sweep:
                     found.bottleneck,
                 )
             else:
-                note = reasons.setdefault(row.reason or "", len(reasons) + 1)
+                note = reasons.setdefault(_first_problem(row.reason or ""), len(reasons) + 1)
                 figures = ("-", f"no fit [{note}]", *[""] * 5)
             table.append((f"{row.batch:,}", row.precision, row.mode_text, row.target, *figures))
         notes = [
-            textwrap.fill(
-                f"[{n}] {printable(' '.join(why.split()))}", _WIDTH, subsequent_indent="    "
-            )
+            textwrap.fill(f"[{n}] {printable(why)}", _WIDTH, subsequent_indent="    ")
             for why, n in reasons.items()
         ]
         return [*aligned(table, left=(1, 2, 3, 5, 10)), *[""] * bool(notes), *notes]

@@ -30,7 +30,9 @@ const quiet = (...text) => element("span", { class: "quiet" }, ...text);
 
 /** Text in which backquotes mark commands and flags. */
 const withCode = (text) =>
-  text.split(/`((?:--|waferc )[^`]*)`/).map((part, i) => (i % 2 ? element("code", {}, part) : part));
+  text
+    .split(/`((?:--|waferc )[^`]*)`/)
+    .map((part, i) => (i % 2 ? element("code", {}, part) : part));
 
 const WHOLE_NUMBERS = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
 const count = (number) => WHOLE_NUMBERS.format(number);
@@ -52,9 +54,9 @@ async function unpack(text) {
 
 const TIME_PARTS = {
   compute: ["arithmetic", "#2f6fde"],
-  collectives: ["own exchanges", "#a583dd"],
+  collectives: ["own exchanges", "#0a9b86"],
   flows: ["flows", "#f2a03d"],
-  io: ["host I/O", "#0a9b86"],
+  io: ["host I/O", "#9457d6"],
 };
 
 /** `parts` maps each key of `values` to a label and a colour. */
@@ -69,7 +71,13 @@ function stackedBar(values, parts, total) {
 
 function colourKey(parts, values) {
   const entry = ([key, [label, background]]) =>
-    element("span", {}, element("i", { style: { background } }), label, values && ` ${count(values[key])}`);
+    element(
+      "span",
+      {},
+      element("i", { style: { background } }),
+      label,
+      values && ` ${count(values[key])}`,
+    );
   const shown = Object.entries(parts).filter(([key]) => !values || values[key]);
   return element("span", { class: "key" }, shown.map(entry));
 }
@@ -77,7 +85,10 @@ function colourKey(parts, values) {
 function showTip(event, lines) {
   const tip = byId("tip");
   tip.hidden = !lines.length;
-  setContent(tip, lines.map((line) => element("div", {}, line)));
+  setContent(
+    tip,
+    lines.map((line) => element("div", {}, line)),
+  );
   tip.style.left = `${clamp(event.clientX + 14, 0, innerWidth - tip.offsetWidth - 20)}px`;
   tip.style.top = `${clamp(event.clientY + 14, 0, innerHeight - tip.offsetHeight - 8)}px`;
 }
@@ -107,4 +118,5 @@ function onDrag(node, move, click) {
   });
 }
 
-const wheelFactor = (event) => Math.exp(-clamp(event.deltaY * (event.deltaMode ? 30 : 1), -200, 200) / 400);
+const wheelFactor = (event) =>
+  Math.exp(-clamp(event.deltaY * (event.deltaMode ? 30 : 1), -200, 200) / 400);

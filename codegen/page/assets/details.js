@@ -15,17 +15,26 @@ function section(name, title, table) {
   const ontoggle = (event) => openSections[event.target.open ? "add" : "delete"](name);
   const open = openSections.has(name) ? "" : undefined;
   const heading = element("summary", {}, title, quiet(` ${count(table.lines.size)}`));
-  return table.lines.size > 0 && element("details", { id: name, open, ontoggle }, heading, scrolling(table));
+  return (
+    table.lines.size > 0 &&
+    element("details", { id: name, open, ontoggle }, heading, scrolling(table))
+  );
 }
 
 function cyclesColumns(rows, title) {
   const most = rows.reduce((found, row) => Math.max(found, row.cycles), 1);
   const bar = (row) => stackedBar(row, { cycles: ["cycles", "#8793a3"] }, most);
-  return [numberColumn(title, (row) => row.cycles), { title: "", value: (row) => row.cycles, descends: true, show: bar }];
+  return [
+    numberColumn(title, (row) => row.cycles),
+    { title: "", value: (row) => row.cycles, descends: true, show: bar },
+  ];
 }
 
 function layersTable({ layers }) {
-  const columns = [textColumn("Layer", (row) => row.name, "wraps"), ...cyclesColumns(layers, "Arithmetic cycles")];
+  const columns = [
+    textColumn("Layer", (row) => row.name, "wraps"),
+    ...cyclesColumns(layers, "Arithmetic cycles"),
+  ];
   return new Table(columns, layers, { sortBy: columns[1] });
 }
 
@@ -47,7 +56,10 @@ function tilingTable({ buffers }) {
   const columns = [
     textColumn("Buffer", (buffer) => buffer.name, "code"),
     numberColumn("Bytes/PE", (buffer) => buffer.bytes),
-    textColumn("Tensor", (buffer) => `${buffer.shape} ${buffer.dtype}`),
+    textColumn(
+      "Tensor",
+      (buffer) => `${buffer.shape} ${buffer.dtype === "uint16" ? "16-bit" : buffer.dtype}`,
+    ),
     textColumn("Tile", (buffer) => buffer.tile),
     textColumn("Split", (buffer) => buffer.splits),
     textColumn("Holds", (buffer) => buffer.holds + slots(buffer)),
@@ -68,21 +80,36 @@ function programTable({ program }) {
 }
 
 function breakdown(title, note, values, parts, total) {
-  return [element("h3", {}, title, quiet(` ${note}`)), stackedBar(values, parts, total), colourKey(parts, values)];
+  return [
+    element("h3", {}, title, quiet(` ${note}`)),
+    stackedBar(values, parts, total),
+    colourKey(parts, values),
+  ];
 }
 
 function showDetails(report, kernel, actions) {
   if (!kernel) {
-    setContent(byId("details"), quiet("Choose a kernel on the plan or in the table, to see its layers, memory, tiling and program."));
+    setContent(
+      byId("details"),
+      quiet(
+        "Choose a kernel on the plan or in the table, to see its layers, memory, tiling and program.",
+      ),
+    );
     return;
   }
   const { step_cycles: step, target } = report;
-  const time = step && `${count(kernel.cycles)} of a step's ${count(step)} cycles (estimate)`;
+  const time =
+    step && `${count(kernel.cycles)} cycles of work in a step of ${count(step)} (estimates)`;
   const memory = `${count(kernel.bytes_per_pe)} of ${count(target.sram_bytes)} bytes on each PE`;
   setContent(
     byId("details"),
     element("h2", {}, isolated(kernel.name)),
-    element("p", { class: "quiet" }, kernelSummary(kernel, step)[1], kernel.name === report.busiest && "; the busiest kernel"),
+    element(
+      "p",
+      { class: "quiet" },
+      kernelSummary(kernel, step)[1],
+      kernel.name === report.busiest && "; the busiest kernel",
+    ),
     step > 0 && breakdown("Time", time, kernel.cycles_by_part, TIME_PARTS, step),
     breakdown("Memory", memory, kernel.bytes_by_part, MEMORY_PARTS, target.sram_bytes),
     section("layers", "Source layers", layersTable(kernel)),

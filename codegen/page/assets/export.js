@@ -6,12 +6,23 @@ const PNG_SCALE = 2;
 function standaloneView(report, plan) {
   const [viewWidth, viewHeight] = plan.size();
   const legend = byId("legend").getBoundingClientRect();
-  const [width, height] = [Math.ceil(viewWidth), Math.ceil(HEADING_PIXELS + viewHeight + legend.height + 8)];
-  const copy = (id, attributes) => shape("svg", attributes, [...byId(id).cloneNode(true).childNodes]);
-  const heading = (y, size, text) => shape("text", { x: 8, y, "font-size": size, fill: report.colors.ink }, text);
+  const [width, height] = [
+    Math.ceil(viewWidth),
+    Math.ceil(HEADING_PIXELS + viewHeight + legend.height + 8),
+  ];
+  const copy = (id, attributes) =>
+    shape("svg", attributes, [...byId(id).cloneNode(true).childNodes]);
+  const heading = (y, size, text) =>
+    shape("text", { x: 8, y, "font-size": size, fill: report.colors.ink }, text);
   const picture = shape(
     "svg",
-    { width, height, viewBox: `0 0 ${width} ${height}`, "font-family": "system-ui, sans-serif", "font-size": 12 },
+    {
+      width,
+      height,
+      viewBox: `0 0 ${width} ${height}`,
+      "font-family": "system-ui, sans-serif",
+      "font-size": 12,
+    },
     shape("rect", { width, height, fill: "white" }),
     heading(20, 16, report.name),
     heading(38, 12, report.setting),

@@ -4,22 +4,43 @@ function showHeader(report) {
   setContent(byId("setting"), report.setting);
   setContent(byId("disclaimer"), report.disclaimer);
   const figure = ({ label, value, note }) =>
-    element("div", {}, element("dt", {}, label), element("dd", { class: "value" }, value), element("dd", { class: "quiet" }, note));
+    element(
+      "div",
+      {},
+      element("dt", {}, label),
+      element("dd", { class: "value" }, value),
+      element("dd", { class: "quiet" }, note),
+    );
   setContent(byId("figures"), report.figures.map(figure));
 }
 
 function showVerdict(report, kernels, choose) {
-  const link = (kernel) => kernel && [" ", element("button", { class: "link", onclick: () => choose(kernel) }, "Show")];
+  const link = (kernel) =>
+    kernel && [" ", element("button", { class: "link", onclick: () => choose(kernel) }, "Show")];
   const suggestion = ({ action, evidence, kernel: at }) =>
-    element("li", {}, element("strong", {}, `${action}. `), withCode(evidence), link(at && report.phases[at[0]].byIndex.get(at[1])));
+    element(
+      "li",
+      {},
+      element("strong", {}, `${action}. `),
+      withCode(evidence),
+      link(at && report.phases[at[0]].byIndex.get(at[1])),
+    );
   const busiest = kernels.find((kernel) => kernel.name === report.busiest);
   const streams = report.streams_because;
   setContent(
     byId("verdict"),
     element("h2", {}, report.headline),
     report.why.map((line) => element("p", {}, line, link(busiest))),
-    streams && element("p", {}, `The weights stream from the host, because ${streams}. All layers take one rectangle in turn.`),
-    report.advice.length > 0 && [element("h3", {}, "What to change"), element("ol", {}, report.advice.map(suggestion))],
+    streams &&
+      element(
+        "p",
+        {},
+        `The weights stream from the host, because ${streams}. All layers take one rectangle in turn.`,
+      ),
+    report.advice.length > 0 && [
+      element("h3", {}, "What to change"),
+      element("ol", {}, report.advice.map(suggestion)),
+    ],
   );
 }
 
@@ -28,24 +49,44 @@ function kernelTable(report, kernels, actions) {
     ...numberColumn(title, (kernel) => kernel.shares[name], percent),
     hint: report.phases[0]?.overlays[name]?.meaning,
   });
-  const cycles = { ...numberColumn("Cycles", (kernel) => kernel.cycles), hint: "Cycles of work in a step (estimate)" };
+  const cycles = {
+    ...numberColumn("Cycles", (kernel) => kernel.cycles),
+    hint: "Cycles of work in a step (estimate)",
+  };
   const bar = (kernel) => stackedBar(kernel.cycles_by_part, TIME_PARTS, report.step_cycles);
-  const timed = [cycles, { ...cycles, title: "Of a step", style: undefined, show: bar }, share("Util.", "utilization")];
+  const timed = [
+    cycles,
+    { ...cycles, title: "Of a step", style: undefined, show: bar },
+    share("Util.", "utilization"),
+  ];
   const columns = [
-    { ...textColumn("Kernel", (kernel) => kernel.name, "name"), show: (kernel) => isolated(kernel.names[0]) },
+    {
+      ...textColumn("Kernel", (kernel) => kernel.name, "name"),
+      show: (kernel) => isolated(kernel.names[0]),
+    },
     textColumn("Kind", (kernel) => kernel.kind),
     ...(report.phases.length > 1 ? [numberColumn("Phase", (kernel) => kernel.phase)] : []),
     numberColumn("PEs", (kernel) => kernel.width * kernel.height),
     ...(report.step_cycles ? timed : []),
     share("Mem.", "memory"),
   ];
-  return new Table(columns, kernels, { ...actions, sortBy: report.step_cycles ? cycles : undefined });
+  return new Table(columns, kernels, {
+    ...actions,
+    sortBy: report.step_cycles ? cycles : undefined,
+  });
 }
 
 function showHostOps({ host_ops: ops }) {
-  const columns = ["name", "op", "reason"].map((key, i) => textColumn(["Layer", "Op", "Why"][i], (op) => op[key], "wraps"));
+  const columns = ["name", "op", "reason"].map((key, i) =>
+    textColumn(["Layer", "Op", "Why"][i], (op) => op[key], "wraps"),
+  );
   byId("host-ops").hidden = !ops.length;
-  const heading = element("h2", {}, "Run on the host", quiet(" between phases; no figure includes their time"));
+  const heading = element(
+    "h2",
+    {},
+    "Run on the host",
+    quiet(" between phases; no figure includes their time"),
+  );
   setContent(byId("host-ops"), heading, scrolling(new Table(columns, ops)));
 }
 
@@ -57,7 +98,10 @@ function showTarget({ target }) {
     textColumn("Meaning", (row) => row[3], "wraps"),
   ];
   const summary = element("summary", {}, "What the estimates assume of ", isolated(target.name));
-  setContent(byId("target"), element("details", {}, summary, new Table(columns, target.constants).node));
+  setContent(
+    byId("target"),
+    element("details", {}, summary, new Table(columns, target.constants).node),
+  );
 }
 
 const sayHowToGet = (id, text) => byId(id).append(element("p", { class: "quiet" }, withCode(text)));
@@ -67,26 +111,42 @@ class Page {
     this.report = report;
     this.kernels = report.phases.flatMap((phase) => phase.kernels);
     this.plan = new Plan(report, (kernel) => this.select(kernel));
-    this.actions = { choose: (kernel) => this.reveal(kernel), point: (thing) => this.plan.point(thing) };
+    this.actions = {
+      choose: (kernel) => this.reveal(kernel),
+      point: (thing) => this.plan.point(thing),
+    };
     this.table = kernelTable(report, this.kernels, this.actions);
     setContent(byId("kernels"), this.table.node);
     if (report.step_cycles) setContent(byId("parts"), colourKey(TIME_PARTS));
     showVerdict(report, this.kernels, this.actions.choose);
     // The page opens on the busiest kernel's details, with nothing dimmed on the plan.
-    showDetails(report, this.kernels.find((kernel) => kernel.name === report.busiest), this.actions);
+    showDetails(
+      report,
+      this.kernels.find((kernel) => kernel.name === report.busiest),
+      this.actions,
+    );
     byId("floor").hidden = !report.phases.length;
     if (report.phases.length) this.connectTools();
     if (report.timeline) {
-      this.timeline = new Timeline(report.timeline, (name) => this.select(this.kernels.find((k) => k.name === name) ?? null));
+      this.timeline = new Timeline(report.timeline, (name) =>
+        this.select(this.kernels.find((k) => k.name === name) ?? null),
+      );
     }
   }
 
   connectTools() {
     const { report, plan } = this;
     const button = ({ name, title, meaning }) =>
-      element("button", { value: name, title: meaning, onclick: () => this.showOverlay(name) }, title);
+      element(
+        "button",
+        { value: name, title: meaning, onclick: () => this.showOverlay(name) },
+        title,
+      );
     setContent(byId("overlays"), Object.values(report.phases[0].overlays).map(button));
-    setContent(byId("phase"), report.phases.map((_, number) => element("option", { value: number }, `Phase ${number}`)));
+    setContent(
+      byId("phase"),
+      report.phases.map((_, number) => element("option", { value: number }, `Phase ${number}`)),
+    );
     byId("phase").hidden = report.phases.length < 2;
     byId("phase").onchange = (event) => {
       plan.showPhase(report.phases[event.target.value]);
@@ -100,7 +160,8 @@ class Page {
     byId("export-svg").onclick = () => exportSvg(report, plan);
     byId("export-png").onclick = () => exportPng(report, plan);
     byId("kernel-filter").oninput = (event) => {
-      const matches = (name) => name.toLowerCase().includes(event.target.value.trim().toLowerCase());
+      const matches = (name) =>
+        name.toLowerCase().includes(event.target.value.trim().toLowerCase());
       this.table.filter((kernel) => [kernel.name, kernel.kind, ...kernel.source_ops].some(matches));
     };
     plan.showPhase(report.phases[0]);
@@ -108,7 +169,8 @@ class Page {
   }
 
   showOverlay(name) {
-    for (const button of byId("overlays").children) button.setAttribute("aria-pressed", button.value === name);
+    for (const button of byId("overlays").children)
+      button.setAttribute("aria-pressed", button.value === name);
     this.plan.showOverlay(name);
   }
 
@@ -141,10 +203,17 @@ async function start() {
   showTarget(report);
   new Page(report);
   if (!report.timeline) {
-    sayHowToGet("timeline", "Run `waferc simulate DIR --input IN.npz --trace trace.json`, and make this page with `--trace trace.json`.");
+    sayHowToGet(
+      "timeline",
+      "Run `waferc simulate DIR --input IN.npz --trace trace.json`, and make this page with `--trace trace.json`.",
+    );
   }
   if (report.stages) await new Stages(report.stages).choose(report.stages[0]);
-  else sayHowToGet("stages", "An artifact holds no IR. Compile with `--dump-ir FOLDER`, and make this page with `--ir FOLDER`.");
+  else
+    sayHowToGet(
+      "stages",
+      "An artifact holds no IR. Compile with `--dump-ir FOLDER`, and make this page with `--ir FOLDER`.",
+    );
   document.body.dataset.ready = "true";
 }
 

@@ -3,11 +3,13 @@
 
 const SELECTED = "#1657d0";
 const OUTGOING = "#00806b";
-const THIN = { "vector-effect": "non-scaling-stroke" };
+const MOST_LANE_PIXELS = 8;
+
+/** A stroke whose width is in pixels, whatever the zoom. */
+const thin = (pixels = 1) => ({ "vector-effect": "non-scaling-stroke", "stroke-width": pixels });
+
 const GRID_FROM_PIXELS = 7;
 const MOST_PIXELS_PER_PE = 160;
-const LABEL_SIZES = { least: 9, most: 11 };
-const LABEL_INSET = 3;
 
 const boxOf = ({ x, y, width, height }) => ({ x, y, width, height });
 
@@ -16,40 +18,13 @@ const spinePath = (flow) => "M" + flow.spine.map(([x, y]) => `${x + 0.5} ${y + 0
 function lanesPath(flow) {
   const lines = (lanes, draw) => Array.from({ length: lanes }, (_, i) => draw(i)).join("");
   return [
-    ...flow.along_x.map(([x, y, length, lanes]) => lines(lanes, (i) => `M${x + 0.5} ${y + i + 0.5}h${length}`)),
-    ...flow.along_y.map(([x, y, length, lanes]) => lines(lanes, (i) => `M${x + i + 0.5} ${y + 0.5}v${length}`)),
+    ...flow.along_x.map(([x, y, length, lanes]) =>
+      lines(lanes, (i) => `M${x + 0.5} ${y + i + 0.5}h${length}`),
+    ),
+    ...flow.along_y.map(([x, y, length, lanes]) =>
+      lines(lanes, (i) => `M${x + i + 0.5} ${y + 0.5}v${length}`),
+    ),
   ].join("");
-}
-
-const ruler = document.createElement("canvas").getContext("2d");
-
-function textWidth(text, size) {
-  ruler.font = "100px system-ui, sans-serif";
-  return (ruler.measureText(text).width * size) / 100;
-}
-
-/** The text, or as much of its end as fits. */
-function tailThatFits(text, size, length) {
-  if (textWidth(text, size) <= length) return text;
-  let letters = [...text].slice(-Math.max(Math.ceil((3 * length) / size), 1));
-  while (letters.length && textWidth(`…${letters.join("")}`, size) > length) letters = letters.slice(1);
-  return letters.length >= 3 ? `…${letters.join("")}` : "";
-}
-
-/** The longest form of a name that fits, level or turned; or else the end of the shortest. */
-function fitLabel(forms, width, height) {
-  const ways = [
-    { turned: false, length: width - 2 * LABEL_INSET, room: height - LABEL_INSET },
-    { turned: true, length: height - 2 * LABEL_INSET, room: width - LABEL_INSET },
-  ];
-  for (const way of ways) {
-    for (const text of forms) {
-      const size = Math.min(LABEL_SIZES.most, way.room, way.length / textWidth(text, 1));
-      if (size >= LABEL_SIZES.least) return { text, size, ...way };
-    }
-  }
-  const [way, size] = [ways[Number(height > width)], LABEL_SIZES.least];
-  return { text: way.room >= size ? tailThatFits(forms.at(-1), size, way.length) : "", size, ...way };
 }
 
 class Plan {
@@ -88,15 +63,27 @@ class Plan {
     const ports = channels.map((y) => `M-1 ${y}h1v1h-1zM${width} ${y}h1v1h-1z`).join("");
     setContent(
       this.layers.fabric,
-      shape("rect", { width, height, fill: this.colors.fabric, stroke: "#b6bfcb", ...THIN }),
-      shape("path", { d: ports, fill: this.colors.host, "fill-opacity": 0.3, stroke: this.colors.host, ...THIN }),
-      unusable.map((region) => shape("rect", { class: "unusable", ...region, fill: "url(#hatch)" })),
+      shape("rect", { width, height, fill: this.colors.fabric, stroke: "#b6bfcb", ...thin() }),
+      shape("path", {
+        d: ports,
+        fill: this.colors.host,
+        "fill-opacity": 0.3,
+        stroke: this.colors.host,
+        ...thin(),
+      }),
+      unusable.map((region) =>
+        shape("rect", { class: "unusable", ...region, fill: "url(#hatch)" }),
+      ),
     );
   }
 
   listen(choose) {
     const { node } = this;
-    onDrag(node, (dx, dy) => this.pan(dx, dy), (event) => choose(this.kernelAt(...this.peAt(event))));
+    onDrag(
+      node,
+      (dx, dy) => this.pan(dx, dy),
+      (event) => choose(this.kernelAt(...this.peAt(event))),
+    );
     node.addEventListener("dblclick", (event) => {
       const kernel = this.kernelAt(...this.peAt(event));
       if (kernel) this.fitKernel(kernel);
@@ -105,7 +92,9 @@ class Plan {
       event.preventDefault();
       this.zoom(wheelFactor(event), ...this.pixelAt(event));
     });
-    node.addEventListener("pointermove", (event) => showTip(event, event.buttons ? [] : this.tipAt(...this.peAt(event))));
+    node.addEventListener("pointermove", (event) =>
+      showTip(event, event.buttons ? [] : this.tipAt(...this.peAt(event))),
+    );
     node.addEventListener("pointerleave", hideTip);
     const keys = {
       ArrowLeft: () => this.pan(60, 0),
@@ -125,7 +114,7 @@ class Plan {
     new ResizeObserver(() => {
       if (this.fitted) this.fit(this.fitted);
       else if (this.phase) this.drawView();
-      if (this.phase) this.drawLegend();
+      if (this.phase) drawLegend(this);
     }).observe(byId("stage"));
   }
 
@@ -155,12 +144,15 @@ class Plan {
   tipAt(x, y) {
     const { target, step_cycles: step } = this.report;
     if (y < 0 || y >= target.height || x < -1 || x > target.width) return [];
-    if (x < 0 || x === target.width) return target.channels.includes(y) ? [`I/O channel at row ${y}`] : [];
+    if (x < 0 || x === target.width)
+      return target.channels.includes(y) ? [`I/O channel at row ${y}`] : [];
     const kernel = this.kernelAt(x, y);
     const unusable = target.unusable.some((box) => holds(box, x, y));
     const lines = kernel ? kernelSummary(kernel, step) : [unusable ? "Unusable" : "No kernel"];
     const level = this.phase.levels[y * target.width + x];
-    const load = level ? `, busiest link about ${count((level / 255) * this.phase.links.most)} cycles a step` : "";
+    const load = level
+      ? `, busiest link about ${count((level / 255) * this.phase.links.most)} cycles a step`
+      : "";
     return [...lines, `PE (${x}, ${y})${load}`];
   }
 
@@ -180,7 +172,7 @@ class Plan {
   showRoutes(routes) {
     this.routes = routes;
     this.drawFlows();
-    this.drawLegend();
+    drawLegend(this);
     this.drawView();
   }
 
@@ -200,7 +192,10 @@ class Plan {
     const [width, height] = this.size();
     const MARGIN = 16;
     // The column to either side is for the host's channels.
-    const scale = Math.min((width - MARGIN) / (east - west + 2), (height - MARGIN) / (south - north));
+    const scale = Math.min(
+      (width - MARGIN) / (east - west + 2),
+      (height - MARGIN) / (south - north),
+    );
     return Math.min(Math.max(scale, 0.01), MOST_PIXELS_PER_PE);
   }
 
@@ -231,7 +226,11 @@ class Plan {
   }
 
   zoom(factor, x = this.size()[0] / 2, y = this.size()[1] / 2) {
-    const scale = clamp(this.scale * factor, this.scaleToFit(this.wholeFabric()) / 2, MOST_PIXELS_PER_PE);
+    const scale = clamp(
+      this.scale * factor,
+      this.scaleToFit(this.wholeFabric()) / 2,
+      MOST_PIXELS_PER_PE,
+    );
     const growth = scale / this.scale;
     this.scale = scale;
     this.pan((x - this.left) * (1 - growth), (y - this.top) * (1 - growth));
@@ -248,23 +247,37 @@ class Plan {
     const { width, height } = this.report.target;
     const canvas = element("canvas", { width, height });
     const image = new ImageData(width, height);
-    const palette = this.report.heat.map((hex) => [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16)).concat(255));
+    const palette = this.report.heat.map((hex) =>
+      [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16)).concat(255),
+    );
     this.phase.levels.forEach((level, pe) => level && image.data.set(palette[level], 4 * pe));
     canvas.getContext("2d").putImageData(image, 0, 0);
-    return shape("image", { width, height, href: canvas.toDataURL(), style: { imageRendering: "pixelated" } });
+    return shape("image", {
+      width,
+      height,
+      href: canvas.toDataURL(),
+      style: { imageRendering: "pixelated" },
+    });
   }
 
   paint() {
-    const border = { stroke: this.overlayName === "links" ? this.colors.ink : "white", ...THIN };
+    const border = { stroke: this.overlayName === "links" ? this.colors.ink : "white", ...thin() };
     const rectangle = (kernel) => {
       const [fill] = this.overlay.paints[kernel.index];
-      return shape("rect", { class: "kernel", ...boxOf(kernel), fill, ...border }, shape("desc", {}, kernel.name));
+      return shape(
+        "rect",
+        { class: "kernel", ...boxOf(kernel), fill, ...border },
+        shape("desc", {}, kernel.name),
+      );
     };
     setContent(this.layers.kernels, this.phase.kernels.map(rectangle));
-    setContent(this.layers.heat, this.overlayName === "links" && (this.phase.heat ??= this.heatImage()));
+    setContent(
+      this.layers.heat,
+      this.overlayName === "links" && (this.phase.heat ??= this.heatImage()),
+    );
     this.drawFlows();
     this.drawMarks();
-    this.drawLegend();
+    drawLegend(this);
   }
 
   touchesSelection(flow) {
@@ -272,7 +285,8 @@ class Plan {
   }
 
   colourOf(flow) {
-    if (this.touchesSelection(flow)) return flow.sender === this.selected.index ? OUTGOING : SELECTED;
+    if (this.touchesSelection(flow))
+      return flow.sender === this.selected.index ? OUTGOING : SELECTED;
     const inner = [flow.sender, flow.receiver].every((index) => this.phase.byIndex.has(index));
     return inner ? this.colors.route : this.colors.host;
   }
@@ -280,7 +294,9 @@ class Plan {
   /** Routes would hide the links' own colours, so that overlay shows only the selection's. */
   shownFlows() {
     if (this.routes === "none") return [];
-    return this.phase.flows.filter((flow) => this.overlayName !== "links" || this.touchesSelection(flow));
+    return this.phase.flows.filter(
+      (flow) => this.overlayName !== "links" || this.touchesSelection(flow),
+    );
   }
 
   opacityOf(flow) {
@@ -289,7 +305,7 @@ class Plan {
   }
 
   lanes(flow, opacity) {
-    const look = { stroke: this.colourOf(flow), "stroke-width": 0.4, "stroke-linecap": "square" };
+    const look = { stroke: this.colourOf(flow), "stroke-linecap": "square" };
     return shape("path", { class: "lanes", d: lanesPath(flow), fill: "none", opacity, ...look });
   }
 
@@ -300,12 +316,12 @@ class Plan {
         d: spinePath(flow),
         fill: "none",
         stroke: this.colourOf(flow),
-        "stroke-width": this.touchesSelection(flow) ? 2.4 : 1.3,
         opacity: this.opacityOf(flow),
-        ...THIN,
+        ...thin(this.touchesSelection(flow) ? 2.4 : 1.3),
       });
     const flows = this.shownFlows();
-    const lanes = this.routes === "lanes" && flows.map((flow) => this.lanes(flow, 0.55 * this.opacityOf(flow)));
+    const lanes =
+      this.routes === "lanes" && flows.map((flow) => this.lanes(flow, 0.55 * this.opacityOf(flow)));
     setContent(this.layers.flows, lanes, flows.map(spine));
   }
 
@@ -316,7 +332,7 @@ class Plan {
 
   drawMarks() {
     const outline = (kernel, name, stroke) =>
-      shape("rect", { class: name, ...boxOf(kernel), fill: "none", stroke, "stroke-width": 3, ...THIN });
+      shape("rect", { class: name, ...boxOf(kernel), fill: "none", stroke, ...thin(3) });
     const { selected, pointed } = this;
     const flow = pointed?.spine && pointed;
     const kernel = this.phase.kernels.includes(pointed) && pointed;
@@ -333,119 +349,78 @@ class Plan {
     const [[fromX, fromY], [toX, toY]] = flow.spine.slice(-2);
     const angle = (Math.atan2(toY - fromY, toX - fromX) * 180) / Math.PI;
     const transform = `translate(${this.toPixel(toX + 0.5, toY + 0.5)}) rotate(${angle}) scale(${this.touchesSelection(flow) ? 1.5 : 1})`;
-    return shape("path", { d: "M1 0l-7 3v-6z", transform, fill: this.colourOf(flow), opacity: this.opacityOf(flow) });
-  }
-
-  /** In the top left corner of the part of the kernel that is in view, clear of most routes. */
-  label(kernel, viewWidth, viewHeight) {
-    const [west, north] = this.toPixel(kernel.x, kernel.y).map((pixel) => Math.max(pixel, 0));
-    const [east, south] = this.toPixel(kernel.x + kernel.width, kernel.y + kernel.height);
-    const [width, height] = [Math.min(east, viewWidth) - west, Math.min(south, viewHeight) - north];
-    if (Math.min(width, height) <= LABEL_SIZES.least) return null;
-    const { text, size, room, length, turned } = fitLabel(kernel.names, width, height);
-    const [fill, ink, note] = this.overlay.paints[kernel.index];
-    const noted = note && room > 2.3 * size && textWidth(note, size) < length;
-    const lines = text ? [text, ...(noted ? [note] : [])] : [];
-    const halo = { stroke: fill === "none" ? "white" : fill, "stroke-width": 2, "paint-order": "stroke" };
-    const place = {
-      transform: `translate(${west + LABEL_INSET} ${north + LABEL_INSET}) rotate(${turned ? -90 : 0})`,
-      "text-anchor": turned ? "end" : "start",
-    };
-    const line = (words, i) => shape("text", { y: size * (1.15 * i + 0.8), "font-size": size }, words);
-    return shape("g", { ...place, ...halo, fill: ink, "stroke-linejoin": "round" }, lines.map(line));
+    return shape("path", {
+      d: "M1 0l-7 3v-6z",
+      transform,
+      fill: this.colourOf(flow),
+      opacity: this.opacityOf(flow),
+    });
   }
 
   busiestLink() {
     const [x, y] = this.phase.links.busiest;
     const [cx, cy] = this.toPixel(x + 0.5, y + 0.5);
-    return shape("circle", { class: "busiest", cx, cy, r: 9, fill: "none", stroke: SELECTED, "stroke-width": 2.5 });
+    return shape("circle", {
+      class: "busiest",
+      cx,
+      cy,
+      r: 9,
+      fill: "none",
+      stroke: SELECTED,
+      "stroke-width": 2.5,
+    });
   }
 
   gridLines(width, height) {
     const { target } = this.report;
-    const span = (offset, pixels, pes) => [-offset, pixels - offset].map((pixel, end) => clamp(Math.floor(pixel / this.scale) + end, 0, pes));
-    const [[west, east], [north, south]] = [span(this.left, width, target.width), span(this.top, height, target.height)];
+    const span = (offset, pixels, pes) =>
+      [-offset, pixels - offset].map((pixel, end) =>
+        clamp(Math.floor(pixel / this.scale) + end, 0, pes),
+      );
+    const [[west, east], [north, south]] = [
+      span(this.left, width, target.width),
+      span(this.top, height, target.height),
+    ];
     let d = "";
     for (let x = west; x <= east; x++) d += `M${x} ${north}V${south}`;
     for (let y = north; y <= south; y++) d += `M${west} ${y}H${east}`;
-    return shape("path", { d, stroke: this.colors.ink, opacity: 0.1, "pointer-events": "none", ...THIN });
+    return shape("path", {
+      d,
+      stroke: this.colors.ink,
+      opacity: 0.1,
+      "pointer-events": "none",
+      ...thin(),
+    });
   }
 
   drawView() {
     if (!this.scale) return;
     const [width, height] = this.size();
-    this.world.setAttribute("transform", `translate(${this.left} ${this.top}) scale(${this.scale})`);
+    this.world.setAttribute(
+      "transform",
+      `translate(${this.left} ${this.top}) scale(${this.scale})`,
+    );
+    // Lanes inherit this width, so that neighbours merge into a ribbon from afar and part up close.
+    this.world.setAttribute("stroke-width", Math.min(0.4, MOST_LANE_PIXELS / this.scale));
     this.hatch.setAttribute("patternTransform", `scale(${1 / this.scale}) rotate(45)`);
     setContent(this.layers.grid, this.scale >= GRID_FROM_PIXELS && this.gridLines(width, height));
     setContent(
       this.arrows,
-      this.shownFlows().filter((flow) => flow.spine.length > 1).map((flow) => this.arrow(flow)),
+      this.shownFlows()
+        .filter((flow) => flow.spine.length > 1)
+        .map((flow) => this.arrow(flow)),
       this.overlayName === "links" && this.phase.links.most > 0 && this.busiestLink(),
     );
-    setContent(this.labels, this.phase.kernels.map((kernel) => this.label(kernel, width, height)));
-    this.drawMinimap(width, height);
-  }
-
-  drawMinimap(viewWidth, viewHeight) {
-    const { width, height } = this.report.target;
-    const [x, y] = [clamp(-this.left / this.scale, 0, width), clamp(-this.top / this.scale, 0, height)];
-    const view = {
-      x,
-      y,
-      width: clamp((viewWidth - this.left) / this.scale, 0, width) - x,
-      height: clamp((viewHeight - this.top) / this.scale, 0, height) - y,
-    };
-    const kernels = this.phase.kernels.map((k) => `M${k.x} ${k.y}h${k.width}v${k.height}h${-k.width}z`);
-    byId("minimap").setAttribute("viewBox", `${-0.05 * width} ${-0.05 * height} ${1.1 * width} ${1.1 * height}`);
     setContent(
-      byId("minimap"),
-      shape("rect", { width, height, fill: this.colors.fabric, stroke: "#b6bfcb", ...THIN }),
-      shape("path", { d: kernels.join(""), fill: "#8793a3" }),
-      shape("rect", { ...view, fill: "none", stroke: SELECTED, "stroke-width": 1.5, ...THIN }),
+      this.labels,
+      this.phase.kernels.map((kernel) => kernelLabel(this, kernel, width, height)),
     );
-  }
-
-  /** Each entry is a mark of some width, and the text that follows it. */
-  legendEntries() {
-    const { swatches, ramp, low, high, meaning } = this.overlay;
-    const swatch = (fill, text) => [shape("rect", { y: -10, width: 12, height: 12, rx: 2, fill }), 12, text];
-    const line = (stroke, text) => [shape("path", { d: "M0 -4h16", stroke, "stroke-width": 2 }), 16, text];
-    const entries = swatches.map(([kind, fill]) => swatch(fill, kind));
-    if (swatches.length && this.phase.kernels.length > 1) entries.push([null, -5, "(paler is earlier)"]);
-    if (this.busiestKernel()) entries.push(line(this.colors.alarm, "busiest kernel"));
-    if (ramp.length) {
-      const stops = ramp.map((colour, i) => shape("stop", { offset: i / (ramp.length - 1), "stop-color": colour }));
-      const strip = shape("g", {}, shape("linearGradient", { id: "ramp" }, stops), shape("rect", { x: -8, y: -10, width: 110, height: 12, rx: 2, fill: "url(#ramp)" }));
-      entries.push([null, -5, `${meaning}:`], [null, -5, low], [strip, 102, high]);
-    }
-    if (this.overlayName === "links") {
-      entries.push([shape("circle", { cx: 6, cy: -4, r: 5, fill: "none", stroke: SELECTED, "stroke-width": 2 }), 12, "busiest"]);
-    } else if (this.routes !== "none") {
-      entries.push(line(this.colors.route, "flow"), line(this.colors.host, "host I/O"));
-    }
-    if (this.selected && this.routes !== "none") entries.push(line(SELECTED, "in"), line(OUTGOING, "out"));
-    if (this.report.target.unusable.length) entries.push(swatch("#9aa2ad", "unusable (hatched)"));
-    return entries;
-  }
-
-  drawLegend() {
-    const legend = byId("legend");
-    const room = legend.getBoundingClientRect().width;
-    let [x, y] = [0, 14];
-    const placed = ([mark, markWidth, text]) => {
-      const width = markWidth + 5 + textWidth(text, 12);
-      // A ramp stays on one line with both its ends.
-      const needed = text === this.overlay.low ? 130 + textWidth(text + this.overlay.high, 12) : width;
-      if (x && x + needed > room) [x, y] = [0, y + 18];
-      const transform = `translate(${x} ${y})`;
-      x += width + 12;
-      return shape("g", { transform }, mark, shape("text", { x: markWidth + 5, fill: this.colors.ink }, text));
-    };
-    setContent(legend, this.legendEntries().map(placed));
+    drawMinimap(this, width, height);
   }
 }
 
-const holds = (box, x, y) => x >= box.x && x < box.x + box.width && y >= box.y && y < box.y + box.height;
+const holds = (box, x, y) =>
+  x >= box.x && x < box.x + box.width && y >= box.y && y < box.y + box.height;
 
 function kernelSummary(kernel, stepCycles) {
   const { busy, utilization, memory } = kernel.shares;

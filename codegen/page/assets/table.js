@@ -3,7 +3,12 @@
 const NAME_ORDER = new Intl.Collator("en", { numeric: true });
 
 /** A column has a `title`, the `value` to sort a row by, and perhaps a way to `show` it. */
-const textColumn = (title, value, style) => ({ title, value, style, show: (row) => isolated(value(row)) });
+const textColumn = (title, value, style) => ({
+  title,
+  value,
+  style,
+  show: (row) => isolated(value(row)),
+});
 
 const numberColumn = (title, value, format = count) => ({
   title,
@@ -20,12 +25,21 @@ class Table {
     this.headings = columns.map((column) =>
       element(
         "th",
-        { class: column.style === "number" ? "number" : undefined, scope: "col", title: column.hint },
+        {
+          class: column.style === "number" ? "number" : undefined,
+          scope: "col",
+          title: column.hint,
+        },
         element("button", { onclick: () => this.sort(column) }, column.title),
       ),
     );
     this.body = element("tbody", {}, [...this.lines.values()]);
-    this.node = element("table", {}, element("thead", {}, element("tr", {}, this.headings)), this.body);
+    this.node = element(
+      "table",
+      {},
+      element("thead", {}, element("tr", {}, this.headings)),
+      this.body,
+    );
     if (sortBy) this.sort(sortBy);
   }
 
@@ -41,7 +55,10 @@ class Table {
       onclick: () => choose(row),
       onkeydown: (event) => event.key === "Enter" && choose(row),
     };
-    const pointing = point && { onpointerenter: () => point(row), onpointerleave: () => point(null) };
+    const pointing = point && {
+      onpointerenter: () => point(row),
+      onpointerleave: () => point(null),
+    };
     return element("tr", { ...choosing, ...pointing }, this.columns.map(cell));
   }
 
@@ -52,7 +69,10 @@ class Table {
     const rows = [...this.lines.keys()].sort(
       (a, b) => compare(column.value(a), column.value(b)) * (this.descends ? -1 : 1),
     );
-    setContent(this.body, rows.map((row) => this.lines.get(row)));
+    setContent(
+      this.body,
+      rows.map((row) => this.lines.get(row)),
+    );
     for (const heading of this.headings) heading.removeAttribute("aria-sort");
     const order = this.descends ? "descending" : "ascending";
     this.headings[this.columns.indexOf(column)].setAttribute("aria-sort", order);
@@ -68,7 +88,11 @@ class Table {
     const [line, box] = [this.lines.get(chosen), this.node.parentElement];
     if (!line || !box) return;
     const top = line.offsetTop;
-    box.scrollTop = clamp(box.scrollTop, top + 2 * line.offsetHeight - box.clientHeight, top - line.offsetHeight);
+    box.scrollTop = clamp(
+      box.scrollTop,
+      top + 2 * line.offsetHeight - box.clientHeight,
+      top - line.offsetHeight,
+    );
   }
 }
 

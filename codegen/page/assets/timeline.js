@@ -16,13 +16,23 @@ class Timeline {
     this.rows = rows;
     this.words = words;
     this.end = 1;
-    for (const { spans } of rows) for (const [start, length] of spans) this.end = Math.max(this.end, start + length);
+    for (const { spans } of rows)
+      for (const [start, length] of spans) this.end = Math.max(this.end, start + length);
     [this.first, this.cycles] = [0, this.end];
-    this.canvas = element("canvas", { style: { height: `${AXIS_PIXELS + rows.length * ROW_PIXELS}px` } });
-    const button = (text, label, onclick) => element("button", { onclick, "aria-label": label }, text);
-    const note = `Simulated on the cycle engine, for each kernel's first PE. Drag to pan; Ctrl and the wheel zoom.`;
+    this.canvas = element("canvas", {
+      style: { height: `${AXIS_PIXELS + rows.length * ROW_PIXELS}px` },
+    });
+    const button = (text, label, onclick) =>
+      element("button", { onclick, "aria-label": label }, text);
+    const note =
+      "Simulated on the cycle engine, for each kernel's first PE. Drag to pan; Ctrl+wheel zooms.";
     filled(byId("timeline"), {}, [
-      element("p", { class: "quiet" }, note, leftOut > 0 && ` The last ${count(leftOut)} instructions are left out.`),
+      element(
+        "p",
+        { class: "quiet" },
+        note,
+        leftOut > 0 && ` The last ${count(leftOut)} instructions are left out.`,
+      ),
       element(
         "div",
         { class: "tools" },
@@ -42,7 +52,8 @@ class Timeline {
 
   listen(chooseByName) {
     const { canvas } = this;
-    const pan = (dx) => this.show(this.first - (dx / this.trackPixels()) * this.cycles, this.cycles);
+    const pan = (dx) =>
+      this.show(this.first - (dx / this.trackPixels()) * this.cycles, this.cycles);
     onDrag(canvas, pan, (event) => chooseByName(this.rowAt(event)?.name));
     canvas.addEventListener("wheel", (event) => {
       if (!event.ctrlKey && !event.metaKey) return;
@@ -68,11 +79,17 @@ class Timeline {
 
   tipAt(event) {
     const [row, cycle] = [this.rowAt(event), this.first + this.shareAt(event) * this.cycles];
-    const span = cycle >= this.first && row?.spans.find(([start, length]) => start <= cycle && cycle < start + length);
+    const span =
+      cycle >= this.first &&
+      row?.spans.find(([start, length]) => start <= cycle && cycle < start + length);
     if (!span) return row ? [row.name] : [];
     const [start, length, step, name, layer] = span;
     const what = [this.words[name], this.words[layer]].filter(Boolean).join(" in ");
-    return [row.name, `${what}, step ${step}`, `${count(length)} cycles from cycle ${count(start)}`];
+    return [
+      row.name,
+      `${what}, step ${step}`,
+      `${count(length)} cycles from cycle ${count(start)}`,
+    ];
   }
 
   zoom(factor, share) {
@@ -102,7 +119,11 @@ class Timeline {
     const pitch = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
     pen.fillStyle = "#5b6675";
     pen.fillText("cycle", 4, 13);
-    for (let cycle = Math.ceil(this.first / pitch) * pitch; cycle <= this.first + this.cycles; cycle += pitch) {
+    for (
+      let cycle = Math.ceil(this.first / pitch) * pitch;
+      cycle <= this.first + this.cycles;
+      cycle += pitch
+    ) {
       pen.fillRect(toX(cycle), 4, 1, AXIS_PIXELS - 6);
       pen.fillText(count(cycle), toX(cycle) + 4, 13);
     }
@@ -115,7 +136,10 @@ class Timeline {
     pen.fillStyle = "#16202e";
     pen.fillText(tailThatFits(name, 11, NAME_PIXELS - 12), 4, y + 14);
     for (const [start, length, , word, layer] of spans) {
-      const [left, right] = [Math.max(toX(start), NAME_PIXELS), Math.min(toX(start + length), width)];
+      const [left, right] = [
+        Math.max(toX(start), NAME_PIXELS),
+        Math.min(toX(start + length), width),
+      ];
       if (right <= left) continue;
       const [text, kind] = [this.words[word], this.kindOf(this.words[word], this.words[layer])];
       pen.fillStyle = SPAN_KINDS[kind][1];
@@ -127,7 +151,9 @@ class Timeline {
 
   draw() {
     const { canvas } = this;
-    [canvas.width, canvas.height] = [canvas.clientWidth, canvas.clientHeight].map((size) => size * devicePixelRatio);
+    [canvas.width, canvas.height] = [canvas.clientWidth, canvas.clientHeight].map(
+      (size) => size * devicePixelRatio,
+    );
     const pen = canvas.getContext("2d");
     pen.scale(devicePixelRatio, devicePixelRatio);
     pen.font = "11px system-ui, sans-serif";

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: setup demo test test-slow test-slurm lint bench conformance
+.PHONY: setup demo test test-slow test-slurm lint bench conformance fuzz
 
 setup: .venv/.installed
 
@@ -46,3 +46,7 @@ bench: setup
 
 conformance: setup
 	$(BIN)/python -m benchmarks.conformance
+
+fuzz: setup
+	$(BIN)/python -m benchmarks.fuzz.files
+	$(BIN)/python -m benchmarks.fuzz

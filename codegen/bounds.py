@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wafer_model import isa
+from wafer_model.limits import MOST_FABRIC_SIDE
 from wafer_model.network import Ends
 from wafer_model.phase import LoadedPhase
 from wafer_model.program import Compute
-from wafer_model.target import MAX_SIDE, Target
+from wafer_model.target import Target
 
 _NO_START_UP = {"loop_start_cycles": 0, "vector_start_cycles": 0, "issue_cycles": 0}
 
@@ -51,7 +52,7 @@ class Lengths(NamedTuple):
 
 def _boxes(ends: Ends, lane_of_node: np.ndarray, lanes: int) -> tuple[np.ndarray, np.ndarray]:
     """The least and the greatest (x, y) of each lane's ends."""
-    low, high = (np.full((2, lanes), start, np.int32) for start in (MAX_SIDE, -1))
+    low, high = (np.full((2, lanes), start, np.int32) for start in (MOST_FABRIC_SIDE, -1))
     for axis, places in enumerate((ends.x, ends.y)):
         np.minimum.at(low[axis], lane_of_node[ends.node], places.astype(np.int32))
         np.maximum.at(high[axis], lane_of_node[ends.node], places.astype(np.int32))

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from wafer_model import limits
 from wafer_model.errors import Error, ShapeError
 
-__all__ = ["Error", "Problem", "ShapeError", "ValidationError"]
+__all__ = ["Error", "Problem", "ShapeError", "ValidationError", "limits"]
 
 _MOST_SHOWN = 20
 

@@ -10,6 +10,7 @@ from xdsl.irdl import irdl_op_definition
 from xdsl.utils.exceptions import VerifyException
 
 from dialects.syntax import RecordOp
+from wafer_model.limits import MOST_FABRIC_SIDE
 from wafer_model.network import Route
 from wafer_model.target import WSE2, Target
 
@@ -60,6 +61,8 @@ class RoutesOp(RecordOp[Routes]):
         for row in self.record.rows:
             if not (0 < row.rx < 32 and 0 < row.tx < 32 and min(row.width, row.height) > 0):
                 raise VerifyException(f"{list(row)} needs routers, and rx and tx masks of 1 to 31")
+            if max(map(abs, row)) > MOST_FABRIC_SIDE:
+                raise VerifyException(f"{list(row)} is outside any fabric")
 
 
 @dataclass(frozen=True)

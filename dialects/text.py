@@ -1,6 +1,7 @@
 """Reads, verifies and prints modules in any mix of the four dialects."""
 
 import io
+import re
 from pathlib import Path
 
 from xdsl.context import Context
@@ -10,13 +11,15 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import ParseError, VerifyException
 
-from dialects.diagnostics import Error
+from dialects.diagnostics import Error, limits
 from dialects.fabric import FABRIC
 from dialects.kernel import KERNEL, GroupOp, site_of
 from dialects.nn import NN, NnOp
 from dialects.pe import PE
 
 DIALECTS = (Builtin, NN, KERNEL, FABRIC, PE)
+# Strings, comments and arrows come first, so that the brackets in them do not count.
+_TOKENS = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|//.*|->|[][(){}<>]|\bdense(?=\s*<)')
 
 
 def make_context() -> Context:
@@ -43,7 +46,7 @@ def verify(module: ModuleOp) -> None:
                 raise VerifyException(f"there is no kernel.group {site.group!r}")
             for inner in op.walk():
                 inner.verify_()
-        except VerifyException as error:
+        except (VerifyException, Error) as error:
             raise Error(f"{_describe(op, position)}: {error}") from None
         defined.update(op.results)
 
@@ -54,11 +57,31 @@ def module_text(module: ModuleOp, generic: bool = False) -> str:
     return text.getvalue() + "\n"
 
 
+def _check_before_parsing(text: str, name: str) -> None:
+    """xDSL's parser recurses without limit, and builds a `dense<0>` of any size in full."""
+    depth = 0
+    for token in _TOKENS.finditer(text):
+        depth = max(depth + (token[0] in "([{<") - (token[0] in ")]}>"), 0)
+        if token[0] == "dense":
+            fault = "waferc's ops take no dense attribute. Write `values = [...]`"
+        elif depth > limits.MOST_NESTING:
+            fault = f"brackets nest past the limit of {limits.MOST_NESTING}. Close some"
+        else:
+            continue
+        line = text.count("\n", 0, token.start()) + 1
+        raise Error(f"{name}:{line}: {fault}.")
+
+
 def parse_module(text: str, name: str = "<text>") -> ModuleOp:
+    _check_before_parsing(text, name)
     try:
         module = Parser(make_context(), text, name).parse_module()
     except ParseError as error:
         raise Error(str(error).rstrip()) from None
+    except Exception as error:
+        # For some mistakes, such as an enormous number, xDSL raises no error of its own.
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise Error(f"{name}: cannot be parsed ({cause}). Correct the text.") from None
     try:
         verify(module)
     except Error as error:
@@ -68,7 +91,8 @@ def parse_module(text: str, name: str = "<text>") -> ModuleOp:
 
 def read_module(path: str | Path) -> ModuleOp:
     try:
-        text = Path(path).read_text("utf-8-sig")
+        contents = limits.read_at_most(Path(path), limits.MOST_IR_BYTES, "IR text")
+        text = io.TextIOWrapper(io.BytesIO(contents), "utf-8-sig").read()
     except (OSError, UnicodeDecodeError) as error:
         cause = getattr(error, "strerror", "not UTF-8 text")
         raise Error(f"{path}: {cause}. Name a file of IR text.") from None

@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -19,10 +20,11 @@ from estimator_api.inputs import Position
 from estimator_api.messages import log
 from estimator_api.steps import GLOBAL_STEP, Arrays
 from wafer_model.errors import Error
+from wafer_model.limits import shape_excess
 
 VERSION = 1
 _NAME = re.compile(r"model\.ckpt-(\d+)\.safetensors")
-_METADATA_KEY = "waferc.checkpoint"
+METADATA_KEY = "waferc.checkpoint"
 
 
 class DamagedCheckpoint(Error):
@@ -42,7 +44,7 @@ class Checkpoint:
         return int(self.variables[GLOBAL_STEP])
 
 
-def _checksum(variables: Mapping[str, np.ndarray], header: Mapping[str, object]) -> str:
+def checksum(variables: Mapping[str, np.ndarray], header: Mapping[str, object]) -> str:
     digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name, array in sorted(variables.items()):
         digest.update(f"{name} {array.dtype} {array.shape}".encode())
@@ -55,31 +57,58 @@ def save(folder: Path, checkpoint: Checkpoint, keep: int | None) -> Path:
     variables = {name: np.asarray(x, order="C") for name, x in checkpoint.variables.items()}
     position = dataclasses.asdict(checkpoint.position)
     header = {"version": VERSION, "position": position, "final": checkpoint.final}
-    metadata = json.dumps(header | {"checksum": _checksum(variables, header)})
+    metadata = json.dumps(header | {"checksum": checksum(variables, header)})
     path = folder / f"model.ckpt-{checkpoint.step}.safetensors"
-    write_atomically(path, safetensors.numpy.save(variables, {_METADATA_KEY: metadata}))
+    write_atomically(path, safetensors.numpy.save(variables, {METADATA_KEY: metadata}))
     if keep:
         for old in [other for other in paths_in(folder) if other != path][: -int(keep) + 1 or None]:
             old.unlink(missing_ok=True)
     return path
 
 
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def _position(fields: Any) -> Position:
+    position = Position(**fields)
+    if not all(map(_is_count, (position.batches, position.seed, *position.shards))):
+        raise ValueError("its position in the input is not in whole numbers of 0 or more")
+    return position
+
+
+def _read_variables(file: Any) -> Arrays:
+    names = file.keys()
+    for name in names:
+        if excess := shape_excess(file.get_slice(name).get_shape()):
+            raise ValueError(f"{name!r}: {excess}")
+    variables = {name: file.get_tensor(name) for name in names}
+    step = variables.get(GLOBAL_STEP)
+    if step is None or step.shape or not _is_count(step.item()):
+        raise ValueError(f"it needs a {GLOBAL_STEP!r} that is a whole number of 0 or more")
+    return variables
+
+
 def load(path: Path) -> Checkpoint:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            header = json.loads((file.metadata() or {})[_METADATA_KEY])
+            header = json.loads((file.metadata() or {})[METADATA_KEY])
+            if not _is_count(header["version"]):
+                raise ValueError(f"its version is {header['version']!r}")
             if header["version"] > VERSION:
                 raise Error(
                     f"{path}: its format is version {header['version']}, and this waferc reads "
                     f"version {VERSION}. Upgrade waferc."
                 )
-            variables = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if header.pop("checksum") != _checksum(variables, header):
+            variables = _read_variables(file)
+        if header.pop("checksum") != checksum(variables, header):
             raise ValueError("its checksum does not match")
-        return Checkpoint(variables, Position(**header["position"]), header["final"], path)
+        return Checkpoint(variables, _position(header["position"]), header["final"], path)
     except OSError as error:
         raise Error(f"{path}: cannot be read: {error}. Check the path and its rights.") from None
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+    except MemoryError:
+        raise Error(f"{path}: it needs more memory than is free. Use a larger host.") from None
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:
         cause = f"its header lacks {error}" if isinstance(error, KeyError) else error
         raise DamagedCheckpoint(f"{path}: damaged, or no checkpoint ({cause})") from None
 

@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 import pydantic
 import yaml
 
+from estimator_api.limited_yaml import Limited, PastALimit
 from estimator_api.messages import closest, log, suggestion
 from wafer_model.errors import Error
+from wafer_model.limits import MOST_SETTINGS_BYTES, read_at_most
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
@@ -36,10 +38,10 @@ class MissingParam(Error, KeyError):
     __str__ = Error.__str__
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(Limited, yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:
                     problem = f"{key.value!r} appears twice"
@@ -56,7 +58,7 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^None$"), [
 
 def read_params(path: Path) -> Section:
     try:
-        contents = path.read_bytes()
+        contents = read_at_most(path, MOST_SETTINGS_BYTES, "a params file")
     except OSError as error:
         raise Error(f"{path}: {error.strerror}. Name a YAML file with --params.") from None
     try:
@@ -65,9 +67,16 @@ def read_params(path: Path) -> Section:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         tab = "'\\t'" in str(error.problem)
         remedy = "Indent with spaces, not tabs" if tab else "Mend the YAML there"
+        if isinstance(error, PastALimit):
+            remedy = "Simplify it, or have your own code read that data from another file"
         raise Error(f"{path}{line}: {error.problem}. {remedy}.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise Error(f"{path}: {str(error).splitlines()[0]}. Give a YAML text file.") from None
+    except (LookupError, AttributeError, OverflowError):
+        # PyYAML raises these for the likes of `!!bool maybe`.
+        raise Error(
+            f"{path}: a value does not fit its type. Check those with a `!!` tag."
+        ) from None
     if not isinstance(loaded, Mapping):
         raise Error(f"{path}: it holds no sections. Write them as `runconfig:` and so on.")
     return sections(loaded, path.name)

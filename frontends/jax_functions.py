@@ -32,7 +32,7 @@ def import_jax(function: Callable[..., Any], example_inputs: Any) -> ModuleOp:
     title = getattr(function, "__name__", type(function).__name__)
     try:
         functions = lower_jax(flat, list(examples.values()))
-    except (TypeError, ValueError, IndexError, AttributeError) as error:
+    except (TypeError, ValueError, IndexError, AttributeError, RecursionError) as error:
         shapes = ", ".join(f"{name}: {x.dtype}{list(x.shape)}" for name, x in examples.items())
         raise Error(
             f"{title}: JAX cannot trace it on {shapes}: {first_lines(error)}\nMake it work under "

@@ -5,7 +5,6 @@ import io
 import json
 import os
 import tempfile
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +17,9 @@ import safetensors
 from wafer_model import isa
 from wafer_model.errors import Error
 from wafer_model.index_maps import IndexMap, Lanes, Source
+from wafer_model.limits import MOST_ARTIFACT_TEXT_BYTES, shape_excess, too_large
 from wafer_model.network import Route
+from wafer_model.npz import read_npz
 from wafer_model.phase import Phase
 from wafer_model.program import Kernel
 from wafer_model.records import from_plain, to_plain
@@ -43,6 +44,10 @@ class Port:
     shape: isa.Shape
     dtype: str
     declared: str | None = None
+
+    def __post_init__(self) -> None:
+        if excess := shape_excess(self.shape):
+            raise Error(f"{self.name!r}: {excess}")
 
 
 @dataclass(frozen=True)
@@ -196,14 +201,22 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     if not path.is_file():
         cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
         raise Error(f"{folder} is not an artifact: {cause}. Name a folder from `waferc compile`.")
+    for text in (folder / name for name in (MANIFEST, PROGRAMS, REPORT, REPORT_TEXT)):
+        if text.is_file() and text.stat().st_size > MOST_ARTIFACT_TEXT_BYTES:
+            raise too_large(text, MOST_ARTIFACT_TEXT_BYTES, "an artifact's text")
     try:
         manifest = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise Error(f"{path} is damaged ({error}). {_REMEDY}.") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise Error(f"{path} is not the manifest of a waferc artifact. {_REMEDY}.")
-    if manifest.get("version") != VERSION:
-        raise Error(f"{path} has format version {manifest.get('version')!r}. Upgrade waferc.")
+    if type(version := manifest.get("version")) is not int or version < 1:
+        raise Error(f"{path} is damaged (its version is {version!r}). {_REMEDY}.")
+    if version > VERSION:
+        raise Error(
+            f"{path} has format version {version}, and this waferc reads version {VERSION}. "
+            "Upgrade waferc, or compile the model again."
+        )
     return manifest
 
 
@@ -225,7 +238,8 @@ def seal(folder: str | Path) -> None:
 
 def _checked_manifest(folder: Path) -> dict[str, Any]:
     manifest = _read_manifest(folder)
-    changed = [MANIFEST] if manifest != _signed(manifest) else []
+    whole = manifest == _signed(manifest) and isinstance(manifest.get("checksums"), dict)
+    changed = [] if whole else [MANIFEST]
     sums = {} if changed else _present_checksums(folder)
     changed += [name for name, value in sums.items() if manifest["checksums"].get(name) != value]
     if changed:
@@ -236,15 +250,18 @@ def _checked_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+def _integers(arrays: dict[str, np.ndarray], name: str) -> np.ndarray:
+    if (array := arrays[name]).dtype == np.int32:
+        return array
+    if array.dtype.kind not in "iu" or (array.astype(np.int32) != array).any():
+        raise ValueError(f"`{name}` needs integers that fit in 32 bits")
+    return array.astype(np.int32)
+
+
 def _read_phases(folder: Path, reading: list[str]) -> tuple[Phase, ...]:
     reading.append(ROUTES)
-    with np.load(folder / ROUTES) as stored:
-        routes = stored["routes"]
-    if (
-        routes.ndim != 2
-        or routes.shape[1] != 1 + len(Route._fields)
-        or routes.dtype.kind not in "iu"
-    ):
+    routes = _integers(read_npz(folder / ROUTES), "routes")
+    if routes.ndim != 2 or routes.shape[1] != 1 + len(Route._fields):
         raise ValueError(f"`routes` needs integer rows of phase, {', '.join(Route._fields)}")
     reading.append(WEIGHTS)
     with safetensors.safe_open(folder / WEIGHTS, "np") as file:
@@ -253,22 +270,25 @@ def _read_phases(folder: Path, reading: list[str]) -> tuple[Phase, ...]:
     reading.append(PROGRAMS)
     plain = json.loads((folder / PROGRAMS).read_bytes())["phases"]
     records = [from_plain(_PhaseRecord, entry) for entry in plain]
+    for kernel in (kernel for record in records for kernel in record.kernels):
+        for buffer in kernel.buffers:
+            if excess := shape_excess(buffer.shape):
+                raise ValueError(f"kernel {kernel.name!r}, buffer {buffer.name!r}: {excess}")
     reading.append(MAPS)
-    phases = []
-    with np.load(folder / MAPS) as stored:
-        for number, record in enumerate(records):
-            maps = {}
-            for header in record.index_maps:
-                prefix = f"{number}/{header.kernel}/{header.instruction}"
-                lanes = Lanes(*(stored[f"{prefix}/{p}"].astype(np.int32) for p in Lanes._fields))
-                maps[header.kernel, header.instruction] = IndexMap(header.source, lanes)
-            tiles = {
-                (k, buffer.name): weights[name]
-                for k, kernel in enumerate(record.kernels)
-                for buffer in kernel.buffers
-                if (name := _tiles_name(number, kernel, buffer.name)) in weights
-            }
-            phases.append(Phase(record.kernels, routes[routes[:, 0] == number, 1:], maps, tiles))
+    phases, stored = [], read_npz(folder / MAPS)
+    for number, record in enumerate(records):
+        maps = {}
+        for header in record.index_maps:
+            prefix = f"{number}/{header.kernel}/{header.instruction}"
+            lanes = Lanes(*(_integers(stored, f"{prefix}/{part}") for part in Lanes._fields))
+            maps[header.kernel, header.instruction] = IndexMap(header.source, lanes)
+        tiles = {
+            (k, buffer.name): weights[name]
+            for k, kernel in enumerate(record.kernels)
+            for buffer in kernel.buffers
+            if (name := _tiles_name(number, kernel, buffer.name)) in weights
+        }
+        phases.append(Phase(record.kernels, routes[routes[:, 0] == number, 1:], maps, tiles))
     if ((routes[:, 0] < 0) | (routes[:, 0] >= len(phases))).any():
         reading.append(ROUTES)
         raise ValueError("a route belongs to a phase that does not exist")
@@ -292,11 +312,14 @@ def load(folder: str | Path) -> Artifact:
     except pydantic.ValidationError as error:
         detail = error.errors()[0]
         cause = f"{detail['loc'][0]}: {detail['msg'].lower()}"
+    except MemoryError:
+        path = folder / reading[-1]
+        raise Error(f"{path} needs more memory than is free. Use a larger host.") from None
     except KeyError as error:
         cause = f"it lacks {error}"
     except (
-        *(Error, ValueError, TypeError, OSError, EOFError, RecursionError),
-        *(zipfile.BadZipFile, safetensors.SafetensorError),
+        *(Error, ValueError, TypeError, OSError, RecursionError),
+        safetensors.SafetensorError,
     ) as error:
         cause = str(error)
     raise Error(f"{folder / reading[-1]} is damaged ({cause}). {_REMEDY}.")

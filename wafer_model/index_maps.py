@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
+from pydantic import Field
 
 from wafer_model import isa
 from wafer_model.layout import (
@@ -20,9 +21,11 @@ from wafer_model.layout import (
     owned_sizes,
     owner_positions,
 )
+from wafer_model.limits import MOST_FABRIC_SIDE
 from wafer_model.program import Buffer
 
 PADDING = -1
+_Side = Annotated[int, Field(ge=1, le=MOST_FABRIC_SIDE)]
 
 
 class Lanes(NamedTuple):
@@ -51,8 +54,8 @@ class Source:
 
     shape: isa.Shape
     layout: Layout
-    width: int
-    height: int
+    width: _Side
+    height: _Side
 
     @property
     def grid(self) -> Grid:

@@ -4,16 +4,19 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
+from pydantic import Field
 
 from wafer_model.isa import Shape
 from wafer_model.isa.operation import Access, ceil_div
+from wafer_model.limits import MOST_ELEMENTS
 
 Axis = Literal["x", "y"]
 AXES: tuple[Axis, Axis] = ("x", "y")
 Box = tuple[slice, ...]
+_Extent = Annotated[int, Field(ge=-MOST_ELEMENTS, le=MOST_ELEMENTS)]
 
 
 def across(axis: Axis) -> Axis:
@@ -42,11 +45,11 @@ class Split:
     """
 
     axis: Axis
-    parts: int
-    step: int
-    stride: int = 1
-    halo: int = 0
-    offset: int = 0
+    parts: _Extent
+    step: _Extent
+    stride: _Extent = 1
+    halo: _Extent = 0
+    offset: _Extent = 0
 
     def part(self, position: int) -> int:
         return position // self.stride % self.parts

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any, Literal
@@ -10,10 +11,10 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from wafer_model.errors import Error
+from wafer_model.limits import MOST_FABRIC_SIDE, MOST_SETTINGS_BYTES, read_at_most
 
 Origin = Literal["published", "fitted", "assumed", "chosen"]
 TARGET_FORMAT = 1
-MAX_SIDE = 2048
 _MOST_CAUSES = 5
 
 
@@ -45,8 +46,8 @@ class Target(BaseModel, frozen=True):
     model_config = ConfigDict(extra="forbid")
 
     name: str = "wse2"
-    width: int = _constant(750, "published", "PEs from west to east", most=MAX_SIDE)
-    height: int = _constant(994, "published", "PEs from north to south", most=MAX_SIDE)
+    width: int = _constant(750, "published", "PEs from west to east", most=MOST_FABRIC_SIDE)
+    height: int = _constant(994, "published", "PEs from north to south", most=MOST_FABRIC_SIDE)
     sram_bytes: int = _constant(49152, "published", "memory of a PE, code and data", most=2**30)
     clock_hz: int = _constant(850_000_000, "published", "cycles per second", most=1e12)
     colors: int = _constant(24, "published", "routable colors", least=2, most=32)
@@ -78,7 +79,7 @@ class Target(BaseModel, frozen=True):
     def _on_the_fabric(
         cls, regions: tuple[Region, ...], info: ValidationInfo
     ) -> tuple[Region, ...]:
-        width, height = (info.data.get(side, MAX_SIDE) for side in ("width", "height"))
+        width, height = (info.data.get(side, MOST_FABRIC_SIDE) for side in ("width", "height"))
         for region in regions:
             if region.x + region.width > width or region.y + region.height > height:
                 raise ValueError(f"the region {region} leaves the {width}x{height} fabric")
@@ -135,23 +136,33 @@ def resolve_target(target: "str | Path | Target") -> Target:
     if size := re.fullmatch(r"(\d{1,9})\s*x\s*(\d{1,9})", text.lower()):
         width, height = int(size[1]), int(size[2])
         return _checked({"name": f"{width}x{height}", "width": width, "height": height}, text)
-    if text.lower().endswith(".json") or Path(text).is_file():
+    if text.lower().endswith(".json") or os.path.isfile(text):
         return _read_target(Path(text))
     raise Error(
         f"target {text!r} is unknown. Use wse2, wse3, a size such as 64x32, or a JSON file."
     )
 
 
+def _keyed_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = {}
+    for spelling, value in pairs:
+        if (key := spelling.strip().lower()) in fields:
+            raise ValueError(f"{key!r} appears twice")
+        fields[key] = value
+    return fields
+
+
 def _read_target(path: Path) -> Target:
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(
+            read_at_most(path, MOST_SETTINGS_BYTES, "a target file"), object_pairs_hook=_keyed_once
+        )
     except OSError as error:
         raise Error(f"{path}: {error.strerror}. Check the path of the target file.") from None
     except (ValueError, RecursionError) as error:
         raise Error(f"{path}: not valid JSON ({error}). Correct the target file.") from None
     if not isinstance(fields, dict):
         raise Error(f'{path}: a target is a JSON object, such as {{"width": 64, "height": 32}}.')
-    fields = {key.strip().lower(): value for key, value in fields.items()}
     if (version := fields.pop("version", TARGET_FORMAT)) != TARGET_FORMAT:
         raise Error(f"{path}: target format {version!r} is unknown. Upgrade waferc.")
     base = str(fields.pop("base", "wse2")).strip().lower()

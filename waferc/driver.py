@@ -30,7 +30,7 @@ TargetLike = str | Path | Target
 
 @dataclass(frozen=True)
 class Validation:
-    """A model that passed. Unless `certain`, memory is too close to call without placing it."""
+    """A model that passed. Unless `certain`, memory or colors are too close to call."""
 
     target: Target
     certain: bool
@@ -42,7 +42,7 @@ class Validation:
         target = self.target
         memory = target.usable_pes * target.sram_bytes
         verdict = (
-            "It fits." if self.certain else "Memory is too close to call: only a compile can tell."
+            "It fits." if self.certain else "It is too close to call: only a compile can tell."
         )
         streamed = " Its weights will stream from the host." if self.streams else ""
         hosted = f" {len(self.host_ops)} op(s) will run on the host." if self.host_ops else ""

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from wafer_model.errors import Error
+from wafer_model.npz import read_npz
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -16,11 +17,10 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         with open(path, "rb") as file:
             if not zipfile.is_zipfile(file):
                 raise Error(f"{path} is not a whole .npz file. {remedy}.")
-        with np.load(path) as stored:
-            return {name: np.asarray(stored[name]) for name in stored.files}
+        return read_npz(path)
     except OSError as error:
         raise Error(f"{path}: {error.strerror or error}. Check the path.") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, MemoryError) as error:
+    except ValueError as error:
         raise Error(f"{path} cannot be read ({error}). {remedy}.") from None
 
 

@@ -17,6 +17,7 @@ from wafer_model.isa import DTYPES
 from wafer_model.layout import to_tiles
 from wafer_model.machine import Machine, Tensors
 from wafer_model.phase import LoadedPhase
+from wafer_model.records import from_plain
 from wafer_model.target import Target
 from waferc.progress import progress_bar
 
@@ -25,6 +26,10 @@ if TYPE_CHECKING:
     from waferc.simulation import Simulation
 
 ENGINES = ("fast", "tiles", "cycle")
+
+
+def _manner_of(report: Mapping[str, Any]) -> Manner:
+    return from_plain(Manner, {key: report.get(key) for key in Manner._fields})
 
 
 class Program(Machine):
@@ -58,7 +63,7 @@ class Program(Machine):
     def _current(self) -> Artifact:
         """Streamed weights' zeros decide the speed, so the report follows them."""
         if self._streams and self.weights_changed:
-            self._write_report(Manner(*map(self._artifact.report.__getitem__, Manner._fields)))
+            self._write_report(_manner_of(self._artifact.report))
         return self._artifact
 
     @property
@@ -215,4 +220,11 @@ def reported(
 
 
 def load(folder: str | os.PathLike[str]) -> Program:
-    return Program(artifact.load(os.fspath(folder)))
+    found = artifact.load(os.fspath(folder))
+    if found.report.get("mode") == "streaming":
+        try:
+            _manner_of(found.report)
+        except Error as error:
+            path = os.path.join(folder, artifact.REPORT)
+            raise Error(f"{path} is damaged ({error}). Compile the model again.") from None
+    return Program(found)

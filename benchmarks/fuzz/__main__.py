@@ -3,12 +3,12 @@
 import argparse
 import sys
 import time
-import traceback
 from collections import Counter
 
 import jax
 
 from benchmarks.fuzz.differential import check, draw
+from benchmarks.fuzz.failures import describe_failure
 
 _SEEDS_A_LINE = 100
 
@@ -21,9 +21,7 @@ def _run(seeds: range) -> list[int]:
             counts["right" if check(trial) else "refused"] += 1
         except Exception as error:
             failed.append(seed)
-            cause = " ".join(str(error).split())[:200]
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            print(f"seed {seed}: {type(error).__name__} in {frame.name}: {cause}", flush=True)
+            print(f"--seed {seed}: {describe_failure(error)}", flush=True)
         if done % _SEEDS_A_LINE == 0 or done == len(seeds):
             jax.clear_caches()
             print(

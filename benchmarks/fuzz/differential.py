@@ -18,7 +18,7 @@ FAMILIES = (
 # Each format holds every whole number up to this one.
 _WHOLE_UP_TO = {"bfloat16": 2**8, "cbfloat16": 2**10, "fp16": 2**11}
 _ROUNDING = 1e-4
-_NO_ROOM = ("bytes are available", "cover every I/O channel")
+_NO_ROOM = ("bytes are available", "Use a target with more colors", "cover every I/O channel")
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Trial:
 
 
 def _fabric(dice: Dice) -> waferc.Target:
-    width, height = (dice.pick((1, 2, 3, 3, 4, 5, 6, 7, 9, 12, 13, 19, 24)) for _ in range(2))
+    width, height = (dice.pick((1, 2, 3, 4, 5, 6, 7, 9, 12, 13, 19, 24, 37)) for _ in range(2))
     unusable = []
     for _ in range(dice.between(1, 1 + width * height // 25) * dice.chance(0.35)):
         across, down = dice.between(1, min(width // 3, 4)), dice.between(1, min(height // 3, 4))
@@ -51,9 +51,13 @@ def _fabric(dice: Dice) -> waferc.Target:
         unusable.append({"x": x, "y": y, "width": across, "height": down})
     fields = {
         "sram_bytes": dice.pick((5000, 9000, 20000, 49152, 49152)),
-        "colors": dice.pick((16, 24, 24)),
+        "colors": dice.pick((9, 14, 15, 16, 24, 24, 24, 32)),
         "io_pitch": dice.pick((1, 2, 5, 16)),
     }
+    if dice.chance():
+        # Tiny memories and free start-ups spread even small tensors over many PEs.
+        fields |= dict.fromkeys(("runtime_bytes", "loop_start_cycles", "issue_cycles"), 0)
+        fields |= {"sram_bytes": dice.pick((600, 1500, 4000)), "instruction_bytes": 4}
     return waferc.Target.model_validate(
         {"width": width, "height": height, "unusable": unusable, **fields}
     )

@@ -263,7 +263,8 @@ def _oracle(function: Callable[..., list[Any]], arguments: Sequence[Any]) -> Cal
     traced = jax.make_jaxpr(function)(*arguments)
     made = [x for step in traced.eqns for x in step.outvars if str(x) != "_"]
     floats = [x for x in made if x.aval.dtype == np.float32 and x.aval.size]
-    opened = traced.jaxpr.replace(outvars=[*traced.jaxpr.outvars, *floats], debug_info=None)
+    unnamed = traced.jaxpr.debug_info.with_unknown_names()
+    opened = traced.jaxpr.replace(outvars=[*traced.jaxpr.outvars, *floats], debug_info=unnamed)
     run = jax.jit(functools.partial(jax.core.eval_jaxpr, opened, traced.consts))
     compiled, count = run.lower(*arguments).compile(_QUICKLY), len(traced.out_avals)
 

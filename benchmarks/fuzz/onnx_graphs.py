@@ -332,9 +332,11 @@ STEPS: tuple[Callable[[Graph, Tensor, int], Tensor], ...] = (
 
 def onnx_case(dice: Dice) -> Case:
     g = Graph(dice)
-    for _ in range(dice.between(2, 10)):
+    # Each product leads a kernel, so graphs rich in them have the most to place and route.
+    steps = STEPS + (_matmul, _gemm, _einsum, _conv, _binary, _binary) * dice.pick((0, 0, 6))
+    for _ in range(dice.between(2, 12)):
         x = dice.recent(g.values)
-        if is_workable((y := dice.pick(STEPS)(g, x, dice.between(0, x.rank - 1))).shape):
+        if is_workable((y := dice.pick(steps)(g, x, dice.between(0, x.rank - 1))).shape):
             g.values.append(g.tamed(y))
     outputs = {x.name: x for x in (g.values[-1], dice.pick(g.values))}
     last = g.values[-1]

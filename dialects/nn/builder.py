@@ -9,7 +9,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from dialects.diagnostics import Problem, ShapeError
+from dialects.diagnostics import Problem, ShapeError, limits
 from dialects.nn import ops
 from dialects.nn.types import Weight, spec_of
 from wafer_model import isa
@@ -153,7 +153,9 @@ class Builder:
             return operands[0]
         arrays = [x.constant for x in operands if x.constant is not None]
         room = max(MOST_FOLDED_ELEMENTS, sum(array.size for array in arrays))
-        if len(arrays) == len(operands) and (result.size <= room or isinstance(operation, isa.Pad)):
+        if isinstance(operation, isa.Pad):
+            room += limits.MOST_TABLE_ELEMENTS
+        if len(arrays) == len(operands) and result.size <= room:
             return self.constant(isa.evaluate(operation, arrays, result), _weight_name(operands))
         return None
 

@@ -10,7 +10,9 @@ from typing import Any
 
 import yaml
 
+from estimator_api.limited_yaml import Limited
 from wafer_model.errors import Error
+from wafer_model.limits import MOST_SETTINGS_BYTES, read_at_most
 
 SITE_VARIABLE = "CSRUN_CONFIG"
 SITE_FORMAT = "1"
@@ -19,6 +21,10 @@ _MOST = 100_000
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
+
+
+class _Loader(Limited, yaml.BaseLoader):
+    """The base loader leaves every value as text, to be read as a flag's is."""
 
 
 class UsageError(Error):
@@ -151,8 +157,7 @@ def site_defaults() -> dict[str, Any]:
     if path is None:
         return {}
     try:
-        # The base loader leaves every value as text, to be read as a flag's is.
-        written = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
+        written = yaml.load(read_at_most(path, MOST_SETTINGS_BYTES, "a site file"), _Loader) or {}
     except OSError as error:
         raise Error(f"{path}: {error.strerror}. Check the file, and {SITE_VARIABLE}.") from None
     except (yaml.YAMLError, RecursionError) as error:

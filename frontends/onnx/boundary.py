@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import ValueInfoProto
 
-from dialects.diagnostics import Problem
+from dialects.diagnostics import Problem, limits
 from dialects.nn import TensorSpec
-from frontends.onnx.errors import MOST_NODES, AlreadyReported, Refusal, check_shape, require
+from frontends.onnx.errors import AlreadyReported, Refusal, check_shape, require
 from frontends.onnx.functions import opsets_of
 from frontends.onnx.graph import Importer, Missing, Scope, TooManyNodes, declared_types
 from frontends.onnx.loading import Source
@@ -39,7 +39,8 @@ def import_model(source: Source, pins: Pins) -> Importer:
     try:
         importer.add_nodes(graph.node, scope)
     except TooManyNodes:
-        cause = f"with loops and functions expanded, it is past the limit of {MOST_NODES:,} nodes"
+        most = limits.MOST_ONNX_NODES
+        cause = f"with loops and functions expanded, it is past the limit of {most:,} nodes"
         importer.report(Problem("the model", cause, "Run fewer steps in each call"))
         return importer
     for value in {value.name: value for value in graph.output}.values():

@@ -1,14 +1,8 @@
-"""Why a node cannot be imported, and the limits on what a model may declare."""
+"""Why a node cannot be imported, and checks of what a model may declare."""
 
-import math
 from collections.abc import Sequence
 
-MOST_ELEMENTS = 2**31 - 1  # PEs index with 32 bits.
-MOST_RANK = 24
-MOST_TABLE_ELEMENTS = 2**26  # Of an array that the import itself computes.
-MOST_STEPS = 1024
-MOST_NODES = 100_000
-MOST_NESTING = 32
+from dialects.diagnostics import limits
 
 
 class Refusal(Exception):
@@ -46,20 +40,17 @@ def require(holds: object, cause: str) -> None:
         raise Refusal(cause)
 
 
-def check_shape(shape: Sequence[int], most: int = MOST_ELEMENTS) -> None:
-    if len(shape) > MOST_RANK:
-        raise Refusal(f"{len(shape)} dimensions are past the limit of {MOST_RANK}")
+def check_shape(shape: Sequence[int], most: int = limits.MOST_ELEMENTS) -> None:
     require(min(shape, default=0) >= 0, f"the shape {list(shape)} has a negative size")
-    if math.prod(max(int(size), 1) for size in shape) > most:
-        cause = f"the shape {list(shape)} is past the limit of {most:,} elements"
+    if cause := limits.shape_excess(shape, most):
         raise Refusal(cause, "Use a smaller size, or split the tensor")
 
 
 def check_table(*shape: int) -> None:
-    check_shape(shape, MOST_TABLE_ELEMENTS)
+    check_shape(shape, limits.MOST_TABLE_ELEMENTS)
 
 
 def check_steps(count: int) -> None:
-    if count > MOST_STEPS:
-        cause = f"unrolling {count:,} steps is past the limit of {MOST_STEPS:,}"
+    if count > limits.MOST_LOOP_TURNS:
+        cause = f"unrolling {count:,} steps is past the limit of {limits.MOST_LOOP_TURNS:,}"
         raise Unsupported(cause, "Run fewer steps in each call, and feed the state back")

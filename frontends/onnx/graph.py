@@ -18,9 +18,9 @@ from onnx import (
     helper,
 )
 
-from dialects.diagnostics import Problem, ShapeError
+from dialects.diagnostics import Problem, ShapeError, limits
 from dialects.nn import Value
-from frontends.onnx import errors, functions
+from frontends.onnx import functions
 from frontends.onnx.definition import Node
 from frontends.onnx.errors import AlreadyReported, NotConstant, Refusal, Unsupported, require
 from frontends.onnx.host import OneNode, StaticType, names_read
@@ -73,7 +73,7 @@ class Importer:
         self.source, self.dims, self.b = source, dict(dims), TensorBuilder()
         self.needed_inputs: set[str] = set()
         self._problems: set[Problem] = set()
-        self._nodes_left = errors.MOST_NODES
+        self._nodes_left = limits.MOST_ONNX_NODES
         self._functions = {
             (functions.domain_of(function), function.name, function.overload): function
             for function in source.model.functions
@@ -193,8 +193,8 @@ class Importer:
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def _inner(self, scope: Scope, **changes: Any) -> Scope:
-        cause = f"functions and subgraphs nest past the limit of {errors.MOST_NESTING}"
-        require(scope.depth < errors.MOST_NESTING, cause)
+        cause = f"functions and subgraphs nest past the limit of {limits.MOST_NESTING}"
+        require(scope.depth < limits.MOST_NESTING, cause)
         return replace(scope, outer_layer=self.b.layer, depth=scope.depth + 1, **changes)
 
     def _call(

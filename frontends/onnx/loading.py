@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
-from dialects.diagnostics import Error
+from dialects.diagnostics import Error, limits
 from frontends.onnx.errors import Refusal, check_shape, check_table, require
 from frontends.onnx.tensors import numpy_type
 
@@ -101,6 +101,11 @@ def load(model: str | Path | ModelProto) -> Source:
         source = Source(model, None)
     else:
         try:
+            if Path(model).stat().st_size > limits.MOST_ONNX_BYTES:
+                raise Error(
+                    f"{model} is past the limit of {limits.MOST_ONNX_BYTES // limits.GIB} GiB for "
+                    "an ONNX file. Save the model with its weights as external data."
+                )
             parsed = onnx.load_model(model, format="protobuf", load_external_data=False)
         except OSError as error:
             reason = (error.strerror or str(error)).lower()

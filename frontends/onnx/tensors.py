@@ -118,6 +118,7 @@ class TensorBuilder(Builder):
 
     def stand_in(self, shape: isa.Shape, dtype: DType) -> Tensor:
         """Takes the place of a refused node's result, so that later nodes are still checked."""
+        check_shape(shape)
         spec = isa.TensorSpec(shape, held_type(dtype))
         value = self.input(f"<refused {len(self._stand_ins)}>", spec)
         self._stand_ins.add(value.ssa)

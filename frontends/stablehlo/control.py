@@ -1,16 +1,15 @@
 """Loops, which unroll, and branches, which become selects."""
 
+from dialects.diagnostics import limits
 from frontends.stablehlo.elementwise import select
 from frontends.stablehlo.reader import Op
 from frontends.stablehlo.tensors import Context, Handler, Tensor, Unsupported
-
-MOST_TURNS = 1024
 
 
 def _while(context: Context, op: Op, *operands: Tensor) -> list[Tensor]:
     condition, body = op.regions
     carried = list(operands)
-    for _ in range(MOST_TURNS + 1):
+    for _ in range(limits.MOST_LOOP_TURNS + 1):
         again = context.run(condition, carried)[0].number
         if again is None:
             raise Unsupported(
@@ -21,7 +20,7 @@ def _while(context: Context, op: Op, *operands: Tensor) -> list[Tensor]:
             return carried
         carried = context.run(body, carried)
     raise Unsupported(
-        f"a loop takes more than the {MOST_TURNS} turns that can be unrolled",
+        f"a loop takes more than the {limits.MOST_LOOP_TURNS} turns that can be unrolled",
         "Shorten the loop, or write it as ops on whole tensors",
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from dialects.diagnostics import Error, Problem, ShapeError
+from dialects.diagnostics import Error, Problem, ShapeError, limits
 from dialects.nn import Builder, TensorSpec, Value, isa
 from frontends.stablehlo import (
     control,
@@ -31,6 +31,7 @@ from frontends.stablehlo.tensors import (
     as_tensor,
     dynamic_shape,
 )
+from frontends.stablehlo.unrolled_size import callee_of, check_unrolled_size, too_many_ops
 
 HANDLERS: dict[str, Handler] = {
     **control.HANDLERS,
@@ -81,6 +82,7 @@ def narrowed(array: Any, name: str) -> np.ndarray:
 
 
 def import_stablehlo(functions: Functions, signature: Signature) -> ModuleOp:
+    check_unrolled_size(functions)
     main, importer = functions["main"], _Importer(functions)
     builder = importer.builder
     states: dict[str, Value] = {}
@@ -125,10 +127,12 @@ def _spec(kind: Type) -> TensorSpec:
 
 
 def _refuse_type(kind: Type) -> Unsupported | None:
-    if _spec(kind).dtype not in isa.DTYPES:
+    if NARROWER.get(kind.dtype, kind.dtype) not in isa.DTYPES:
         return Unsupported(f"PEs hold no {kind.dtype} values", "Use real floats, integers or bool")
     if min(kind.shape, default=0) < 0:
         return dynamic_shape()
+    if excess := limits.shape_excess(kind.shape):
+        return Unsupported(excess, "Use a smaller size, or split the tensor")
     return None
 
 
@@ -146,8 +150,12 @@ class _Importer:
         # The name scopes of the calls being inlined, and the outermost callee's own name.
         self.scopes: tuple[str, ...] = ()
         self.callee = ""
+        self.ops_left = limits.MOST_STABLEHLO_OPS
 
     def call(self, region: Region, arguments: Sequence[Any]) -> list[Any]:
+        self.ops_left -= len(region.ops)
+        if self.ops_left < 0:
+            raise too_many_ops()
         self.values.update(zip(region.arguments, arguments))
         for op in region.ops:
             self.values.update(zip(op.results, self._located(op)))
@@ -196,8 +204,7 @@ class _Importer:
 
     def _import(self, op: Op, operands: list[Any]) -> Sequence[Any]:
         sound = all(x is not None for x in operands)
-        if op.name in ("call", "composite"):
-            callee = op["callee" if op.name == "call" else "decomposition"]
+        if callee := callee_of(op):
             if sound and re.fullmatch(r"threefry2x32(_\d+)?", callee) and len(operands) == 4:
                 return random_bits.threefry(*operands)
             return self.call(self.functions[callee], operands)

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from passes.contest.kernels import ARGUMENTS, Kernel
 from wafer_model.errors import Error
+from wafer_model.limits import MOST_FABRIC_SIDE, MOST_KGRAPH_LINE, MOST_SETTINGS_BYTES, read_at_most
 
 _SIZES = ("width", "height", "memlimit")
 _WEIGHTS = ("wdeltat", "wlength", "wadapter")
 _PORTS = ("input", "output")
-_LONGEST_SIDE = 2048
 # Times and memory of larger kernels would overflow the 64-bit arrays that hold them.
 _LARGEST_KERNEL = 2**50
 
@@ -42,7 +42,7 @@ class KernelGraph:
 
 def read_kgraph(path: Path) -> KernelGraph:
     try:
-        data = path.read_bytes()
+        data = read_at_most(path, MOST_SETTINGS_BYTES, "a kernel graph")
     except OSError as error:
         raise Error(f"{path}: cannot be read ({error.strerror}); check the path") from None
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -61,6 +61,11 @@ def _statements(text: str, source: str) -> Iterator[tuple[int, str, bool]]:
     """(line, text, whether in a comment). The header is a comment, so comments are kept."""
     opened = 0
     for line, content in enumerate(re.split(r"\r\n|\r|\n", text), 1):
+        if len(content) > MOST_KGRAPH_LINE:
+            raise Error(
+                f"{source}:{line}: this line is past the limit of {MOST_KGRAPH_LINE:,} characters; "
+                "write one node or edge on each"
+            )
         code = ""
         for piece in re.split(r"(\(\*|\*\))", content):
             if piece == "(*":
@@ -111,8 +116,10 @@ class _Reader:
     def read_setting(self, line: int, key: str, text: str) -> None:
         if key in _SIZES:
             value = self.count(line, key, text)
-            if key != "memlimit" and value > _LONGEST_SIDE:
-                raise self.error(line, f"{key}={value} is too large; use {_LONGEST_SIDE} or less")
+            if key != "memlimit" and value > MOST_FABRIC_SIDE:
+                raise self.error(
+                    line, f"{key}={value} is too large; use {MOST_FABRIC_SIDE} or less"
+                )
         elif re.fullmatch(r"[0-9]{1,12}(\.[0-9]*)?|\.[0-9]+", text):
             value = float(text)
         else:

@@ -13,6 +13,8 @@ from passes.usable import has_room, reachable
 # Below these shares, fragmented memory and imperfect packing cannot make a compile fail.
 _SAFE_MEMORY, _SAFE_AREA = 0.6, 0.25
 _SAFE_SIDE = 4
+# If colors run out, the layers end up in one kernel, which never needs more than these.
+_SAFE_COLORS = 14
 
 
 class Verdict(NamedTuple):
@@ -90,4 +92,4 @@ def judge(sized: Sized) -> Verdict:
     # Damage may leave much area and no room for a given rectangle.
     packs = safe_area <= _SAFE_AREA * pes and not (target.unusable or sized.execution.streaming)
     certain = together <= budget * _SAFE_MEMORY or packs
-    return Verdict(problems, bool(certain), weights)
+    return Verdict(problems, bool(certain) and target.colors >= _SAFE_COLORS, weights)

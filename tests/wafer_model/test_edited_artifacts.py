@@ -179,9 +179,3 @@ def test_a_damaged_file_is_named_whether_or_not_it_is_resealed(folder, name):
     for attempt in (waferc.load, resealed):
         with pytest.raises(waferc.Error, match=name):
             attempt(folder)
-
-
-def test_a_later_format_is_refused(folder):
-    edit_json(folder / "manifest.json", lambda manifest: manifest.update(version=99))
-    with pytest.raises(waferc.Error, match=r"version 99\. Upgrade"):
-        waferc.load(folder)

@@ -23,6 +23,7 @@ from wafer_model.isa.operation import (
     widened,
 )
 from wafer_model.isa.tensor import Shape, TensorSpec
+from wafer_model.limits import MOST_ELEMENTS
 from wafer_model.target import Target
 
 
@@ -30,6 +31,8 @@ def window_counts(op: Operation, sizes: Shape, window: Shape, strides: Shape, ga
     fits = len(sizes) == len(window) == len(strides) == len(gaps)
     fits = fits and min(window + strides + gaps, default=1) > 0
     op.require(fits, "a positive window, stride and dilation for each dimension")
+    short = max(strides + gaps, default=1) <= MOST_ELEMENTS
+    op.require(short, f"strides and dilations of at most {MOST_ELEMENTS:,}")
     room = [size - (taps - 1) * gap for size, taps, gap in zip(sizes, window, gaps)]
     op.require(min(room, default=1) > 0, f"a window {list(window)} that fits in {list(sizes)}")
     return tuple(map(ceil_div, room, strides))

@@ -7,6 +7,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from wafer_model.errors import ShapeError
+from wafer_model.limits import shape_excess
+
 Shape = tuple[int, ...]
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -30,6 +33,10 @@ ALL_DTYPES = frozenset(DTYPES)
 class TensorSpec:
     shape: Shape
     dtype: str
+
+    def __post_init__(self) -> None:
+        if excess := shape_excess(self.shape):
+            raise ShapeError(excess)
 
     @property
     def size(self) -> int:

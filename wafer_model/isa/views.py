@@ -8,6 +8,7 @@ import numpy as np
 
 from wafer_model.isa.operation import Operation, Rule, Tile, all_but, along
 from wafer_model.isa.tensor import Shape, TensorSpec
+from wafer_model.limits import MOST_ELEMENTS
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,10 @@ class Slice(View):
     limits: Shape
     strides: Shape
 
+    def __post_init__(self) -> None:
+        # A longer stride keeps the same one element, and would overflow in XLA.
+        object.__setattr__(self, "strides", tuple(min(n, MOST_ELEMENTS) for n in self.strides))
+
     def infer(self, *operands: TensorSpec) -> TensorSpec:
         (x,) = self.unpack(operands, 1)
         ranges = list(zip(self.starts, self.limits, self.strides))
@@ -118,6 +123,8 @@ class Pad(View):
         fits = len(self.low) == len(self.high) == len(self.interior) == x.rank
         fits = fits and min(self.low + self.high + self.interior, default=0) >= 0
         self.require(fits, "amounts of 0 or more for each dimension", x)
+        short = max(self.interior, default=0) <= MOST_ELEMENTS
+        self.require(short, f"gaps of at most {MOST_ELEMENTS:,}", x)
         shape = tuple(
             low + high + size + max(size - 1, 0) * gap
             for low, high, gap, size in zip(self.low, self.high, self.interior, x.shape)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import GraphProto, ValueInfoProto
 
+from dialects.diagnostics import limits
 from frontends.onnx.definition import Family, Ints, Node
 from frontends.onnx.errors import (
-    MOST_STEPS,
     NotConstant,
     Refusal,
     Unsupported,
@@ -78,7 +78,7 @@ def loop(
     scanned: list[list[Item]] = [[] for _ in body.output[1 + len(state) :]]
     running = condition or true
     # A while loop is exported with the largest count, and ends by its condition alone.
-    counted = trip_count is not None and trip_count <= MOST_STEPS
+    counted = trip_count is not None and trip_count <= limits.MOST_LOOP_TURNS
     if condition is None and trip_count is not None:
         check_steps(trip_count)
     for index in itertools.count() if trip_count is None else range(trip_count):

@@ -19,31 +19,36 @@ from passes.graph import Node
 from passes.simplify.rewriter import Rewriter
 from wafer_model import isa
 from wafer_model.program import Compute
-from waferc.debug.comparison import TOLERANCE
 from waferc.debug.execution import Arithmetic, Outcome, Tensor, Work
 
-_GOLDEN_RATIO = 0.6180339887498949
+# Well below what bisect calls a change, for a fault may fade and grow again on its way out.
+_TOLERANCE = 1e-5
+# A prime length keeps in step with no dimension of a tensor.
+_PROJECTIONS = np.random.default_rng(0).standard_normal((4, 4099))
 
 
 class _Digest(NamedTuple):
-    """Sums that ignore the order of the elements, and one that does not."""
+    """Sums of |x|, its square and x, which ignore the elements' order, and some that do not."""
 
     size: int
     moments: np.ndarray
-    ordered: float
+    ordered: np.ndarray
 
     def same_values(self, other: "_Digest") -> bool:
         scales = np.maximum(self.moments, other.moments)[[0, 1, 0]]
-        return bool((np.abs(self.moments - other.moments) <= TOLERANCE * scales).all())
+        return bool((np.abs(self.moments - other.moments) <= _TOLERANCE * scales).all())
 
     def same_order(self, other: "_Digest") -> bool:
-        return abs(self.ordered - other.ordered) <= 10 * TOLERANCE * self.moments[1] ** 0.5
+        return np.abs(self.ordered - other.ordered).max() <= _TOLERANCE * self.moments[1] ** 0.5
 
 
 def _digest(array: np.ndarray) -> _Digest:
-    x = np.nan_to_num(array.astype(np.float64).ravel(), nan=1e9, posinf=2e9, neginf=-2e9)
-    signs = np.arange(x.size) ** 2.0 * _GOLDEN_RATIO % 1 - 0.5
-    return _Digest(x.size, np.array([np.abs(x).sum(), x @ x, x.sum()]), float(x @ signs))
+    x = array.astype(np.float64).ravel()
+    # Masks would drown all other elements.
+    x = np.where(np.abs(x) < 1e30, x, np.where(x < 0, -1.5, 2.5))
+    length = _PROJECTIONS.shape[1]
+    folded = np.pad(x, (0, -x.size % length)).reshape(-1, length).sum(0)
+    return _Digest(x.size, np.array([np.abs(x).sum(), x @ x, x.sum()]), _PROJECTIONS @ folded)
 
 
 @dataclass(eq=False)
@@ -84,7 +89,8 @@ def _agreeing(trusted: list[_Record], judged: list[_Record]) -> set[_Record]:
     for _, run in itertools.groupby(judged, lambda x: (x.work.name, x.work.layer, x.spec)):
         shares = list(run)
         moments = np.sum([x.digest.moments for x in shares], 0)
-        if len(shares) > 1 and twins(_Digest(sum(x.digest.size for x in shares), moments, 0)):
+        size = sum(x.digest.size for x in shares)
+        if len(shares) > 1 and twins(shares[0].digest._replace(size=size, moments=moments)):
             agreeing.update(shares)
     return agreeing
 

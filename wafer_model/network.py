@@ -50,8 +50,8 @@ class Ends:
 
     def __post_init__(self) -> None:
         keys = _keys(self.x, self.y, self.color)
-        self._order = np.argsort(keys, kind="stable")
-        self._sorted = np.append(keys[self._order], -1)
+        order = np.argsort(keys, kind="stable")
+        self._order, self._sorted = np.append(order, NONE), np.append(keys[order], -1)
 
     def __len__(self) -> int:
         return len(self.node)
@@ -60,10 +60,36 @@ class Ends:
         """The index of the end at each place, or NONE."""
         keys = _keys(x, y, color)
         spots = np.searchsorted(self._sorted[:-1], keys)
-        return np.where(self._sorted[spots] == keys, np.append(self._order, NONE)[spots], NONE)
+        return np.where(self._sorted[spots] == keys, self._order[spots], NONE)
 
     def place_of(self, end: int) -> str:
         return f"({self.x[end]}, {self.y[end]}) on color {self.color[end]}"
+
+
+def _runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """range(start, start + length) for each pair, end to end."""
+    found = np.repeat((starts - np.cumsum(lengths) + lengths).astype(np.int32), lengths)
+    found += np.arange(len(found), dtype=np.int32)
+    return found
+
+
+class _NodeIndex:
+    """Finds nodes by their cells. A border of empty routers spares a test for the edge."""
+
+    def __init__(self, x: np.ndarray, y: np.ndarray, color: np.ndarray) -> None:
+        self.pitch = int(x.max(initial=0)) + 3
+        self._plane = self.pitch * (int(y.max(initial=0)) + 3)
+        self._places = (y + 1) * self.pitch + x + 1
+        # It holds each node plus one, so that untouched pages need no filling.
+        self._table = np.zeros((int(color.max(initial=0)) + 2) * self._plane, np.int32)
+        self._table[self.cells(color)] = np.arange(1, len(x) + 1, dtype=np.int32)
+
+    def cells(self, color: np.ndarray) -> np.ndarray:
+        """Each node's router, on the color given for it."""
+        return color.astype(np.int32) * self._plane + self._places
+
+    def at(self, cells: np.ndarray) -> np.ndarray:
+        return self._table[cells] - 1
 
 
 class Network:
@@ -72,8 +98,7 @@ class Network:
     def __init__(self, routes: np.ndarray, target: Target) -> None:
         self.target = target
         self._paint(routes)
-        self._join()
-        self._find_lanes()
+        self._find_lanes(self._join())
 
     def __len__(self) -> int:
         return len(self.x)
@@ -99,19 +124,20 @@ class Network:
         areas = width * height
         if areas.sum() > target.width * target.height * target.colors:
             raise Fault("the router tables set more colors than the fabric has")
-        row = np.repeat(np.arange(len(routes), dtype=np.int32), areas)
-        down, right = np.divmod(np.arange(len(row)) - (np.cumsum(areas) - areas)[row], width[row])
-        self.x, self.y = (x[row] + right).astype(np.int32), (y[row] + down).astype(np.int32)
-        self.color, self.rx, self.tx = (column.astype(np.uint8)[row] for column in (color, rx, tx))
-        self.out_color = self.color ^ swap.astype(np.uint8)[row]
-        damaged = target.unusable_mask()[self.y, self.x]
-        self._refuse(np.flatnonzero(damaged), "the target marks it as unusable")
-        # A border of empty routers spares the look-ups a test for the edge.
-        extent = (32, int(self.y.max(initial=0)) + 3, int(self.x.max(initial=0)) + 3)
-        self._at = np.full(extent, NONE, np.int32)
-        nodes = np.arange(len(row), dtype=np.int32)
-        self._at[self.color, self.y + 1, self.x + 1] = nodes
-        self._refuse(nodes[self._at[self.color, self.y + 1, self.x + 1] != nodes], "set twice")
+        line_y, lengths = _runs(y, height), np.repeat(width, height)
+        self.x, self.y = _runs(np.repeat(x, height), lengths), np.repeat(line_y, lengths)
+        self.color, self.rx, self.tx, self.out_color = (
+            np.repeat(column.astype(np.uint8), areas) for column in (color, rx, tx, color ^ swap)
+        )
+        if target.unusable:
+            damaged = target.unusable_mask()[self.y, self.x]
+            self._refuse(np.flatnonzero(damaged), "the target marks it as unusable")
+
+    def _index(self) -> _NodeIndex:
+        index = _NodeIndex(self.x, self.y, self.color)
+        found = index.at(index.cells(self.color))
+        self._refuse(np.flatnonzero(found != np.arange(len(self), dtype=np.int32)), "set twice")
+        return index
 
     def _at_host(self, nodes: np.ndarray, port: int) -> np.ndarray:
         """Whether this port of each node is an I/O channel."""
@@ -123,7 +149,7 @@ class Network:
     def _ends(self, masks: np.ndarray, colors: np.ndarray) -> tuple[Ends, np.ndarray]:
         found = []
         for port in (RAMP, WEST, EAST):
-            nodes = np.flatnonzero(masks & port).astype(np.int32)
+            nodes = np.flatnonzero(masks & port != 0).astype(np.int32)
             nodes = nodes if port == RAMP else nodes[self._at_host(nodes, port)]
             shift = STEPS.get(port, (0, 0))[0]
             found.append(
@@ -132,25 +158,29 @@ class Network:
         nodes, x, slots = map(np.concatenate, zip(*found))
         return Ends(x, self.y[nodes], colors[nodes], nodes), slots
 
-    def _join(self) -> None:
-        """Sets `inputs[slot, node]` to a node, or to len(self) plus the index of a sender."""
+    def _join(self) -> np.ndarray:
+        """Sets `inputs[slot, node]` to a node, or to len(self) plus the index of a sender.
+
+        Gives the nodes that each node feeds, one for each direction.
+        """
+        index = self._index()
         self.senders, sender_slots = self._ends(self.rx, self.color)
         self.receivers, _ = self._ends(self.tx, self.out_color)
         self.inputs = np.full((len(INPUT_ORDER), len(self)), NONE, np.int32)
         self.inputs[sender_slots, self.senders.node] = len(self) + np.arange(len(self.senders))
-        self._outputs = np.full((len(STEPS), len(self)), NONE, np.int32)
-        for index, (port, (right, down)) in enumerate(STEPS.items()):
-            nodes = np.flatnonzero(self.tx & port)
-            nodes = nodes[~self._at_host(nodes, port)]
-            ahead = self._at[
-                self.out_color[nodes], self.y[nodes] + 1 + down, self.x[nodes] + 1 + right
-            ]
+        outputs, cells = (
+            np.full((len(self), len(STEPS)), NONE, np.int32),
+            index.cells(self.out_color),
+        )
+        for direction, (port, (right, down)) in enumerate(STEPS.items()):
+            nodes = np.flatnonzero(self.tx & port != 0)
+            nodes = nodes[~self._at_host(nodes, port)] if right else nodes
+            ahead = index.at(cells[nodes] + (down * index.pitch + right)).astype(np.intp)
             taken = (ahead != NONE) & (self.rx[ahead] & OPPOSITE[port] != 0)
             self._refuse(nodes[~taken], f"sends {PORT_NAMES[port]}, where nothing takes that color")
-            slot = INPUT_ORDER.index(OPPOSITE[port])
-            self._outputs[index, nodes] = ahead
-            self.inputs[slot, ahead] = nodes
-            self._refuse(nodes[self.inputs[slot, ahead] != nodes], "shares a port and a color")
+            givers = self.inputs[INPUT_ORDER.index(OPPOSITE[port])]
+            outputs[nodes, direction], givers[ahead] = ahead, nodes
+            self._refuse(nodes[givers[ahead] != nodes], "shares a port and a color")
         for slot, port in enumerate(INPUT_ORDER):
             unfed = np.flatnonzero((self.rx & port != 0) & (self.inputs[slot] == NONE))
             self._refuse(unfed, f"waits on its {PORT_NAMES[port]} port, which nothing feeds")
@@ -158,60 +188,67 @@ class Network:
         self._refuse(np.flatnonzero(self.fan_in > MOST_INPUTS), f"has over {MOST_INPUTS} inputs")
         ends = self.receivers
         twice = np.diff(ends._sorted[:-1]) == 0
-        self._refuse(ends.node[ends._order[1:][twice]], "shares a port and a color")
-        del self._at
+        self._refuse(ends.node[ends._order[1:-1][twice]], "shares a port and a color")
+        return outputs
 
-    def _levels(self) -> list[np.ndarray]:
-        """The nodes, in waves such that each comes after those that feed it."""
-        waiting = self.fan_in.astype(np.int8)
-        np.subtract.at(waiting, self.senders.node, 1)
-        levels = [np.flatnonzero(waiting == 0)]
-        while len(levels[-1]):
-            ready = []
-            # One direction at a time reaches each node at most once.
-            for ahead in self._outputs[:, levels[-1]]:
-                ahead = ahead[ahead != NONE]
-                waiting[ahead] -= 1
-                ready.append(ahead[waiting[ahead] == 0])
-            levels.append(np.concatenate(ready))
-        self._refuse(np.flatnonzero(waiting), "is part of a loop, or follows one")
-        return levels[:-1]
+    def _gather(self, outputs: np.ndarray) -> tuple[np.ndarray, list[tuple[np.ndarray, ...]]]:
+        """Follows the senders' words to the hubs, and sets `count` on the way.
 
-    def _find_lanes(self) -> None:
+        Gives the hubs, and waves of (givers, the nodes that they feed), each after its own givers.
+        """
+        ends = self.fan_out > 1
+        ends[self.receivers.node] = True
+        waiting, is_hub = self.fan_in.astype(np.int32), np.zeros(len(self), bool)
+        waves = []
+        givers = len(self) + np.arange(len(self.senders))
+        nodes = self.senders.node.astype(np.intp)
+        while len(nodes):
+            waves.append((givers, nodes))
+            np.add.at(self.count, nodes, self.count[givers])
+            np.subtract.at(waiting, nodes, np.int32(1))
+            ready = nodes[waiting[nodes] == 0]
+            # Two givers of one wave may feed the same node; only one of them leaves its mark.
+            marks = -np.arange(1, len(ready) + 1, dtype=np.int32)
+            waiting[ready] = marks
+            ready = ready[waiting[ready] == marks]
+            is_hub[ready] = at_end = ends[ready]
+            givers = ready[~at_end]
+            nodes = outputs.take(givers, 0).ravel()
+            nodes = nodes[nodes != NONE].astype(np.intp)
+        return np.flatnonzero(is_hub), waves
+
+    def _fan_out(self, hubs: np.ndarray, outputs: np.ndarray) -> None:
+        """Hands each hub's lane and count down to the nodes after it."""
+        nodes, lanes, counts, hops = hubs, self.lane[hubs], self.count[hubs], 0
+        while len(nodes):
+            ahead = outputs.take(nodes, 0).ravel()
+            fed = np.flatnonzero(ahead != NONE)
+            nodes, lanes, hops = ahead[fed].astype(np.intp), lanes[fed // len(STEPS)], hops + 1
+            self._refuse(nodes[self.fan_in[nodes] > 1], "merges a stream that has already forked")
+            self.lane[nodes], self.hops[nodes], self.count[nodes] = lanes, hops, counts[lanes]
+
+    def _find_lanes(self, outputs: np.ndarray) -> None:
         """Sets, for nodes and then senders: `lane`, `hops` to or from the hub, and the senders
         whose words pass, which are `count` of the lane's from its `first` turn."""
-        size, levels = len(self), self._levels()
+        size = len(self)
         # The spare last entry stands for NONE.
         total = size + len(self.senders) + 1
-        self.count = np.zeros(total, np.int32)
+        self.count, self.hops, self.first = (np.zeros(total, np.int32) for _ in range(3))
         self.count[size:-1] = 1
-        self.lane, self.hops, self.first = (np.zeros(total, np.int32) for _ in range(3))
-        is_hub = self.fan_out > 1
-        is_hub[self.receivers.node] = True
-        fanned = np.zeros(total, bool)
-        for nodes in levels:
-            inputs = self.inputs[:, nodes]
-            self.count[nodes] = self.count[inputs].sum(0)
-            past_hub = fanned[inputs].any(0)
-            later = nodes[past_hub]
-            self._refuse(later[self.fan_in[later] > 1], "merges a stream that has already forked")
-            parents = inputs.max(0)[past_hub]
-            is_hub[later] = False
-            self.lane[nodes] = nodes
-            self.lane[later], self.hops[later] = self.lane[parents], self.hops[parents] + 1
-            fanned[nodes] = past_hub | is_hub[nodes]
-        for nodes in reversed(levels):
-            nodes = nodes[is_hub[nodes] | ~fanned[nodes]]
-            inputs = self.inputs[:, nodes]
-            counts = self.count[inputs]
-            self.first[inputs] = self.first[nodes] + np.cumsum(counts, 0) - counts
-            self.lane[inputs], self.hops[inputs] = self.lane[nodes], self.hops[nodes] + 1
-        self.lane = (
-            (np.cumsum(is_hub, dtype=np.int32) - 1)[self.lane[:-1]] if size else self.lane[:0]
-        )
-        self.lane_senders = self.count[:size][is_hub]
-        self.lane_receivers = np.bincount(self.lane[self.receivers.node], minlength=is_hub.sum())
-        del self._outputs
+        hubs, waves = self._gather(outputs)
+        self.lane = np.full(total - 1, NONE, np.int32)
+        self.lane[hubs] = np.arange(len(hubs))
+        self._fan_out(hubs, outputs)
+        merges, before = np.flatnonzero(self.fan_in > 1), 0
+        for givers in self.inputs.take(merges, 1):
+            self.first[givers] = before
+            before = before + self.count[givers]
+        for givers, nodes in reversed(waves):
+            self.lane[givers], self.hops[givers] = self.lane[nodes], self.hops[nodes] + 1
+            self.first[givers] += self.first[nodes]
+        self._refuse(np.flatnonzero(self.lane[:size] == NONE), "is part of a loop, or follows one")
+        self.lane_senders = self.count[hubs]
+        self.lane_receivers = np.bincount(self.lane[self.receivers.node], minlength=len(hubs))
 
     def link_ids(self, x: np.ndarray, y: np.ndarray, slot: np.ndarray | int) -> np.ndarray:
         """A number for the link that enters (x, y) by an input slot; slot 5 is the ramp down."""

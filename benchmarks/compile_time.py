@@ -1,44 +1,156 @@
-"""Times validating and compiling fc_mnist's training step for a whole WSE-2."""
+"""How long compiling for a whole WSE-2 and starting up take, and how time and memory grow."""
 
-import importlib
+import argparse
 import logging
+import multiprocessing
 import resource
+import statistics
+import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-import yaml
 
 import waferc
-from estimator_api import CerebrasEstimator, CSRunConfig
+from benchmarks.encoder import encoder
+from benchmarks.onnx_networks import network
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "fc_mnist"
-MOST_SECONDS, MOST_GIB = {"validate": 3, "compile": 10}, 2
+WAFERC = Path(sys.executable).with_name("waferc")
+FEW_LAYERS, GROWTH_WIDTH = 4, 256
+WARM_STEPS, LONG_RUN_STEPS = 1000, 10_000
+
+
+class Figure(NamedTuple):
+    what: str
+    value: float
+    unit: str
+    limit: float
+
+
+def _peak_gib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def _timed(task: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = task(*arguments, **keywords)
+    return time.perf_counter() - start, result
+
+
+def _alone(task: Callable[..., Any], *arguments: Any) -> Any:
+    """In a process of its own, so that it has its own peak of memory and no warm caches."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(task, *arguments).result()
+
+
+def _command_seconds(*arguments: Any) -> float:
+    """The middle one of three runs, from the start of the process to its end."""
+    command = [WAFERC, *arguments]
+    runs = (_timed(subprocess.run, command, check=True, capture_output=True) for _ in range(3))
+    return statistics.median(seconds for seconds, _ in runs)
+
+
+def _fc_mnist() -> list[Figure]:
+    from benchmarks import fc_mnist
+
+    logging.disable(logging.INFO)
+    batch = (np.zeros((fc_mnist.BATCH, 784), np.float32), np.zeros(fc_mnist.BATCH, np.int32))
+    # Touching it imports the compiler, which the limits leave out.
+    assert waferc.compile
+    figures = []
+    for task, limit in (("validate", 3), ("compile", 10)):
+        with tempfile.TemporaryDirectory() as folder:
+            compile_step = fc_mnist.estimator(folder).compile
+            seconds, _ = _timed(compile_step, lambda: [batch], validate_only=task == "validate")
+        figures.append(Figure(f"fc_mnist training step: {task}", seconds, "s", limit))
+    return [*figures, Figure("fc_mnist training step: peak memory", _peak_gib(), "GiB", 2)]
+
+
+def _compile_network(name: str, folder: Path) -> list[Figure]:
+    model, dims, (feeds, _) = network(name)
+    seconds, program = _timed(waferc.compile, model, dims=dims)
+    program.save(folder / "artifact")
+    np.savez(folder / "in.npz", **feeds)
+    return [
+        Figure(f"{name}: compile", seconds, "s", 30),
+        Figure(f"{name}: peak memory", _peak_gib(), "GiB", 4),
+    ]
+
+
+def _network(name: str) -> Iterator[Figure]:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        yield from _alone(_compile_network, name, folder)
+        files = folder / "artifact", "--input", folder / "in.npz", "--output", folder / "out.npz"
+        yield Figure(f"{name}: `waferc run`", _command_seconds("run", *files), "s", 5)
+
+
+def _compile_encoder(layers: int, width: int, vocabulary: int) -> tuple[float, float]:
+    model = encoder(layers, width, vocabulary=vocabulary)
+    return _timed(waferc.compile, model)[0], _peak_gib()
+
+
+def _bert_large() -> Iterator[Figure]:
+    seconds, peak = _alone(_compile_encoder, 24, 1024, 30522)
+    yield Figure(f"BERT-large's shape: compile, in {peak:.1f} GiB", seconds, "s", 120)
+
+
+def _growth() -> Iterator[Figure]:
+    sizes = FEW_LAYERS, 10 * FEW_LAYERS
+    few, many = (_alone(_compile_encoder, layers, GROWTH_WIDTH, 1000) for layers in sizes)
+    for what, unit, short, long in zip(("time", "memory"), ("s", "GiB"), few, many):
+        label = f"{sizes[0]} to {sizes[1]} encoder layers: {what}, {short:.2g} to {long:.2g} {unit}"
+        yield Figure(label, long / short, "x", 12)
+
+
+def _long_run() -> list[Figure]:
+    from benchmarks import fc_mnist
+    from estimator_api import SessionRunHook
+    from examples.fc_mnist.data import train_input_fn
+
+    pages = {}
+
+    class Gauge(SessionRunHook):
+        def after_run(self, run_context: Any, run_values: Any) -> None:
+            if (step := run_context.session.global_step) in (WARM_STEPS, LONG_RUN_STEPS):
+                pages[step] = int(Path("/proc/self/statm").read_text().split()[1])
+
+    logging.disable(logging.INFO)
+    with tempfile.TemporaryDirectory() as folder:
+        fc_mnist.estimator(folder).train(train_input_fn, [Gauge()], LONG_RUN_STEPS)
+    label = f"fc_mnist: resident memory at step {LONG_RUN_STEPS:,} against {WARM_STEPS:,}"
+    return [Figure(label, pages[LONG_RUN_STEPS] / pages[WARM_STEPS], "x", 1.05)]
+
+
+CASES: dict[str, Callable[[], Any]] = {
+    "help": lambda: [Figure("`waferc --help`", _command_seconds("--help"), "s", 0.5)],
+    "fc_mnist": lambda: _alone(_fc_mnist),
+    "resnet50": lambda: _network("resnet50"),
+    "minilm": lambda: _network("minilm"),
+    "bert_large": _bert_large,
+    "growth": _growth,
+    "long_run": lambda: _alone(_long_run),
+}
 
 
 def main() -> None:
-    logging.disable(logging.INFO)
-    sys.path.insert(0, str(EXAMPLE))
-    model_fn = importlib.import_module("model").model_fn
-    params = yaml.safe_load((EXAMPLE / "configs" / "params.yaml").read_text())
-    size = params["train_input"]["batch_size"]
-    batch = (np.zeros((size, 784), np.float32), np.zeros(size, np.int32))
-    # Touching it imports the compiler, which the limits leave out.
-    assert waferc.compile
-    seconds = {}
-    for task, limit in MOST_SECONDS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            config = CSRunConfig(cs_ip="local")
-            estimator = CerebrasEstimator(model_fn, folder, config=config, params=params)
-            start = time.perf_counter()
-            estimator.compile(lambda params: [batch], validate_only=task == "validate")
-            seconds[task] = time.perf_counter() - start
-        print(f"fc_mnist training step, {task}: {seconds[task]:.1f} s (limit {limit} s)")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(f"peak memory: {peak:.2f} GiB (limit {MOST_GIB} GiB)")
-    sys.exit(peak > MOST_GIB or any(seconds[task] > MOST_SECONDS[task] for task in seconds))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=[*CASES], help=f"any of {', '.join(CASES)}")
+    names = parser.parse_args().names
+    if unknown := set(names) - set(CASES):
+        parser.error(f"there is no case {', '.join(sorted(unknown))}")
+    print("| Case | Measured | Goal |\n|---|--:|--:|")
+    missed = False
+    for name in names:
+        for what, value, unit, limit in CASES[name]():
+            print(f"| {what} | {value:.3g} {unit} | {limit:g} {unit} |", flush=True)
+            missed |= value > limit
+    sys.exit(int(missed))
 
 
 if __name__ == "__main__":

@@ -27,16 +27,21 @@ def _compile(name: str, folder: Path) -> None:
     )
 
 
-def _seconds_to_open(file: Path, complaints: list[str]) -> list[float]:
-    times = []
+def _openings(file: Path, complaints: list[str]) -> tuple[list[float], list[float]]:
+    """Seconds on the clock, and the CPU seconds of the tab's process, which vary less with load."""
+    waits, work = [], []
     with browser.chromium() as chromium:
         for _ in range(OPENINGS):
             page = browser.watched_page(chromium, file, complaints)
+            tools = page.context.new_cdp_session(page)
+            tools.send("Performance.enable")
             start = time.perf_counter()
             browser.open_report(page, file)
-            times.append(time.perf_counter() - start)
+            waits.append(time.perf_counter() - start)
+            metrics = tools.send("Performance.getMetrics")["metrics"]
+            work += [metric["value"] for metric in metrics if metric["name"] == "ProcessTime"]
             page.close()
-    return times
+    return waits, work
 
 
 def main() -> None:
@@ -55,13 +60,14 @@ def main() -> None:
         waferc.save_report(folder / args.name, html=file, ir=folder / "ir")
         writing, size = time.perf_counter() - start, file.stat().st_size
         stages = [path.stat().st_size for path in (folder / "ir").glob("*.mlir")]
-        times = _seconds_to_open(file, complaints)
+        times, work = _openings(file, complaints)
     print(f"{args.name}: {len(stages)} stages hold {sum(stages) / 1e6:.1f} MB of IR")
     print(f"page: {size / 1e6:.2f} MB (limit {MOST_BYTES / 1e6:g} MB), written in {writing:.1f} s")
     print(
         f"time to open: median {statistics.median(times):.2f} s, at most {max(times):.2f} s "
         f"of {OPENINGS} (limit {MOST_SECONDS} s)"
     )
+    print(f"the tab's CPU time: median {statistics.median(work):.2f} s")
     print(f"console messages and requests: {complaints or 'none'}")
     sys.exit(size > MOST_BYTES or statistics.median(times) > MOST_SECONDS or bool(complaints))
 

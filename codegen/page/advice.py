@@ -90,22 +90,29 @@ def _on_waiting(report: Report, plan: FloorPlan, busiest: dict[str, Any]) -> Adv
     ratio = report["cycles_per_step"] / busiest["cycles"]
     gap = f"A step takes {ratio:.1f}x the busiest kernel's work"
     tight = [skip for skip in _skips(plan) if skip.cycles / skip.slots > busiest["cycles"]]
-    # A buffer with a second slot no longer shares its first with temporaries, so it needs two.
-    cramped = [skip for skip in tight if spare(skip) < 2 * skip.size]
-    if not cramped:
+    if not tight:
         return Advice(
             "Try another placement",
             f"{gap}. Another `--seed` or a higher `--effort` changes which flows share links.",
         )
-    skip = max(cramped, key=lambda skip: skip.cycles / skip.slots)
-    return Advice(
-        "Make room to buffer skip connections",
+    # A buffer with a second slot no longer shares its first with temporaries, so it needs two.
+    cramped = [skip for skip in tight if spare(skip) < 2 * skip.size]
+    skip = max(cramped or tight, key=lambda skip: skip.cycles / skip.slots)
+    found = (
         f"{gap}, and {len(tight)} skip connection(s) hold too few steps. The one into "
-        f"{plan.brief_name(skip.receiver)!r} passes by {skip.cycles:,} cycles of work; each step "
-        f"that it holds takes {skip.size:,} bytes a PE, and {spare(skip):,} are free. A smaller "
-        "batch leaves more room.",
-        (0, skip.receiver),
+        f"{plan.brief_name(skip.receiver)!r} holds {skip.slots} and passes by {skip.cycles:,} "
+        "cycles of work."
     )
+    if cramped:
+        action = "Make room to buffer skip connections"
+        remedy = (
+            f"Another takes {skip.size:,} bytes a PE, and {spare(skip):,} are free. A smaller "
+            "batch leaves more room."
+        )
+    else:
+        action = "Sweep the batch, for better buffered skip connections"
+        remedy = "Their buffers change with the tiling: compare with `waferc sweep --batch`."
+    return Advice(action, f"{found} {remedy}", (0, skip.receiver))
 
 
 def _on_bottleneck(

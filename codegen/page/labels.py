@@ -1,6 +1,6 @@
 """Shortens kernels' names, and fits them into their rectangles."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ _PADDING, _FEWEST_CHARACTERS, _BRIEF = 4, 4, 24
 
 
 def brief_names(names: Sequence[str]) -> list[list[str]]:
-    """For each name, ever shorter forms that no other could have, from the first that is brief.
+    """For each name, ever shorter forms that no other has, from the first that is brief.
 
     The parts of a path go in turn, starting with those that most names share.
     """
@@ -21,8 +21,16 @@ def brief_names(names: Sequence[str]) -> list[list[str]]:
         order = sorted(range(len(path)), key=lambda at: -uses[path[at]])
         kept = (sorted(order[dropped:]) for dropped in range(1, len(path)))
         drafts.append([name, *("/".join(path[at] for at in found) for found in kept)])
-    claims = Counter(form for forms in drafts for form in set(forms))
-    unique = ([name, *(form for form in rest if claims[form] == 1)] for name, *rest in drafts)
+    # A form belongs to the name that drops the least to reach it, if there is only one such.
+    claims: dict[str, list[int]] = defaultdict(list)
+    for forms in drafts:
+        for dropped, form in enumerate(forms):
+            claims[form].append(dropped)
+
+    def owns(form: str, dropped: int) -> bool:
+        return dropped == 0 or sum(other <= dropped for other in claims[form]) == 1
+
+    unique = ([form for n, form in enumerate(forms) if owns(form, n)] for forms in drafts)
     return [[form for form in forms if len(form) <= _BRIEF] or forms[-1:] for forms in unique]
 
 

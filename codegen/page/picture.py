@@ -63,7 +63,8 @@ def _draw_kernels(
     for k, kernel in plan.kernels.items():
         x, y, width, height = (kernel[key] for key in ("x", "y", "width", "height"))
         fill, ink, note = overlay.paints[k]
-        edge = INK if fill == "none" else "white"
+        # A white border would hide a sliver.
+        edge = INK if fill == "none" else "white" if min(width, height) * scale > 3 else fill
         axes.add_patch(Rectangle((x, y), width, height, facecolor=fill, edgecolor=edge, lw=0.8))
         forms = [legible(form, format_) for form in plan.names[k]]
         if label := fit_label(forms, width * scale, height * scale, *_LABEL_SIZES):

@@ -168,6 +168,7 @@ def test_phases_host_ops_and_unusable_regions(visit, two_phases):
         assert shown == [kernel["name"] for kernel in kernels if kernel["phase"] == phase]
 
 
+@pytest.mark.slow
 def test_a_small_streamed_model_fills_the_view(visit, build, make_model):
     program = build(make_model(width=8), "wse2", mode="streaming")
     page = visit(program)

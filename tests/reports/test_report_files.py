@@ -98,6 +98,11 @@ def test_brief_names_keep_what_tells_kernels_apart():
     names = [f"/encoder/layer.{n}/attention/{p}/MatMul" for n in range(6) for p in ("query", "key")]
     forms = brief_names(names)
     assert forms[2][-1] == "layer.1/query"
+    assert [found[-1] for found in brief_names(["a/out/x", "a/att/out/x", "b/out/x"])] == [
+        "a",
+        "att",
+        "b",
+    ]
     assert fit_label(forms[2], 60, 10, 6, 8).text == "layer.1/query"
     assert fit_label(forms[2], 10, 30, 6, 8)[:3] == ("…query", 6, True)
     assert fit_label(forms[2], 5, 5, 6, 8) is None

@@ -4,6 +4,7 @@
 const SELECTED = "#1657d0";
 const OUTGOING = "#00806b";
 const MOST_LANE_PIXELS = 8;
+const THINNEST_PIXELS = 3;
 
 /** A stroke whose width is in pixels, whatever the zoom. */
 const thin = (pixels = 1) => ({ "vector-effect": "non-scaling-stroke", "stroke-width": pixels });
@@ -321,7 +322,7 @@ class Plan {
       });
     const flows = this.shownFlows();
     const lanes =
-      this.routes === "lanes" && flows.map((flow) => this.lanes(flow, 0.55 * this.opacityOf(flow)));
+      this.routes === "lanes" && flows.map((flow) => this.lanes(flow, 0.4 * this.opacityOf(flow)));
     setContent(this.layers.flows, lanes, flows.map(spine));
   }
 
@@ -355,6 +356,16 @@ class Plan {
       fill: this.colourOf(flow),
       opacity: this.opacityOf(flow),
     });
+  }
+
+  /** A kernel so thin that its own border would hide it. */
+  sliver(kernel) {
+    const [x, y] = this.toPixel(kernel.x, kernel.y);
+    const sides = [kernel.width * this.scale, kernel.height * this.scale];
+    const [width, height] = sides.map((side) => Math.max(side, THINNEST_PIXELS));
+    const look = { fill: this.overlay.paints[kernel.index][0], stroke: this.colors.ink };
+    const thinner = Math.min(...sides) < THINNEST_PIXELS;
+    return thinner && shape("rect", { x, y, width, height, ...look, "stroke-width": 0.5 });
   }
 
   busiestLink() {
@@ -406,6 +417,7 @@ class Plan {
     setContent(this.layers.grid, this.scale >= GRID_FROM_PIXELS && this.gridLines(width, height));
     setContent(
       this.arrows,
+      this.phase.kernels.map((kernel) => this.sliver(kernel)),
       this.shownFlows()
         .filter((flow) => flow.spine.length > 1)
         .map((flow) => this.arrow(flow)),

@@ -18,6 +18,7 @@ from dialects.nn import NN, NnOp
 from dialects.pe import PE
 
 DIALECTS = (Builtin, NN, KERNEL, FABRIC, PE)
+_MOST_QUOTED = 1000
 # Strings, comments and arrows come first, so that the brackets in them do not count.
 _TOKENS = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|//.*|->|[][(){}<>]|\bdense(?=\s*<)')
 
@@ -77,7 +78,10 @@ def parse_module(text: str, name: str = "<text>") -> ModuleOp:
     try:
         module = Parser(make_context(), text, name).parse_module()
     except ParseError as error:
-        raise Error(str(error).rstrip()) from None
+        if len(quoted := str(error).rstrip()) > _MOST_QUOTED:
+            line = text.count("\n", 0, error.span.start) + 1
+            quoted = f"{name}:{line}: {error.msg}"
+        raise Error(quoted) from None
     except Exception as error:
         # For some mistakes, such as an enormous number, xDSL raises no error of its own.
         cause = str(error).partition("\n")[0] or type(error).__name__

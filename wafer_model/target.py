@@ -26,24 +26,31 @@ def _constant(
     )
 
 
-class Region(BaseModel, frozen=True):
-    """A rectangle of PEs whose cores and routers are out of service."""
-
+class _Description(BaseModel, frozen=True):
     model_config = ConfigDict(extra="forbid")
 
-    x: int = Field(ge=0, strict=True)
-    y: int = Field(ge=0, strict=True)
-    width: int = Field(ge=1, strict=True)
-    height: int = Field(ge=1, strict=True)
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_values(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("true or false is no integer")
+        return value
+
+
+class Region(_Description, frozen=True):
+    """A rectangle of PEs whose cores and routers are out of service."""
+
+    x: int = Field(ge=0)
+    y: int = Field(ge=0)
+    width: int = Field(ge=1)
+    height: int = Field(ge=1)
 
     def __str__(self) -> str:
         return f"{self.width}x{self.height} at ({self.x}, {self.y})"
 
 
-class Target(BaseModel, frozen=True):
+class Target(_Description, frozen=True):
     """A wafer. The defaults describe a WSE-2; docs/targets.md gives the sources."""
-
-    model_config = ConfigDict(extra="forbid")
 
     name: str = "wse2"
     width: int = _constant(750, "published", "PEs from west to east", most=MOST_FABRIC_SIDE)
@@ -66,13 +73,6 @@ class Target(BaseModel, frozen=True):
     instruction_bytes: int = _constant(32, "assumed", "code size of an instruction", least=0)
     runtime_bytes: int = _constant(2048, "assumed", "a PE's stack and library code", least=0)
     unusable: tuple[Region, ...] = ()
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _no_truth_values(cls, value: Any) -> Any:
-        if isinstance(value, bool):
-            raise ValueError("a number is needed")
-        return value
 
     @field_validator("unusable")
     @classmethod
@@ -163,7 +163,7 @@ def _read_target(path: Path) -> Target:
         raise Error(f"{path}: not valid JSON ({error}). Correct the target file.") from None
     if not isinstance(fields, dict):
         raise Error(f'{path}: a target is a JSON object, such as {{"width": 64, "height": 32}}.')
-    if (version := fields.pop("version", TARGET_FORMAT)) != TARGET_FORMAT:
+    if (version := fields.pop("version", TARGET_FORMAT)) not in (TARGET_FORMAT, str(TARGET_FORMAT)):
         raise Error(f"{path}: target format {version!r} is unknown. Upgrade waferc.")
     base = str(fields.pop("base", "wse2")).strip().lower()
     if base not in PRESETS:

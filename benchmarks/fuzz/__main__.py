@@ -38,6 +38,8 @@ def main() -> None:
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--seed", type=int, help="describe and run this seed alone")
     options = parser.parse_args()
+    # LLVM's optimizers would take most of a case's time, and are not what is being tested.
+    jax.config.update("jax_disable_most_optimizations", True)
     if options.seed is not None:
         print(trial := draw(options.seed))
         print("Right." if check(trial) else "Refused for want of room.")

@@ -86,7 +86,7 @@ def draw(seed: int) -> Trial:
         case,
         _fabric(dice),
         _settings(dice, case),
-        {"effort": dice.pick((0, 1, 1, 1, 1, 2)), "seed": seed},
+        {"effort": dice.pick((0, 0, *[1] * 13, 2)), "seed": seed},
         dice.shuffled(("tiles", "fast")),
         dice.chance(0.25),
     )

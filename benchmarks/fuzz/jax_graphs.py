@@ -17,8 +17,6 @@ from frontends.stablehlo import Signature, import_stablehlo
 
 # A function of `x` and more operands, and the names of those.
 Step = tuple[Callable[..., Any], Sequence[str]]
-# XLA's optimizers would take most of a case's time.
-_QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
 
 class Graph:
@@ -266,11 +264,11 @@ def _oracle(function: Callable[..., list[Any]], arguments: Sequence[Any]) -> Cal
     unnamed = traced.jaxpr.debug_info.with_unknown_names()
     opened = traced.jaxpr.replace(outvars=[*traced.jaxpr.outvars, *floats], debug_info=unnamed)
     run = jax.jit(functools.partial(jax.core.eval_jaxpr, opened, traced.consts))
-    compiled, count = run.lower(*arguments).compile(_QUICKLY), len(traced.out_avals)
 
     def results(*values: Any) -> tuple[list[np.ndarray], float]:
-        arrays = [np.asarray(x) for x in compiled(*values)]
-        return arrays[:count], max(np.abs(x[np.isfinite(x)]).max(initial=0) for x in arrays)
+        arrays = [np.asarray(x) for x in run(*values)]
+        peak = max(np.abs(x[np.isfinite(x)]).max(initial=0) for x in arrays)
+        return arrays[: len(traced.out_avals)], peak
 
     return results
 

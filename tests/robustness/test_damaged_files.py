@@ -87,6 +87,14 @@ def test_a_params_value_that_belies_its_tag_is_refused(value, tmp_path):
         read_params(path)
 
 
+def test_a_target_file_may_write_its_numbers_as_text_or_with_a_point(tmp_path):
+    region = {"x": 4.0, "y": "1", "width": 2, "height": 3}
+    (path := tmp_path / "target.json").write_text(
+        json.dumps({"version": "1", "unusable": [region]})
+    )
+    assert str(*resolve_target(path).unusable) == "2x3 at (4, 1)"
+
+
 def test_a_target_key_may_appear_once(tmp_path):
     (path := tmp_path / "target.json").write_text('{"width": 8, "Width": 9}')
     with pytest.raises(waferc.Error, match="'width' appears twice"):

@@ -9,7 +9,7 @@ from benchmarks.random_graphs import random_case
 from dialects import nn
 from dialects.fabric import RoutesOp
 from dialects.nn import isa
-from passes import precision, replicate
+from passes import place, precision, replicate
 from passes.routing import RoutePass
 from passes.streaming.store import Parting
 from wafer_model.isa import xla
@@ -61,6 +61,15 @@ def test_overlapping_buffers_are_illegal(stack, plant):
         waferc.compile(stack(4), **QUICK, instruments=[debug.VerifyEach()])
 
 
+def test_rectangles_that_overlap_are_found_in_place(stack, monkeypatch):
+    right = place.Rectangle
+    monkeypatch.setattr(
+        place, "Rectangle", lambda name, kind, x, y, *size: right(name, kind, 0, 0, *size)
+    )
+    found = debug.bisect(stack(4), **QUICK).finding
+    assert (found.stage, found.kind) == ("place", "leaves illegal IR") and "overlap" in found.detail
+
+
 def test_a_lost_route_is_found_in_route_and_not_when_emitting(stack, monkeypatch):
     right = RoutePass.apply
 
@@ -104,6 +113,7 @@ def test_a_store_that_drops_an_update_is_found(adam_step, monkeypatch):
     assert found.stage == "plan" and "state 'w/moment' differs" in found.detail
 
 
+@pytest.mark.slow
 def test_a_wrong_jax_form_is_put_down_to_the_fast_engine(stack, monkeypatch):
     monkeypatch.setitem(xla.LOWERINGS, isa.Reverse, lambda op, x: x)
     found = debug.bisect(stack(4), **QUICK).finding
@@ -122,7 +132,11 @@ def test_a_wrong_rule_is_put_down_to_the_tiles_engine(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"replicas": 2}, {"mode": "streaming", "precision": "mixed", "half": "bfloat16"}]
+    "settings",
+    [
+        pytest.param({"replicas": 2}, marks=pytest.mark.slow),
+        {"mode": "streaming", "precision": "mixed", "half": "bfloat16"},
+    ],
 )
 def test_rounding_that_training_amplifies_is_no_alarm(adam_step, settings):
     found = debug.bisect(adam_step, engines=["tiles"], **QUICK, **settings)

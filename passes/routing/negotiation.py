@@ -19,6 +19,8 @@ _NEVER = 1e6
 _MOST_ROUNDS, _LINK_ROUNDS = 30, 3
 # Once in this many rounds, every route at a crowded router is laid again.
 _PATIENCE = 4
+# If this many clashes, and this share of the first, outlast these rounds, placing again is quicker.
+_MANY_CLASHES, _STUCK, _TRIAL_ROUNDS = 100, 0.8, 2
 # Settling and polishing may each take this much work, or this many times the first round's.
 _LEAST_WORK, _WORK_FACTOR = 30_000_000, 6
 
@@ -73,9 +75,13 @@ class _Negotiation:
         self._lay(range(len(router.demands)))
         self._first_round = router.work
         self._extend_budget()
+        counts = []
         for number in range(_MOST_ROUNDS):
             if self._is_legal() or router.work > self.budget:
                 return not self.clashes
+            counts.append(len(self.clashes))
+            if number >= _TRIAL_ROUNDS and counts[-1] > max(_MANY_CLASHES, _STUCK * counts[0]):
+                return False
             router.present *= _GROWTH
             crowded = self._crowded()
             router.colors.history += crowded

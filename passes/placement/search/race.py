@@ -29,6 +29,8 @@ _FEW_ROWS = 4
 _SCOUTING, _MATCHING, _SCOUTS = 0.25, 0.2, 4
 # A layout that stays small on purpose may still exceed the simple placer's outline by this much.
 _ELBOW_ROOM = 1.1
+# Free wires would let the search scatter neighbours, whose buses then use up others' colors.
+_WIRES_TO_THRIFT = 10
 
 
 class _Entry(NamedTuple):
@@ -48,8 +50,7 @@ def improve(simple: SimplePlacer, first: Placement, effort: int, seed: int) -> P
     if first_cost.total <= 0:
         return first
     if not problem.wire_weight and first_cost.wirelength:
-        # Wires that cost nothing at all would let the search scatter neighbours.
-        weight = max(problem.thrift, 1e-4) * first_cost.total / first_cost.wirelength
+        weight = max(_WIRES_TO_THRIFT * problem.thrift, 1e-4) * first_cost.total / first_cost.wirelength
         problem = replace(problem, wire_weight=weight)
     race = _Race(problem, simple, first, effort, seed)
     return slide(problem, race.run(), (race.board.width, race.board.height))

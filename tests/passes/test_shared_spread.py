@@ -3,6 +3,7 @@
 import numpy as np
 
 import waferc
+from benchmarks.random_graphs import random_case
 from dialects.nn import Builder, TensorSpec, interpret, isa
 
 
@@ -19,3 +20,15 @@ def test_a_concat_of_a_long_path_and_a_skip():
     program = waferc.compile(b.module, "24x24")
     np.testing.assert_allclose(program.run({"x": x})["y"], wanted, atol=1e-5)
     np.testing.assert_allclose(program.simulate({"x": x}, steps=4).outputs["y"], wanted, atol=1e-5)
+
+
+def test_each_spread_gets_its_own_words_from_the_cycle_engine():
+    case = random_case(4, "attention", copies=2)
+    program = waferc.compile(case.module, "24x40", replicas=2)
+    leads = [
+        {(step.spread.axis, step.lead) for step in kernel.program if getattr(step, "spread", None)}
+        for kernel in program.phases[0].kernels
+    ]
+    assert any(len(found) > len(dict(found)) for found in leads), "no color has two leads"
+    outputs = program.simulate(case.feeds, steps=3).outputs
+    np.testing.assert_allclose(outputs["y"], case.expected(1)[0]["y"], atol=1e-5)

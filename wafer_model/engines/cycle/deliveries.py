@@ -4,8 +4,12 @@ No timing depends on a value, so a wavelet in the loop carries the id of its wor
 compute, and each receive gets the words whose ids its router delivered, in that order.
 """
 
+import itertools
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 
+from wafer_model.actions import ABSENT, Stream
 from wafer_model.engines.cycle.machine import Machine, first_cores
 from wafer_model.phase import LoadedPhase
 
@@ -41,47 +45,40 @@ class Deliveries:
         return positions + np.repeat(self._shifts[first : last + 1], lengths)
 
 
+def _starts(streams: Iterable[tuple[int, Stream]], pe: int) -> Iterator[int]:
+    """Where each of a PE's transfers begins among all their words, for step after step.
+
+    The transfers come with their leads: a step's words move in the round that much earlier.
+    """
+    moved = [(lead, n) for lead, stream in streams if (n := int(stream.words.flat[pe])) != ABSENT]
+    for step in itertools.count():
+        for position, (lead, _) in enumerate(moved):
+            rounds = (step - lead + other + (i < position) for i, (other, _) in enumerate(moved))
+            yield sum(max(n, 0) * words for n, (_, words) in zip(rounds, moved))
+
+
 class DeliveredPost:
     def __init__(self, loaded: LoadedPhase, machine: Machine, deliveries: Deliveries) -> None:
         self._deliveries, self._first_core = deliveries, first_cores(loaded.kernels).tolist()
+        self._actions = loaded.actions
         self._words = np.zeros(int(machine.id_count.sum()), np.uint32)
-        self._ring: dict[tuple[int, int], list[int]] = {}
-        self._spans: dict[tuple[int, int], list[int]] = {}
-        self._taken: dict[tuple[int, int], int] = {}
-        used = machine.id_count > 1
-        columns = (
-            machine.sender_core,
-            loaded.network.senders.color,
-            machine.first_id,
-            machine.id_count,
-        )
-        for core, color, first, count in zip(*(column[used].tolist() for column in columns)):
-            self._ring[core, color] = [first, count, 0]
-        self._loaded = loaded
+        ends = zip(machine.sender_core.tolist(), loaded.network.senders.color.tolist())
+        rings = zip(machine.first_id.tolist(), machine.id_count.tolist())
+        self._rings = {end: ring for end, ring in zip(ends, rings) if ring[1] > 1}
+        self._sent: dict[tuple[int, int], Iterator[int]] = {}
+        self._heard: dict[int, Iterator[int]] = {}
 
     def put(self, kernel: int, pe: int, color: int, words: np.ndarray) -> None:
+        if (end := (self._first_core[kernel] + pe, color)) not in self._sent:
+            sends = ((a.lead, a.send) for a in self._actions[kernel] if a.send)
+            self._sent[end] = _starts((send for send in sends if send[1].color == color), pe)
+        start = next(self._sent[end])
         if len(words):
-            ring = self._ring[self._first_core[kernel] + pe, color]
-            first, count, used = ring
-            self._words[first + used : first + used + len(words)] = words
-            ring[2] = (used + len(words)) % count
-
-    def _starts(self, kernel: int, pe: int, step: int) -> list[int]:
-        """Where each receive of a step begins among the ids that a core heard."""
-        actions = self._loaded.actions[kernel]
-        heard = [(a.lead, int(a.recv.words.flat[pe])) for a in actions if a.recv]
-        heard = [(lead, words) for lead, words in heard if words >= 0]
-        starts = []
-        for position, (lead, _) in enumerate(heard):
-            # That step's words came in the round `lead` earlier.
-            rounds = (step - lead + other + (i < position) for i, (other, _) in enumerate(heard))
-            starts.append(sum(max(n, 0) * words for n, (_, words) in zip(rounds, heard)))
-        return starts[::-1]
+            first, count = self._rings[end]
+            self._words[first + (start + np.arange(len(words))) % count] = words
 
     def take(self, kernel: int, pe: int, color: int, count: int) -> np.ndarray:
-        key = (kernel, pe)
-        if not self._spans.get(key):
-            self._taken[key] = self._taken.get(key, -1) + 1
-            self._spans[key] = self._starts(kernel, pe, self._taken[key])
-        start = self._spans[key].pop()
-        return self._words[self._deliveries.ids(self._first_core[kernel] + pe, start, count)]
+        if (core := self._first_core[kernel] + pe) not in self._heard:
+            receives = ((a.lead, a.recv) for a in self._actions[kernel] if a.recv)
+            self._heard[core] = _starts(receives, pe)
+        return self._words[self._deliveries.ids(core, next(self._heard[core]), count)]

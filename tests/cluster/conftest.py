@@ -47,6 +47,8 @@ def serve():
 def spawn():
     """Starts a command, with its stdout and stderr in one pipe. None outlives the test."""
     started = []
+    # A suite that runs in the background ignores SIGINT, and its commands would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def start(*command, **settings):
         pipes = {
@@ -58,6 +60,7 @@ def spawn():
         return started[-1]
 
     yield start
+    signal.signal(signal.SIGINT, before)
     for process in started:
         with process:
             process.terminate()

@@ -62,7 +62,8 @@ def test_a_loss_ends_the_job_and_a_rerun_resumes(kill_and_rerun, victim, message
 
 @pytest.mark.parametrize("launcher", ["csrun_cpu", "csrun_wse"])
 def test_arguments_and_exit_codes_pass_through_srun(run, launcher):
-    script = "import os, sys; print(os.environ['SLURMD_NODENAME'], sys.argv[1:]); sys.exit(7)"
+    # In one piece, or srun's own message could land in the middle.
+    script = "import os, sys; print(os.environ['SLURMD_NODENAME'] + f' {sys.argv[1:]}'); exit(7)"
     arguments = ["$(touch made)", "a b", "*", "", "--nodes=9"]
     code, said = run(launcher, "python", "-c", script, *arguments)
     assert code == 7 and f"solo {arguments}" in said and not Path("made").exists()
@@ -94,14 +95,17 @@ def test_a_signal_to_the_launcher_ends_the_job(spawn, wait_until, alive, tmp_pat
     wait_until(lambda: not any(alive(int(path.stem)) for path in tmp_path.glob("*.pid")), 30)
 
 
-def test_a_job_in_a_container(run, site, numbered_job, tmp_path):
+def test_a_job_in_a_container(run, site, numbered_job, tmp_path, monkeypatch):
     """The image is empty but for a marker: the machine's own programs are mounted into it."""
     if not (runtime := shutil.which("apptainer") or shutil.which("singularity")):
         pytest.skip("neither Apptainer nor Singularity is installed")
+    # As for an ordinary user. Root's container asks for capabilities that a sandbox may lack.
+    monkeypatch.setenv(f"{Path(runtime).name.upper()}_NO_PRIVS", "1")
     image = tmp_path / "image"
     for name in ("etc", "tmp", "proc", "sys", "dev", "root", "var/tmp"):
         (image / name).mkdir(parents=True)
-    (image / "marker").touch()
+    for name in ("marker", "etc/passwd", "etc/group"):
+        (image / name).touch()
     system = [path for path in ("/usr", "/bin", "/lib", "/lib64") if Path(path).exists()]
     code, said = run(runtime, "exec", f"--bind={','.join(system)}", image, "/bin/true")
     if code:

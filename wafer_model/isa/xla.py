@@ -75,6 +75,12 @@ def _contract(op: isa.Contract, x: Array, y: Array) -> Array:
 
 def _conv(op: isa.Conv, x: Array, w: Array) -> Array:
     *taps, groups, channels, features = w.shape
+    if math.prod(taps) == 1:
+        # XLA's products are faster than its convolutions.
+        x = lax.slice(x, [0] * x.ndim, x.shape, (1, *op.strides, 1, 1))
+        rows, matrices = x.reshape(-1, groups, channels), w.reshape(groups, channels, features)
+        product = _contract(isa.Contract("mgc,gck->mgk"), rows, matrices)
+        return product.reshape(*x.shape[:-1], features)
     last = x.ndim - 2
     image = (0, last, *range(1, last))
     result = lax.conv_general_dilated(

@@ -1,18 +1,19 @@
 """Buffers skip connections, so that a pipeline's short path does not hold up its long one.
 
 A flow with a lead of d arrives d steps before it is used. Too small a lead stalls the sender, and
-too large a one stalls the long path, so the leads are tried against a timetable: if every kernel
-can do its transfers in order within one period, the pipeline keeps that period and cannot lock.
+too large a one stalls the long path, so an integer program picks them with a timetable: if every
+kernel can do its transfers in order within one period, the pipeline keeps it and cannot lock.
 """
 
 import math
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import networkx as nx
 import numpy as np
-from scipy.sparse import csgraph, csr_array
+from scipy.sparse import csr_array
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -25,7 +26,12 @@ from wafer_model.program import Collective, Compute, Instruction, Kernel, Recv, 
 from wafer_model.target import Target
 
 Pair = tuple[int, int]
-_PERIOD_GROWTH = 1.06
+_RATE = ("rate",)
+_MOST_NODES, _CLOSE_ENOUGH = 20, 0.01
+# The share of the rate that one more step of lead on every skip must gain.
+_LEAD_PRICE = 0.005
+# Far above the solver's tolerance, within which a circle of waits would pass for a timetable.
+_LEAST_GAP = 1e-3
 
 
 class _Stage(NamedTuple):
@@ -75,6 +81,10 @@ class _Pipeline:
         )
         self.applies = staged and all(source < sink for source, sink in self.pairs.values())
         self.work = [self._work(kernel, stage) for kernel, stage in zip(kernels, self.stages)]
+        busy = (
+            self._time(s.recvs) + w + self._time(s.sends) for s, w in zip(self.stages, self.work)
+        )
+        self._busiest = max(busy, default=0) + 1
 
     def _work(self, kernel: Kernel, stage: _Stage) -> int:
         total = 0
@@ -92,15 +102,13 @@ class _Pipeline:
     def _time(self, steps: list[Recv] | list[Send]) -> int:
         return sum(self.cycles[step.flow] for step in steps)
 
-    def _slack(self) -> dict[Pair, tuple[float, int]]:
-        """How much earlier than needed each skip arrives, and the most lead that it may have."""
+    def _most_leads(self) -> dict[Pair, int]:
+        """The skip connections that have memory for a lead, and the most that each may have."""
         graph = nx.DiGraph(list(self.pairs.values()))
-        done, level, found = [0.0] * len(self.stages), [0] * len(self.stages), {}
+        level, found = [0] * len(self.stages), {}
         for k, stage in enumerate(self.stages):
             sources = list(graph.predecessors(k)) if k in graph else []
-            start = max((done[source] for source in sources), default=0.0)
             level[k] = max((level[source] + 1 for source in sources), default=0)
-            done[k] = start + self.work[k] + self._time(stage.sends)
             skips = [source for source in sources if level[source] + 1 < level[k]]
             spare = max(spare_bytes(self.kernels[k], self.target), 0) if skips else 0
             for source in skips:
@@ -108,60 +116,64 @@ class _Pipeline:
                 size = sum(self.kernels[k].by_name[recv.buffer].bytes_per_pe for recv in recvs)
                 # One slot's worth is held back: a ring no longer shares memory with temporaries.
                 room = spare // len(skips) // max(size, 1) - 1
-                most = min(level[k] - level[source] - 1, room)
-                found[source, k] = (start - done[source] + 2 * self._time(recvs), max(most, 0))
+                if room > 0:
+                    found[source, k] = min(level[k] - level[source] - 1, room)
         return found
 
-    def _ordered(self, stage: _Stage, leads: dict[Pair, int]) -> _Stage:
+    def _ordered(self, stage: _Stage, skips: Container[Pair]) -> _Stage:
         """A buffered flow is sent first and received last, which gives it the most freedom."""
 
         def buffered(step: Recv | Send) -> bool:
-            return leads.get(self.pairs.get(step.flow, (0, 0)), 0) > 0
+            return self.pairs.get(step.flow, (0, 0)) in skips
 
         sends = sorted(stage.sends, key=lambda send: not buffered(send))
         return _Stage(sorted(stage.recvs, key=buffered), stage.work, sends)
 
-    def _keeps(self, leads: dict[Pair, int], period: float) -> bool:
-        event = {flow: index for index, flow in enumerate(self.cycles)}
-        latest: dict[Pair, float] = {}
+    def _timetable(self, skips: list[Pair]) -> tuple[csr_array, np.ndarray]:
+        """Rows and their least values that say: each transfer follows its kernel's last one.
+
+        The columns are the skips' leads, the rate as a share of the busiest kernel's, and each
+        flow's start, in periods.
+        """
+        column = {key: n for n, key in enumerate([*skips, _RATE, *self.cycles])}
+        entries, least = [], []
         for stage, work in zip(self.stages, self.work):
-            recvs, _, sends = self._ordered(stage, leads)
-            steps = [(r.flow, leads.get(self.pairs.get(r.flow, (0, 0)), 0)) for r in recvs]
-            steps += [(send.flow, 0) for send in sends]
-            for position, (flow, lead) in enumerate(steps):
-                before, lead_before = steps[position - 1]
+            recvs, _, sends = self._ordered(stage, skips)
+            steps = [(r.flow, self.pairs.get(r.flow)) for r in recvs]
+            steps += [(send.flow, None) for send in sends]
+            for position, (flow, pair) in enumerate(steps):
+                before, pair_before = steps[position - 1]
                 gap = self.cycles[before] + 1 + work * (position == len(recvs) % len(steps))
-                allowed = (lead - lead_before + (position == 0)) * period - gap
-                key = (event[before], event[flow])
-                # The odd fraction keeps an entry from being zero, which would mean no edge.
-                latest[key] = min(allowed + 1e-3 / 7, latest.get(key, math.inf))
-        rows, columns = np.array(list(latest), np.int32).T
-        graph = csr_array((list(latest.values()), (rows, columns)), shape=(len(event),) * 2)
-        try:
-            csgraph.johnson(graph, indices=0)
-        except csgraph.NegativeCycleError:
-            return False
-        return True
+                terms = [(flow, 1), (pair, 1), (before, -1), (pair_before, -1)]
+                terms.append((_RATE, -max(gap / self._busiest, _LEAST_GAP)))
+                entries += [(len(least), column[key], x) for key, x in terms if key in column]
+                least.append(-(position == 0))
+        rows, columns, values = zip(*entries)
+        index = np.array([rows, columns], np.int32)
+        return csr_array((values, tuple(index)), (len(least), len(column))), np.array(least)
+
+    def _fastest(self, most: dict[Pair, int]) -> tuple[float, dict[Pair, int]]:
+        """The best rate found with leads of at most these, and the leads."""
+        from scipy.optimize import Bounds, LinearConstraint, milp
+
+        matrix, least = self._timetable(list(most))
+        count, starts = len(most), np.ones(len(self.cycles))
+        found = milp(
+            np.concatenate([np.full(count, _LEAD_PRICE / max(count, 1)), [-1], 0 * starts]),
+            constraints=LinearConstraint(matrix, least),
+            integrality=np.concatenate([np.ones(count), [0], 0 * starts]),
+            bounds=Bounds(0, np.concatenate([list(most.values()), [1], np.inf * starts])),
+            options={"node_limit": _MOST_NODES, "mip_rel_gap": _CLOSE_ENOUGH},
+        )
+        if found.x is None:
+            return 0, {}
+        return found.x[count], {pair: round(lead) for pair, lead in zip(most, found.x)}
 
     def leads(self) -> dict[Pair, int]:
-        slack = self._slack()
-        if not any(most for _, most in slack.values()):
+        if not (most := self._most_leads()):
             return {}
-        busy = [
-            self._time(s.recvs) + work + self._time(s.sends)
-            for s, work in zip(self.stages, self.work)
-        ]
-        period = max(busy) * 1.01 + len(self.cycles)
-        while not self._keeps({}, period):
-            for rounded in (math.ceil, round):
-                leads = {
-                    pair: min(rounded(early / period), most)
-                    for pair, (early, most) in slack.items()
-                }
-                if self._keeps(leads, period):
-                    return leads
-            period *= _PERIOD_GROWTH
-        return {}
+        rate, leads = self._fastest(most)
+        return leads if rate > (1 + _CLOSE_ENOUGH) * self._fastest({})[0] else {}
 
     def rewritten(self, leads: dict[Pair, int]) -> list[Kernel]:
         kernels = []

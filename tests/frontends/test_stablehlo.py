@@ -7,6 +7,7 @@ import optax
 import pytest
 from jax import lax
 
+import waferc
 from dialects import nn
 from dialects.diagnostics import Error
 from frontends.functions import import_function
@@ -302,3 +303,12 @@ def test_every_problem_is_reported_with_its_place():
 def test_bad_input_is_explained(model, examples, message):
     with pytest.raises(Error, match=message):
         import_function(model, examples)
+
+
+def test_many_random_bits_on_the_fast_engine_are_jaxs():
+    def bits(key):
+        return jax.random.bits(key, (257, 301))
+
+    key = np.array([7, 2**32 - 9], np.uint32)
+    program = waferc.compile(bits, "8x8", example_inputs=(key,))
+    np.testing.assert_array_equal(program.run({"key": key})["output"], bits(key))

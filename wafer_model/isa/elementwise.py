@@ -65,7 +65,7 @@ def _shift(ufunc: np.ufunc, kind: str) -> Callable[[np.ndarray, np.ndarray], np.
     return call
 
 
-def _threefry(*words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def threefry(*words: Any) -> tuple[Any, Any]:
     """Threefry-2x32 with 20 rounds (Salmon et al., 2011) of a key and a counter."""
     key0, key1, x, y = words
     keys = [key0, key1, key0 ^ key1 ^ np.uint32(0x1BD11BDA)]
@@ -143,9 +143,9 @@ FUNCTIONS: dict[str, Function] = {
     "shift_right_arithmetic": Function(2, INTEGERS, _shift(np.right_shift, "i")),
     "select": Function(3, ALL_DTYPES, np.where, "compare"),
     # The two output words of one block of (key0, key1, counter0, counter1), and their xor.
-    "threefry0": Function(4, _UINT32, lambda *words: _threefry(*words)[0], uses=72),
-    "threefry1": Function(4, _UINT32, lambda *words: _threefry(*words)[1], uses=72),
-    "random_bits": Function(4, _UINT32, lambda *words: np.bitwise_xor(*_threefry(*words)), uses=73),
+    "threefry0": Function(4, _UINT32, lambda *words: threefry(*words)[0], uses=72),
+    "threefry1": Function(4, _UINT32, lambda *words: threefry(*words)[1], uses=72),
+    "random_bits": Function(4, _UINT32, lambda *words: np.bitwise_xor(*threefry(*words)), uses=73),
 }
 
 

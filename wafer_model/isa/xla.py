@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +12,17 @@ from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
 from wafer_model import isa
+from wafer_model.isa.elementwise import threefry
 from wafer_model.isa.halves import decode, encode
 
 _EXACT = lax.Precision.HIGHEST
+_WORTH_UNROLLING = 1 << 15
 
 
-def _threefry(*words: Array) -> list[Array]:
-    return threefry2x32_p.bind(*jnp.broadcast_arrays(*words))
+def _threefry(*words: Array) -> Sequence[Array]:
+    # JAX's own is a loop on a CPU: quick to compile, but each round passes through memory.
+    spread = jnp.broadcast_arrays(*words)
+    return threefry(*spread) if spread[0].size >= _WORTH_UNROLLING else threefry2x32_p.bind(*spread)
 
 
 def _power(x: Array, y: Array) -> Array:

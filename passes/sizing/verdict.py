@@ -15,6 +15,9 @@ _SAFE_MEMORY, _SAFE_AREA = 0.6, 0.25
 _SAFE_SIDE = 4
 # If colors run out, the layers end up in one kernel, which never needs more than these.
 _SAFE_COLORS = 14
+_REMEDY = (
+    "Use a larger --target (`waferc sweep` finds the smallest), a smaller batch, or smaller layers"
+)
 
 
 class Verdict(NamedTuple):
@@ -28,17 +31,6 @@ class Verdict(NamedTuple):
 def _weight_bytes(members: list[Node]) -> int:
     weights = {edge.root for node in members for edge in node.edges if edge.root.is_constant}
     return sum(node.spec.nbytes for node in weights | {n for n in members if n.is_state})
-
-
-def _remedy(sized: Sized, growth: float) -> str:
-    target = sized.target
-    side = math.ceil(math.sqrt(target.width * target.height * growth * 1.5))
-    larger = (
-        f"a larger --target (about {side}x{side})"
-        if side <= 750
-        else "a larger --target if there is one"
-    )
-    return f"Use {larger}, a smaller batch, or smaller layers"
 
 
 def crowding(sized: Sized) -> Problem:
@@ -59,9 +51,7 @@ def crowding(sized: Sized) -> Problem:
     )
     if needed <= target.sram_bytes:
         cause += ", which leaves too little room to lay their buffers out"
-    return Problem(
-        f"layer {sized.groups[largest].name!r}", cause, _remedy(sized, needed / target.sram_bytes)
-    )
+    return Problem(f"layer {sized.groups[largest].name!r}", cause, _REMEDY)
 
 
 def judge(sized: Sized) -> Verdict:
@@ -74,9 +64,7 @@ def judge(sized: Sized) -> Verdict:
                 f"needs {needed:,} bytes on each PE even with all {target.width}x{target.height} "
                 f"to itself, and {target.sram_bytes:,} bytes are available"
             )
-            problems.append(
-                Problem(f"layer {group.name!r}", cause, _remedy(sized, needed / target.sram_bytes))
-            )
+            problems.append(Problem(f"layer {group.name!r}", cause, _REMEDY))
         alone = share([table], budget * _SAFE_MEMORY, "lean").bytes <= budget * _SAFE_MEMORY
         alone &= (table.widths * _SAFE_SIDE <= target.width) & (
             table.heights * _SAFE_SIDE <= target.height

@@ -50,7 +50,9 @@ def improve(simple: SimplePlacer, first: Placement, effort: int, seed: int) -> P
     if first_cost.total <= 0:
         return first
     if not problem.wire_weight and first_cost.wirelength:
-        weight = max(_WIRES_TO_THRIFT * problem.thrift, 1e-4) * first_cost.total / first_cost.wirelength
+        weight = (
+            max(_WIRES_TO_THRIFT * problem.thrift, 1e-4) * first_cost.total / first_cost.wirelength
+        )
         problem = replace(problem, wire_weight=weight)
     race = _Race(problem, simple, first, effort, seed)
     return slide(problem, race.run(), (race.board.width, race.board.height))

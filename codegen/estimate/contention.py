@@ -2,16 +2,22 @@
 
 import itertools
 from collections.abc import Set
+from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy import sparse
 
 from wafer_model.network import NONE
 from wafer_model.phase import LoadedPhase
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
-def link_loads(loaded: LoadedPhase) -> sparse.csr_array:
+
+def link_loads(loaded: LoadedPhase) -> "csr_array":
     """loads[transfer, link] in cycles, for the links between routers and the I/O channels."""
+    # Imported here, since running an artifact needs no SciPy.
+    from scipy.sparse import csr_array
+
     network, target = loaded.network, loaded.target
     slots, nodes = np.nonzero(network.inputs[1:] != NONE)
     givers = network.inputs[1:][slots, nodes]
@@ -37,7 +43,7 @@ def link_loads(loaded: LoadedPhase) -> sparse.csr_array:
     starts = np.cumsum([0] + [len(found) for found, _ in rows])
     columns, cycles = (np.concatenate([row[i] for row in rows] or [[]]) for i in (0, 1))
     shape = (len(rows), int(links.max(initial=0)) + 1)
-    loads = sparse.csr_array((cycles, columns.astype(np.int64), starts), shape=shape)
+    loads = csr_array((cycles, columns.astype(np.int64), starts), shape=shape)
     loads.sum_duplicates()
     return loads
 
@@ -94,7 +100,7 @@ class Contention:
         return dict.fromkeys(running, 1.0) | speeds
 
 
-def _contested(by_link: sparse.csr_array) -> list[dict[int, float]]:
+def _contested(by_link: "csr_array") -> list[dict[int, float]]:
     """Of the links that the same transfers would overfill, the fullest: its share of each."""
     totals, links = by_link.sum(1), np.arange(by_link.shape[0])  # pyright: ignore[reportOptionalSubscript]
     links = links[totals > 1.001]

@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+BENCHMARKS ?= engine_speed compile_time cycle_speed placement report_page cluster streaming
 
 .PHONY: setup demo test test-slow test-slurm lint bench conformance fuzz
 
@@ -38,11 +39,11 @@ test-slow: setup
 test-slurm: setup
 	tests/cluster/with_slurm.sh $(BIN)/pytest -q -rs tests/cluster/on_slurm.py
 
+# Every benchmark runs, even after one has missed a goal.
 bench: setup
-	$(BIN)/python -m benchmarks.compile_time
-	$(BIN)/python -m benchmarks.cycle_speed
-	$(BIN)/python -m benchmarks.report_page
-	$(BIN)/python -m benchmarks.cluster
+	@missed=; for name in $(BENCHMARKS); do \
+		echo "== $$name"; $(BIN)/python -m benchmarks.$$name || missed="$$missed $$name"; \
+	done; [ -z "$$missed" ] || { echo "A goal was missed in:$$missed"; exit 1; }
 
 conformance: setup
 	$(BIN)/python -m benchmarks.conformance

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wafer_model.errors import Fault
+from wafer_model.ranges import joined_ranges
 from wafer_model.target import Target
 
 NORTH, EAST, SOUTH, WEST, RAMP = 1, 2, 4, 8, 16
@@ -66,13 +67,6 @@ class Ends:
         return f"({self.x[end]}, {self.y[end]}) on color {self.color[end]}"
 
 
-def _runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """range(start, start + length) for each pair, end to end."""
-    found = np.repeat((starts - np.cumsum(lengths) + lengths).astype(np.int32), lengths)
-    found += np.arange(len(found), dtype=np.int32)
-    return found
-
-
 class _NodeIndex:
     """Finds nodes by their cells. A border of empty routers spares a test for the edge."""
 
@@ -124,8 +118,9 @@ class Network:
         areas = width * height
         if areas.sum() > target.width * target.height * target.colors:
             raise Fault("the router tables set more colors than the fabric has")
-        line_y, lengths = _runs(y, height), np.repeat(width, height)
-        self.x, self.y = _runs(np.repeat(x, height), lengths), np.repeat(line_y, lengths)
+        line_y, lengths = joined_ranges(y, height, np.int32), np.repeat(width, height)
+        self.x = joined_ranges(np.repeat(x, height), lengths, np.int32)
+        self.y = np.repeat(line_y, lengths)
         self.color, self.rx, self.tx, self.out_color = (
             np.repeat(column.astype(np.uint8), areas) for column in (color, rx, tx, color ^ swap)
         )

@@ -8,6 +8,7 @@ import numpy as np
 
 from wafer_model.network import NONE
 from wafer_model.phase import LoadedPhase
+from wafer_model.ranges import joined_ranges
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -36,7 +37,7 @@ def link_loads(loaded: LoadedPhase) -> "csr_array":
         assert stream is not None
         through = np.append(0, np.cumsum(stream.words.ravel()[bus.lanes.senders]))
         low, counts = bounds[bus.network_lanes], np.diff(bounds)[bus.network_lanes]
-        edges = np.arange(counts.sum()) + np.repeat(low - np.cumsum(counts) + counts, counts)
+        edges = joined_ranges(low, counts)
         first = np.repeat(bus.lanes.starts[:-1], counts) + network.first[givers[edges]]
         words = through[first + network.count[givers[edges]]] - through[first]
         rows.append((links[edges], ((words + 1) * pace[edges]).astype(np.float32)))

@@ -11,6 +11,7 @@ import numpy as np
 
 from passes.routing.geometry import Area, Ends, Lane
 from wafer_model.network import EAST, NORTH, SOUTH, STEPS, WEST, Route
+from wafer_model.ranges import joined_ranges
 from wafer_model.target import Target
 
 # A block of routers is read this many times faster than as many scattered ones.
@@ -32,9 +33,8 @@ def hull(bands: Sequence[Area]) -> Area:
 def cells_of(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The index of every router of these routes, in order."""
     x, y, width, height = rows[:, :4].T
-    lines = np.repeat(y + 1 - np.cumsum(height) + height, height) + np.arange(height.sum())
-    starts, lengths = np.repeat(x + 1, height), np.repeat(width, height)
-    columns = np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
+    lines, lengths = joined_ranges(y + 1, height), np.repeat(width, height)
+    columns = joined_ranges(np.repeat(x + 1, height), lengths)
     return np.repeat(lines, lengths), columns
 
 

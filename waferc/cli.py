@@ -178,7 +178,7 @@ def run(
     ] = False,
 ) -> None:
     """Run one step of an artifact on the wafer model."""
-    from codegen.report_text import printable
+    from codegen.formatting import printable
     from waferc.npz import read_arrays, write_arrays
 
     feeds = read_arrays(inputs)
@@ -248,7 +248,7 @@ app.command()(serve)
 
 
 def _message(text: str) -> str:
-    from codegen.report_text import printable
+    from codegen.formatting import printable
 
     return "waferc: " + "\n".join(map(printable, text.split("\n")))
 

@@ -4,8 +4,8 @@ import colorsys
 from pathlib import PurePath
 from xml.sax.saxutils import escape
 
+from codegen.formatting import printable
 from codegen.page.labels import fit_label
-from codegen.report_text import printable
 from passes.contest.kernels import Kernel
 from passes.contest.kgraph import KernelGraph
 from passes.contest.solution import Choice, Solution, count_adapters, score

@@ -41,7 +41,7 @@ Engines = Annotated[
 
 
 def _say(text: object) -> None:
-    from codegen.report_text import printable
+    from codegen.formatting import printable
 
     print(printable(str(text)), flush=True)
 

@@ -27,7 +27,7 @@ def _file(metavar: str, meaning: str) -> Any:
 
 
 def _say_written(paths: list[Path], as_json: bool) -> None:
-    from codegen.report_text import printable
+    from codegen.formatting import printable
 
     for path in paths:
         print(printable(f"Wrote {path}"), file=sys.stderr if as_json else sys.stdout)

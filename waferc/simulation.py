@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from codegen.report_text import percent, printable
+from codegen.formatting import percent, printable
 from wafer_model.engines.cycle import Activity, CycleEngine, LinkLoad, Span, chrome_trace
 from wafer_model.errors import Error
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import networkx as nx
 
+from codegen.formatting import percent
 from codegen.page.floor_plan import FloorPlan
 from codegen.report import PARTS
-from codegen.report_text import percent
 from wafer_model import isa
 from wafer_model.program import Compute
 

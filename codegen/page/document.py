@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from codegen.formatting import printable
 from codegen.page import overlays
 from codegen.page.advice import advise, headline
 from codegen.page.floor_plan import FloorPlan
@@ -21,7 +22,6 @@ from codegen.page.packing import pack
 from codegen.page.stages import read_stages
 from codegen.page.summary import DISCLAIMER, key_figures, setting_text
 from codegen.page.timeline import read_timeline
-from codegen.report_text import printable
 from wafer_model.target import Target
 
 # In the order in which they are joined into one script.

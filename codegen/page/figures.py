@@ -11,7 +11,7 @@ import matplotlib.style
 from matplotlib import font_manager
 from matplotlib.figure import Figure
 
-from codegen.report_text import printable
+from codegen.formatting import printable
 
 Format = Literal["svg", "png"]
 _PNG_DOTS_PER_INCH = 150

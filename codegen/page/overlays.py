@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from codegen.formatting import percent
 from codegen.page.floor_plan import FloorPlan
-from codegen.report_text import percent
 
 OVERLAYS = ("kind", "busy", "utilization", "memory", "links")
 INK, FABRIC, ROUTE, HOST_ROUTE, ALARM = "#16202e", "#eef1f5", "#26344a", "#7a2fc4", "#d6182b"

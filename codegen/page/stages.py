@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from codegen.formatting import printable
 from codegen.page.packing import pack
-from codegen.report_text import printable
 from wafer_model.errors import Error
 
 # Packed bytes for all stages together.

@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from codegen.report_text import manner_text, percent
+from codegen.formatting import percent
+from codegen.report_text import manner_text
 
 DISCLAIMER = "Speeds are estimates for this model of the wafer, not measurements of hardware."
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from codegen.report_text import printable
+from codegen.formatting import printable
 from wafer_model.errors import Error
 
 MOST_SPANS = 100_000

@@ -17,12 +17,12 @@ import pytest
 
 import waferc
 from codegen.estimate import estimate
+from codegen.formatting import printable
 from codegen.page.advice import advise
 from codegen.page.floor_plan import floor_plans
 from codegen.page.labels import brief_names, fit_label
 from codegen.page.overlays import overlays_of
 from codegen.page.stages import read_stages
-from codegen.report_text import printable
 from wafer_model.engines.cycle.timeline import Span, chrome_trace
 
 ROOT = Path(__file__).parents[2]

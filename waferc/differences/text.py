@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from codegen.report_text import aligned, percent, printable
+from codegen.formatting import aligned, percent, printable
 
 _MOST_ROWS = 20
 _SHARES = ("utilization", "fullest_pe")

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 
+from codegen.formatting import percent
 from codegen.page.figures import Format, encoded, legible, plain_style
 from codegen.page.overlays import ALARM
-from codegen.report_text import percent
 from waferc.sweeps.results import Outcome, Row, Sweep
 
 # A panel's title, and a bar's length and label.

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from codegen.formatting import aligned, percent, printable
 from codegen.page.summary import DISCLAIMER
-from codegen.report_text import aligned, percent, printable
 from wafer_model.errors import Error
 from waferc.destinations import check_destinations, write_whole
 

@@ -1,0 +1,31 @@
+"""Names, shares and tables, as every report and command prints them."""
+
+from collections.abc import Container, Sequence
+
+from rich.cells import cell_len
+
+
+def printable(text: str) -> str:
+    """A name from a model, with anything that could steer a terminal spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def percent(share: float) -> str:
+    """Never 0% for something."""
+    return (
+        f"{share:.0%}"
+        if share >= 0.1 or share == 0
+        else f"{float(f'{100 * share:.2g}'):f}".rstrip("0").rstrip(".") + "%"
+    )
+
+
+def aligned(rows: Sequence[Sequence[str]], left: Container[int] = (0,)) -> list[str]:
+    """A table's lines. The columns numbered in `left` hold text, and the others numbers."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells)]
+
+    def padded(cell: str, column: int) -> str:
+        gap = " " * (widths[column] - cell_len(cell))
+        return cell + gap if column in left else gap + cell
+
+    return ["  ".join(map(padded, row, range(len(row)))).rstrip() for row in cells]

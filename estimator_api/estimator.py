@@ -22,8 +22,8 @@ from estimator_api.cluster.analyzer import InputAnalysis, analyze
 from estimator_api.cluster.remote_wafer import RemoteWafer
 from estimator_api.cluster.roles import WorkerInput, bound_input, input_source, job_call
 from estimator_api.config import RunConfig, as_cs_config
+from estimator_api.cpus import limit_cpus
 from estimator_api.events import EventWriter
-from estimator_api.host import limit_cpus
 from estimator_api.inputs import Batch, InputSource, Position
 from estimator_api.messages import log, suggestion
 from estimator_api.metrics import Totals

@@ -10,7 +10,6 @@ import optax
 from jax.core import Tracer
 
 from estimator_api.hooks import held_by
-from estimator_api.host import jax_device
 from estimator_api.inputs import Batch
 from estimator_api.messages import describe_failure
 from estimator_api.metrics import metric_outputs
@@ -165,7 +164,7 @@ class JaxStep(Step):
 
 class _HostRunner:
     def __init__(self, step: JaxStep, state: Arrays, device: str | None) -> None:
-        self._function, self._device = jax.jit(step._step), jax_device(device)
+        self._function, self._device = jax.jit(step._step), _jax_device(device)
         self._state: Values = {}
         self.set_state(state)
 
@@ -181,6 +180,16 @@ class _HostRunner:
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         self._state |= jax.device_put(dict(state), self._device)
+
+
+def _jax_device(kind: str | None) -> Any:
+    try:
+        return jax.devices(kind)[0]
+    except RuntimeError:
+        raise Error(
+            f"device: JAX finds no {kind}. Install a JAX build for it, such as jax[cuda], or "
+            "choose the device cpu."
+        ) from None
 
 
 def _described(value: Any) -> jax.ShapeDtypeStruct:

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from estimator_api.cluster import processes, task
 from estimator_api.cluster.settings import Settings
+from estimator_api.cpus import thread_environment
 
 # After one task fails, the others may end by themselves: the chief then saves a checkpoint.
 OWN_END_SECONDS, TERMINATE_SECONDS = 5, 5
 _POLL_SECONDS = 0.02
-_THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
 
 def available_memory() -> int:
@@ -73,7 +73,7 @@ class LocalPlan:
 
     @property
     def environment(self) -> dict[str, str]:
-        return dict.fromkeys(_THREAD_COUNTS, str(self.cpus_per_task)) if self.cpus_per_task else {}
+        return thread_environment(self.cpus_per_task) if self.cpus_per_task else {}
 
 
 def run_tasks(plan: LocalPlan, command: Sequence[str], environment: Mapping[str, str]) -> int:

@@ -1,26 +1,18 @@
-"""The host's devices: which one runs a step, and how many CPUs the process takes."""
+"""How many of the host's CPUs a process takes."""
 
 import contextlib
 import os
 import re
 from pathlib import Path
-from typing import Any
-
-import jax
 
 from wafer_model.errors import Error
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
 
-def jax_device(kind: str | None) -> Any:
-    try:
-        return jax.devices(kind)[0]
-    except RuntimeError:
-        raise Error(
-            f"device: JAX finds no {kind}. Install a JAX build for it, such as jax[cuda], or "
-            "choose the device cpu."
-        ) from None
+def thread_environment(count: int) -> dict[str, str]:
+    """The variables that hold numeric libraries to this many threads."""
+    return dict.fromkeys(_THREAD_COUNTS, str(count))
 
 
 def limit_cpus(cpus: int | str) -> None:
@@ -36,7 +28,7 @@ def limit_cpus(cpus: int | str) -> None:
             f"cpus: {cpus!r} does not fit the {len(allowed)} CPUs that this process may use "
             f"({allowed[0]} to {allowed[-1]}). Give a count, or a list such as 0-3,8."
         )
-    os.environ.update(dict.fromkeys(_THREAD_COUNTS, str(len(chosen))))
+    os.environ.update(thread_environment(len(chosen)))
     if can_pin:
         for thread in Path("/proc/self/task").iterdir():
             with contextlib.suppress(ProcessLookupError):

@@ -18,8 +18,9 @@ import waferc
 from dialects import nn
 from dialects.fabric import RectangleOp
 from passes.phases import split_phases
-from passes.pipeline import BACKEND, run_backend, run_passes
+from passes.pipeline import BACKEND, run_passes
 from passes.place import PlacePass
+from passes.retries import run_backend
 from passes.simplify import SIMPLIFY
 from wafer_model.program import HOST
 from wafer_model.target import WSE2

@@ -13,10 +13,11 @@ from dialects import nn
 from dialects.diagnostics import Problem, ValidationError
 from passes.allocate import OutOfMemory
 from passes.balance import BalancePass
-from passes.pipeline import BACKEND, run_backend, run_passes, with_plugins
+from passes.pipeline import BACKEND, run_passes, with_plugins
 from passes.place import PlacePass
 from passes.plan import Plan, Way, has_weights, make_plan
 from passes.replicate import batch_of
+from passes.retries import run_backend
 from passes.routing.router import OutOfColors
 from passes.simplify import SIMPLIFY
 from passes.sizing.tables import size_groups

@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Error", "Fault", "Program", "Simulation", "Target", "Validation", "ValidationError",
-    "assemble", "compile", "connect", "debug", "load", "onnx_backend", "seal", "validate",
+    "assemble", "compile", "connect", "debug", "diff", "load", "onnx_backend", "save_report",
+    "seal", "sweep", "validate",
 ]  # fmt: skip
-__all__ += ["diff", "save_report", "sweep"]
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {

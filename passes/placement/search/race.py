@@ -34,14 +34,13 @@ _WIRES_TO_THRIFT = 10
 
 
 class _Entry(NamedTuple):
-    """An annealed layout. `placement` is None if it overflows, and `merit` then pays for that."""
+    """An annealed layout. If it overflows, `merit` pays for that."""
 
     merit: float
     wiring: float
     rung: int
     state: np.ndarray
     hints: np.ndarray
-    placement: Placement | None
 
 
 def improve(simple: SimplePlacer, first: Placement, effort: int, seed: int) -> Placement:
@@ -202,7 +201,7 @@ class _Race:
             rung = min(rung, max(self.ladder.rung(times.max()), self.tightest))
         merit = total * (1.002 + 2 * overflow) if overflow else total
         hints = offer.stock.shapes[state[SHAPE]][:, [HEIGHT, IN_CODE]]
-        return [_Entry(merit, wiring, rung, state, hints, placement)]
+        return [_Entry(merit, wiring, rung, state, hints)]
 
     def _fittest(self, entries: list[_Entry], count: int) -> list[_Entry]:
         """The best entries, no two with the same rung and number of rows."""

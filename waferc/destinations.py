@@ -23,8 +23,10 @@ def check_destinations(paths: Iterable[Path], sources: Iterable[Path] = ()) -> N
             raise Error(f"{path}: the folder {path.parent} does not exist. Create it first.")
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes, make_folders: bool = False) -> None:
     try:
+        if make_folders:
+            path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():
             # A pipe or a device has no earlier content to keep, and must not be replaced.
             path.write_bytes(content)

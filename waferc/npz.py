@@ -1,6 +1,6 @@
 """The .npz files of inputs and outputs that the command line reads and writes."""
 
-import os
+import io
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +9,7 @@ import numpy as np
 
 from wafer_model.errors import Error
 from wafer_model.npz import read_npz
+from waferc.destinations import write_whole
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -26,19 +27,11 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """Unlike numpy.savez, this keeps the file's name and takes any name for an array."""
-    scratch = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with zipfile.ZipFile(scratch, "w") as archive:
-            for name, array in arrays.items():
-                # The .npy format has no bfloat16; float32 holds each value exactly.
-                stored = array.astype(np.float32) if array.dtype.kind == "V" else array
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, stored, allow_pickle=False)
-        os.replace(scratch, path)
-    except OSError as error:
-        if scratch.is_file():
-            scratch.unlink()
-        raise Error(
-            f"{path}: cannot write the outputs ({error.strerror}). Choose another path."
-        ) from None
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, array in arrays.items():
+            # The .npy format has no bfloat16; float32 holds each value exactly.
+            stored = array.astype(np.float32) if array.dtype.kind == "V" else array
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, stored, allow_pickle=False)
+    write_whole(path, packed.getvalue(), make_folders=True)

@@ -40,37 +40,20 @@ def place(
     from passes.contest.paint import format_paint
     from passes.contest.solution import CONTEST_EFFORT, score, solve_graph
     from waferc.contest_picture import draw
+    from waferc.destinations import check_destinations, write_whole
 
     graph = read_kgraph(kgraph)
     files = [(path, render) for path, render in ((output, format_paint), (picture, draw)) if path]
-    _check_destinations(kgraph, [path for path, _ in files])
+    check_destinations([path for path, _ in files], [kgraph])
     if picture and picture.suffix.lower() != ".svg":
         raise Error(f"{picture}: pictures are drawn as SVG; give a name that ends in .svg")
     solution = solve_graph(graph, CONTEST_EFFORT if effort is None else effort, seed)
     total, time, wirelength, adapters = score(graph, solution)
     for path, render in files:
-        try:
-            path.write_text(render(graph, solution), encoding="utf-8", newline="\n")
-        except OSError as error:
-            raise Error(
-                f"{path}: cannot be written ({error.strerror}); choose another path"
-            ) from None
+        write_whole(path, render(graph, solution).encode())
     typer.echo(
         f"Score {total:,.1f}: time {time:,.1f}, wirelength {wirelength:,.1f}, adapters {adapters} "
         "(by the published rules; the official evaluator was not available)"
     )
     for path, _ in files:
         typer.echo(f"Wrote {path}")
-
-
-def _check_destinations(kgraph: Path, paths: list[Path]) -> None:
-    """Refuse now what would otherwise fail, or do harm, only after the search."""
-    taken = {kgraph.resolve()}
-    for path in paths:
-        if path.resolve() in taken:
-            raise Error(f"{path}: is named twice and would be overwritten; choose another name")
-        taken.add(path.resolve())
-        if path.is_dir():
-            raise Error(f"{path}: is a folder; give the name of a file")
-        if not path.parent.is_dir():
-            raise Error(f"{path}: the folder {path.parent} does not exist; create it first")

@@ -9,7 +9,7 @@ import numpy as np
 
 from codegen.formatting import percent, printable
 from wafer_model.engines.cycle import Activity, CycleEngine, LinkLoad, Span, chrome_trace
-from wafer_model.errors import Error
+from waferc.destinations import write_whole
 
 _LINKS_SHOWN = 5
 # Intervals that never become equal go round in a pattern; this many cover the usual ones.
@@ -60,12 +60,7 @@ class Simulation:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a JSON file that Perfetto opens."""
-        try:
-            Path(path).write_text(json.dumps(chrome_trace(self.timeline, self.clock_hz)))
-        except OSError as error:
-            raise Error(
-                f"{path}: cannot write the trace ({error.strerror}). Choose another path."
-            ) from None
+        write_whole(Path(path), json.dumps(chrome_trace(self.timeline, self.clock_hz)).encode())
 
     def __str__(self) -> str:
         kernels = self.kernels

@@ -29,7 +29,6 @@ from wafer_model.server.listener import Certificate
 from wafer_model.server.messages import FRAME_BYTES, Message, frames, read_message
 from wafer_model.server.system import Limits
 from wafer_model.store import StorePlan, StoreProgram
-from waferc import cli
 
 X = np.random.default_rng(0).standard_normal((2, 3)).astype(np.float32)
 
@@ -55,18 +54,6 @@ def assert_serves(program):
         np.testing.assert_allclose(found, np.tanh(X) * X, rtol=1e-5)
 
     return check
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["waferc", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        said, code = "".join(capsys.readouterr()), stop.value.code
-        return (1, said + code) if isinstance(code, str) else (code, said)
-
-    return run
 
 
 def test_arrays_of_every_kind_survive_the_wire():
@@ -95,18 +82,18 @@ def test_addresses():
             parse_address(text)
 
 
-def test_compile_and_run_for_a_system(serve, command):
+def test_compile_and_run_for_a_system(serve, shell):
     address = serve("9x7").address
     onnx.save(MODEL, "m.onnx")
     np.savez("in.npz", x=X)
-    assert command(f"compile m.onnx -o built --cs_ip {address}")[0] == 0
+    assert shell(f"waferc compile m.onnx -o built --cs_ip {address}")[0] == 0
     assert (waferc.load("built").target.width, waferc.load("built").target.height) == (9, 7)
-    assert command(f"run built --input in.npz --output out.npz --cs-ip {address}")[0] == 0
+    assert shell(f"waferc run built --input in.npz --output out.npz --cs-ip {address}")[0] == 0
     np.testing.assert_allclose(np.load("out.npz")["y"], np.tanh(X) * X, rtol=1e-5)
 
-    code, said = command(f"compile m.onnx -o other --cs_ip {address} --target wse3")
+    code, said = shell(f"waferc compile m.onnx -o other --cs_ip {address} --target wse3")
     assert code == 1 and "has another fabric, 9x7" in said
-    code, said = command(f"run built --input in.npz -o out.npz --cs_ip {serve('9x8').address}")
+    code, said = shell(f"waferc run built --input in.npz -o out.npz --cs_ip {serve('9x8').address}")
     assert code == 1 and "height is 7 in the artifact and 8 here" in said
 
 

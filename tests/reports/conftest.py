@@ -1,12 +1,9 @@
-import sys
-
 import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
 
 import waferc
-from waferc import cli
 
 HOSTILE_NAMES = (
     '</script><img src=x onerror="alert(1)"><!--',
@@ -76,18 +73,8 @@ def two_phases():
 
 
 @pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    """Runs a command line in an empty folder; returns its exit code, output and errors."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["waferc", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        (out, errors), code = capsys.readouterr(), stop.value.code
-        return (1, out, errors + code) if isinstance(code, str) else (code, out, errors)
-
-    return run
+def command(run_line):
+    return lambda line: run_line(f"waferc {line}")
 
 
 @pytest.fixture(scope="session")

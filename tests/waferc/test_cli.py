@@ -11,22 +11,6 @@ import onnxruntime
 import pytest
 
 from benchmarks.random_graphs import relative_error
-from waferc import cli
-
-
-@pytest.fixture
-def waferc(monkeypatch, capsys, tmp_path):
-    """Runs a command in an empty folder; returns its exit code and all that it said."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["waferc", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        said, code = "".join(capsys.readouterr()), stop.value.code
-        return (1, said + code) if isinstance(code, str) else (code, said)
-
-    return run
 
 
 def contents(folder):
@@ -37,7 +21,7 @@ def contents(folder):
     ("name", "target"), [("mlp", "wse2"), ("mlp", "7x5"), ("cnn", "wse3"), ("cnn", "3x3")]
 )
 def test_a_moved_artifact_matches_onnxruntime_without_its_model(
-    waferc, request, tmp_path, name, target
+    shell, request, tmp_path, name, target
 ):
     model = request.getfixturevalue(name)
     onnx.save(model, "model.onnx")
@@ -45,16 +29,16 @@ def test_a_moved_artifact_matches_onnxruntime_without_its_model(
     x = np.random.default_rng(1).standard_normal(shape).astype(np.float32)
     (expected,) = onnxruntime.InferenceSession("model.onnx").run(None, {"x": x})
     np.savez("in.npz", x=x)
-    assert waferc(f"compile model.onnx -o built --target {target} --dim batch=13")[0] == 0
+    assert shell(f"waferc compile model.onnx -o built --target {target} --dim batch=13")[0] == 0
     os.remove("model.onnx")
     os.rename("built", "moved")
-    assert "is sound" in waferc("verify moved")[1]
+    assert "is sound" in shell("waferc verify moved")[1]
     for engine in ("fast",) if target.startswith("wse") else ("fast", "tiles"):
-        assert waferc(f"run moved --input in.npz --output out.npz --engine {engine}")[0] == 0
+        assert shell(f"waferc run moved --input in.npz --output out.npz --engine {engine}")[0] == 0
         assert relative_error(np.load("out.npz")["y"], expected) < 1e-5
 
-    report = json.loads(waferc("report moved --json")[1])
-    assert waferc("report moved")[1] == (tmp_path / "moved/compile_report.txt").read_text()
+    report = json.loads(shell("waferc report moved --json")[1])
+    assert shell("waferc report moved")[1] == (tmp_path / "moved/compile_report.txt").read_text()
     assert (
         report["samples_per_second"]
         == 13 * report["target"]["clock_hz"] / report["cycles_per_step"]
@@ -84,26 +68,26 @@ def test_a_moved_artifact_matches_onnxruntime_without_its_model(
         ("report absent", ["no such folder"]),
     ],
 )
-def test_a_mistake_gets_a_short_error_and_spoils_nothing(waferc, mlp, cnn, tmp_path, line, words):
+def test_a_mistake_gets_a_short_error_and_spoils_nothing(shell, mlp, cnn, tmp_path, line, words):
     onnx.save(cnn, "earlier.onnx")
     onnx.save(mlp, "model.onnx")
     (tmp_path / "cut.onnx").write_bytes(mlp.SerializeToString()[:100_000])
     (tmp_path / "manifest.json").write_text("{}")
     mlp.graph.node[1].op_type = "Mystery"
     onnx.save(mlp, "odd.onnx")
-    waferc("compile earlier.onnx -o out --dim batch=1 --target 1x1")
+    shell("waferc compile earlier.onnx -o out --dim batch=1 --target 1x1")
     earlier = contents(tmp_path / "out")
-    code, said = waferc(line)
+    code, said = shell(f"waferc {line}")
     assert code == 1
     assert all(word in said for word in words), said
     assert len(said.splitlines()) <= 4
     assert contents(tmp_path / "out") == earlier
 
 
-def test_validation_reports_everything_at_once_and_writes_nothing(waferc, mlp, tmp_path):
+def test_validation_reports_everything_at_once_and_writes_nothing(shell, mlp, tmp_path):
     mlp.graph.node[-1].op_type = "Mystery"
     onnx.save(mlp, "model.onnx")
-    code, said = waferc("compile model.onnx --validate_only --shape x=13x331")
+    code, said = shell("waferc compile model.onnx --validate_only --shape x=13x331")
     assert code == 1
     assert "Mystery" in said
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]

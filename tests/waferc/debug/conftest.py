@@ -1,6 +1,5 @@
 import dataclasses
 import itertools
-import shlex
 import sys
 
 import numpy as np
@@ -11,7 +10,7 @@ from dialects.nn import isa
 from passes import allocate, lower, routing
 from passes.simplify import scales
 from wafer_model.program import Recv
-from waferc import cli, debug, opt
+from waferc import debug
 
 
 def _floats(rng, *shape):
@@ -127,25 +126,6 @@ def plant(monkeypatch):
         "crash": crash_in_lower,
     }
     return lambda name: slips[name]()
-
-
-@pytest.fixture
-def shell(monkeypatch, capsys, tmp_path):
-    """Runs `waferc ...` or `waferc-opt ...` in an empty folder: its exit code and all it said."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", shlex.split(line))
-        code = 0
-        try:
-            {"waferc": cli, "waferc-opt": opt}[sys.argv[0]].main()
-        except SystemExit as stop:
-            code = stop.code
-        said = "".join(capsys.readouterr())
-        return (1, said + code) if isinstance(code, str) else (code, said)
-
-    return run
 
 
 @pytest.fixture

@@ -1,0 +1,38 @@
+"""The command lines, run in the tests' own process."""
+
+import shlex
+import sys
+
+import pytest
+
+
+@pytest.fixture
+def run_line(monkeypatch, capsys, tmp_path):
+    """Runs `waferc ...` or `waferc-opt ...` in an empty folder: exit code, output and errors."""
+    from waferc import cli, opt
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", shlex.split(line))
+        code = 0
+        try:
+            {"waferc": cli, "waferc-opt": opt}[sys.argv[0]].main()
+        except SystemExit as stop:
+            code = stop.code
+        out, errors = capsys.readouterr()
+        return (1, out, errors + code) if isinstance(code, str) else (code, out, errors)
+
+    return run
+
+
+@pytest.fixture
+def shell(run_line, monkeypatch, tmp_path):
+    """Like `run_line`, but gives the exit code and all that was said. Reproducers stay there."""
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+
+    def run(line):
+        code, out, errors = run_line(line)
+        return code, out + errors
+
+    return run

@@ -7,7 +7,7 @@ import math
 import numbers
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -129,6 +129,10 @@ class CerebrasEstimator:
         if steps is not None and max_steps is not None:
             raise Error("train: steps and max_steps are both given. Give one of them.")
         more, total = _limit("steps", steps), _limit("max_steps", max_steps)
+        hooks, saving_listeners = (
+            _listed("hooks", hooks),
+            _listed("saving_listeners", saving_listeners),
+        )
         rules = update_rules(self.config, self.params, sparsifier)
         checkpoints.remove_partial_files(self._folder)
         checkpoint = checkpoints.newest(self._folder, set_aside=True)
@@ -156,12 +160,12 @@ class CerebrasEstimator:
             return self
         all_hooks = [
             *([SparsifierHook(sparsifier)] if callable(sparsifier) else []),
-            *(hooks or ()),
+            *hooks,
         ]
         with self._session(
             source, first, ModeKeys.TRAIN, checkpoint, all_hooks, system, rules
         ) as session:
-            training = Training(session, self.config, self._folder, saving_listeners or ())
+            training = Training(session, self.config, self._folder, saving_listeners)
             training.run(source, itertools.chain([first], batches), min(done + more, total))
         return self
 
@@ -327,6 +331,7 @@ class CerebrasEstimator:
         hooks: Sequence[Any] | None,
         use_cs: bool,
     ) -> Iterator[tuple[Session, Iterator[Batch]]]:
+        hooks = _listed("hooks", hooks)
         checkpoint = self._checkpoint(checkpoint_path)
         if checkpoint is None and self._warm_start is None:
             log.warning(
@@ -336,7 +341,7 @@ class CerebrasEstimator:
         source = input_source(self, input_fn, mode)
         batches = source.batches(Position(0, self.config.seed))
         first = next(batches)
-        with self._session(source, first, mode, checkpoint, hooks or (), system) as session:
+        with self._session(source, first, mode, checkpoint, hooks, system) as session:
             yield session, itertools.chain([first], batches)
 
 
@@ -346,6 +351,13 @@ def _limit(name: str, count: int | None) -> float:
     if not isinstance(count, numbers.Real) or count < 1 or count % 1:
         raise Error(f"{name}: {count!r} is no count. Give a whole number of 1 or more, or None.")
     return count
+
+
+def _listed(name: str, given: Iterable[Any] | None) -> list[Any]:
+    if given is not None and not isinstance(given, Iterable):
+        remedy = "Write steps=N" if isinstance(given, numbers.Real) else f"Write {name}=[...]"
+        raise Error(f"{name}: this {type(given).__name__} is no list. {remedy}.")
+    return list(given or ())
 
 
 def _chosen(predictions: Any, keys: Sequence[str] | str | None) -> Any:

@@ -130,6 +130,11 @@ def resolve_target(target: "str | Path | Target") -> Target:
     """The target named by `wse2`, `wse3`, `WxH` or the path of a JSON file."""
     if isinstance(target, Target):
         return target
+    if not isinstance(target, str | os.PathLike):
+        raise Error(
+            f"target: a {type(target).__name__} names no wafer. Give a name such as 'wse2' or "
+            "'64x32', or a waferc.Target; example_inputs is a keyword."
+        )
     text = str(target).strip()
     if text.lower() in PRESETS:
         return PRESETS[text.lower()]

@@ -66,7 +66,10 @@ def _assignments(
     flag: str, texts: list[str] | None, value: str, example: str
 ) -> dict[str, list[int]]:
     found = {}
-    for text in texts or []:
+    # A comma before a name, as in `a=1,b=2`, begins another assignment.
+    for text in (
+        x for whole in texts or [] for x in re.split(r"(?<=\d),(?=\s*[^\d\s][^=]*=)", whole)
+    ):
         if not (match := re.fullmatch(rf"(.+?)\s*=\s*({value})", text.strip())):
             raise waferc.Error(
                 f"{flag} {text!r} is not understood. Write it like {flag} {example}."

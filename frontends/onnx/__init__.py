@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from onnx import ModelProto
@@ -18,12 +19,30 @@ def import_onnx(
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     bound: Mapping[str, np.ndarray] | None = None,
+    examples: Any = None,
 ) -> ModuleOp:
-    """`dims` and `shapes` pin the inputs' sizes, and `bound` turns inputs into constants.
+    """`dims` and `shapes`, or else `examples`, pin the inputs' sizes; `bound` makes them constants.
 
     Only an unreadable file raises. Any other fault becomes an `nn.problem` in the module.
     """
-    return import_model(load(model), Pins(dims or {}, shapes or {}, bound or {})).b.module
+    source = load(model)
+    if examples is not None and not dims and not shapes:
+        shapes = _open_shapes(source.model, examples)
+    return import_model(source, Pins(dims or {}, shapes or {}, bound or {})).b.module
+
+
+def _open_shapes(model: ModelProto, examples: Any) -> dict[str, Sequence[int]]:
+    """The shapes of the examples, given by name or in order, whose inputs have an open size."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = {x.name: x.type.tensor_type for x in model.graph.input if x.name not in weights}
+    if not isinstance(examples, Mapping):
+        examples = dict(zip(inputs, examples if isinstance(examples, tuple | list) else [examples]))
+    return {
+        name: np.shape(examples[name])
+        for name, kind in inputs.items()
+        if name in examples
+        and (not kind.HasField("shape") or any(dim.dim_value <= 0 for dim in kind.shape.dim))
+    }
 
 
 def inputs_to_bind(model: str | Path | ModelProto, feeds: Mapping[str, np.ndarray]) -> list[str]:

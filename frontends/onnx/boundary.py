@@ -122,7 +122,8 @@ def _pinned_shape(
         if not (name := declared[axis].dim_param):
             raise Refusal(f"its dimension {axis} has no size", remedy)
         cause = "it has no size, and the wafer needs static shapes"
-        importer.report(Problem(f"dimension {name!r}", cause, f"Pin it with --dim {name}=N"))
+        flag = f"--dim {name}={'SIZE' if name == 'N' else 'N'}"
+        importer.report(Problem(f"dimension {name!r}", cause, f"Pin it with {flag}"))
     if unpinned:
         raise AlreadyReported
     return tuple(int(size or 0) for size in sizes)

@@ -300,6 +300,8 @@ MISTAKES = {
     "Did you mean 'target'": lambda s: s.estimator(stack_params={"taget": 1}).compile(s.input_fn),
     "cpus: 9999 does not fit": lambda s: s.estimator(cpus=9999),
     "both given": lambda s: s.estimator().train(s.input_fn, steps=1, max_steps=1),
+    "Write steps=N": lambda s: s.estimator().train(s.input_fn, 500),
+    r"Write hooks=\[": lambda s: s.estimator().evaluate(s.input_fn, hooks=object()),
     "steps: 0 is no count": lambda s: s.estimator().train(s.input_fn, steps=0),
     "input_fn: a list is no function": lambda s: s.estimator().train(s.batches),
     "gave no batches": lambda s: s.estimator().evaluate(list),

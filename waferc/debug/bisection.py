@@ -332,6 +332,6 @@ def bisect(
     Without feeds, a snapshot's own are used, or else random ones. `expected` outputs judge the
     import too. `show` is told of each stage that passes, as it does.
     """
-    job, source, saved = subject_of(model, options)
+    job, source, saved = subject_of(model, options, feeds)
     feeds = (saved or None) if feeds is None else feeds
     return bisect_job(job, source, feeds, expected=expected, engines=engines, show=show)

@@ -194,7 +194,7 @@ def reduce(
     With `fails`, it is a part for which that is true. `show` is given the model and then each
     smaller one. `options` are the keywords of `waferc.compile`.
     """
-    job, source, saved = subject_of(model, options)
+    job, source, saved = subject_of(model, options, feeds)
     with leaving_reproducer(job, source):
         module = source()
     if problems := model_problems(module, job.allow_host):

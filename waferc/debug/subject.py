@@ -29,8 +29,11 @@ def saved_options(model: Path) -> dict[str, Any]:
     return dict(vars(read_snapshot(model).job)) if is_snapshot(model) else {}
 
 
-def subject_of(model: Any, options: Mapping[str, Any]) -> Subject:
-    """`options` are keywords of `waferc.compile`, and win over a snapshot's own."""
+def subject_of(model: Any, options: Mapping[str, Any], examples: Any = None) -> Subject:
+    """`options` are keywords of `waferc.compile`, and win over a snapshot's own.
+
+    `examples` give the inputs' sizes if no option does.
+    """
     job, feeds = Job(WSE2), {}
     if unknown := sorted(set(options) - {*_OF_IMPORT, *vars(job)}):
         raise Error(f"{unknown[0]} is no option here. Use {', '.join([*vars(job), *_OF_IMPORT])}.")
@@ -39,5 +42,7 @@ def subject_of(model: Any, options: Mapping[str, Any]) -> Subject:
         job, feeds, model = snapshot.job, snapshot.feeds, snapshot.model()
     given = {key: value for key, value in options.items() if key not in _OF_IMPORT}
     given["target"] = resolve_target(given.get("target", job.target))
+    if options.get("example_inputs") is None and not (options.get("dims") or options.get("shapes")):
+        options = {**options, "example_inputs": examples}
     source = functools.partial(import_model, model, *map(options.get, _OF_IMPORT))
     return Subject(dataclasses.replace(job, **given), source, feeds)

@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import networkx as nx
 import numpy as np
@@ -158,11 +158,14 @@ class _Pipeline:
 
         matrix, least = self._timetable(list(most))
         count, starts = len(most), np.ones(len(self.cycles))
+        # SciPy's bounds take arrays, though their defaults make them look like floats.
+        lower: Any = least
+        upper: Any = np.concatenate([list(most.values()), [1], np.inf * starts])
         found = milp(
             np.concatenate([np.full(count, _LEAD_PRICE / max(count, 1)), [-1], 0 * starts]),
-            constraints=LinearConstraint(matrix, least),
+            constraints=LinearConstraint(matrix, lower),
             integrality=np.concatenate([np.ones(count), [0], 0 * starts]),
-            bounds=Bounds(0, np.concatenate([list(most.values()), [1], np.inf * starts])),
+            bounds=Bounds(0, upper),
             options={"node_limit": _MOST_NODES, "mip_rel_gap": _CLOSE_ENOUGH},
         )
         if found.x is None:

@@ -79,7 +79,7 @@ class Source:
         if climbs or not any(file.is_relative_to(folder) for folder in folders):
             raise BadDataFile(location, "it points outside the model's folder", remedy)
         if not file.is_file():
-            raise BadDataFile(location, f"there is no such file in {self.path.parent}", remedy)
+            raise BadDataFile(location, f"there is no such file beside {self.path}", remedy)
         return file
 
 

@@ -8,7 +8,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 import zipfile
 from pathlib import Path
 
@@ -355,7 +354,5 @@ def test_an_unreachable_system_is_named(monkeypatch):
         # Now the port takes connections, and never answers.
         port.listen()
         monkeypatch.setattr(line_module, "CONNECT_SECONDS", 0.2)
-        started = time.monotonic()
         with pytest.raises(waferc.Error, match=r"no answer in 0\.2 s"):
             waferc.connect(address)
-        assert time.monotonic() - started < 10

@@ -17,6 +17,21 @@ from wafer_model.errors import Error
 from waferc.debug.flags import instruments_for
 from waferc.debug.snapshot import IR, is_snapshot, read_snapshot
 
+# For a pass that builds on others: those, in order, each with an op that it leaves.
+_NEEDS = {
+    "lower": {"match": "kernel.group", "place": "kernel.tiling"},
+    "balance": {"route": "fabric.flow"},
+}
+
+
+def _check_order(passes: Sequence[ModulePass], module: ModuleOp) -> None:
+    names, present = [step.name for step in passes], {op.name for op in module.ops}
+    for at, name in enumerate(names):
+        needed = [other for other, mark in _NEEDS.get(name, {}).items() if mark not in present]
+        earlier = iter(names[:at])
+        if not all(other in earlier for other in needed):
+            raise Error(f"{name}: the IR is not ready. Put {','.join(needed)} before it in -p.")
+
 
 def _chosen(text: str) -> Sequence[ModulePass]:
     if text == "all":
@@ -66,6 +81,7 @@ def main() -> None:
         with instruments_for(vars(options)) as instruments:
             runner = Runner(instruments)
             module = runner.stage(IMPORT, None, lambda: _read(options.file))
+            _check_order(passes, module)
             for step in passes:
                 runner.run(step, module)
                 try:

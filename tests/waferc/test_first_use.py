@@ -58,3 +58,23 @@ def test_command_lines(shell, line, status, words):
 def test_options_of_the_wrong_kind(options, words):
     with pytest.raises(waferc.Error, match=words):
         waferc.compile(MODEL, **options)
+
+
+@pytest.mark.parametrize(
+    ("passes", "missing"),
+    [
+        ("lower", "match,place"),
+        ("match,lower", "match,place"),
+        ("place,lower", "match,place"),
+        ("place,match,lower", "match,place"),
+        ("match,place,lower,balance", "route"),
+    ],
+)
+def test_a_pass_out_of_order(shell, passes, missing):
+    Path("m.mlir").write_text("""
+        %x = nn.input {name = "x"} : tensor<3xf32>
+        %y = nn.tanh %x : tensor<3xf32>
+        nn.output %y {name = "y"}
+    """)
+    code, said = shell(f"waferc-opt m.mlir -p {passes}")
+    assert code == 1 and f"Put {missing} before it" in said, said

@@ -111,3 +111,8 @@ def test_an_error_that_quotes_much_keeps_its_place_and_remedy(tmp_path):
     (path := tmp_path / "target.json").write_text(json.dumps({"base": "x" * 10**5}))
     with pytest.raises(waferc.Error, match=r"target\.json: base .{,1000} Use wse2 or wse3\.$"):
         resolve_target(path)
+
+
+def test_a_parse_error_does_not_quote_an_enormous_line():
+    with pytest.raises(waferc.Error, match=r"^<text>:2: .{,100}$"):
+        parse_module("\n%0 = " + "9" * 5000)

@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 BENCHMARKS ?= engine_speed compile_time cycle_speed placement report_page cluster streaming
 
-.PHONY: setup demo test test-slow test-slurm lint bench conformance fuzz
+.PHONY: setup demo test test-slow test-slurm browser lint bench conformance fuzz
 
 setup: .venv/.installed
 
@@ -23,17 +23,20 @@ demo: .venv/.examples
 	cd examples/fc_mnist && out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && \
 		$(BIN)/python run.py --mode train_and_eval --cs_ip local --model_dir "$$out"
 
+browser:
+	tests/reports/install_chromium.sh
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/basedpyright
 	$(BIN)/lint-imports
 
-test: lint
-	tests/reports/install_chromium.sh
+test: setup
+	$(MAKE) --no-print-directory --jobs=2 lint browser
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow'
 
-test-slow: setup
+test-slow: setup browser
 	$(BIN)/pytest -q -m slow
 
 test-slurm: setup

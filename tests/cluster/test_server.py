@@ -255,7 +255,8 @@ def compute_a_huge_tensor_in_the_store(folder):
     (folder / "manifest.json").write_text(json.dumps(manifest))
 
 
-HUGE = [10**7, 10**7]
+# Within the limit on any tensor, so that it is the server that refuses.
+HUGE = [40_000, 50_000]
 EDITS = {
     "array": (announce_a_huge_array, "needs at least"),
     "buffer": in_first("kernels", lambda kernel: kernel["buffers"][0].update(shape=HUGE)),
@@ -281,7 +282,7 @@ def test_the_server_checks_each_artifact(serve, program, assert_serves, tmp_path
     else:
         (folder / "compile_report.txt").write_text("edited")
     files = {path.name: np.fromfile(path, np.uint8) for path in folder.iterdir()}
-    address = serve().address
+    address = serve(limits=Limits(job_bytes=2**30)).address
     with waferc.connect(str(address)).open_line() as line:
         line.ask("acquire")
         with pytest.raises(waferc.Error, match=message):

@@ -7,14 +7,23 @@ from codegen.estimate import estimate
 from codegen.formatting import percent
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 9, 10, 11])
+@pytest.mark.parametrize("seed", [0, 1, 2, 9, 10, pytest.param(11, marks=pytest.mark.slow)])
 def test_the_cycle_engine_confirms_the_estimate_and_the_values(seed):
     comparison = compare(seed)
     assert abs(comparison.miss) < 0.1
     assert comparison.value_error < 1e-4
 
 
-@pytest.mark.parametrize(("seed", "feature"), [(2, "mixed"), (3, "streaming"), (9, "replicas")])
+@pytest.mark.parametrize(
+    ("seed", "feature"),
+    [
+        (2, "mixed"),
+        (7, "streaming"),
+        (10, "replicas"),
+        pytest.param(3, "streaming", marks=pytest.mark.slow),
+        pytest.param(9, "replicas", marks=pytest.mark.slow),
+    ],
+)
 def test_it_does_so_for_each_feature(seed, feature):
     comparison = compare(seed, feature)
     assert abs(comparison.miss) < 0.1

@@ -56,6 +56,7 @@ def make(tmp_path):
     return estimator
 
 
+@pytest.mark.slow
 def test_an_mlp_five_times_the_fabric_trains_by_streaming(make, small, assert_matches):
     params, input_fn = {"sizes": [331] * 11}, batches([5] * 20, 331)
     host = make("host", params).train(input_fn)

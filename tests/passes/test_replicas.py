@@ -36,7 +36,7 @@ def module():
     return import_stablehlo(lower_jax(step, [IDS, *WEIGHTS.values()]), signature)
 
 
-@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_replicas_train_as_one_does(count):
     program, weights = waferc.compile(module(), "40x40", replicas=count), list(WEIGHTS.values())
     for engine in ("fast", "tiles", "fast"):
@@ -49,7 +49,7 @@ def test_replicas_train_as_one_does(count):
     assert len(homes) == program.report["replicas"] == count
 
 
-@pytest.mark.parametrize("kind", ["train_mlp", "residual"])
+@pytest.mark.parametrize("kind", ["train_mlp", pytest.param("residual", marks=pytest.mark.slow)])
 def test_the_compiler_picks_a_count_that_gains(kind):
     case = random_case(3, kind, copies=32)
     one, many = (waferc.compile(case.module, "128x128", replicas=n).report for n in (1, "auto"))

@@ -13,7 +13,8 @@ def digests(folder, hash_seed, random_graphs):
     return printed.decode().splitlines()
 
 
-@pytest.mark.parametrize("random_graphs", [0, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("random_graphs", [0, 100])
 def test_compiles_give_the_same_bytes_whatever_the_hash_seed(random_graphs, tmp_path):
     first, second = (digests(tmp_path / str(seed), seed, random_graphs) for seed in (1, 2))
     assert len(first) >= 35

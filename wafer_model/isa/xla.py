@@ -73,8 +73,17 @@ def _sum_type(x: Array) -> Any:
 
 
 def _contract(op: isa.Contract, x: Array, y: Array) -> Array:
-    product = jnp.einsum(op.equation, x, y, precision=_EXACT, preferred_element_type=_sum_type(x))
-    return product.astype(x.dtype)
+    # XLA copies operands to move even a dimension of size 1, so those are left out.
+    sizes = dict(zip(op.terms[0] + op.terms[1], x.shape + y.shape))
+    left, right, out = ("".join(c for c in term if sizes[c] != 1) for term in op.terms)
+    product = jnp.einsum(
+        f"{left},{right}->{out}",
+        x.squeeze(),
+        y.squeeze(),
+        precision=_EXACT,
+        preferred_element_type=_sum_type(x),
+    )
+    return product.astype(x.dtype).reshape([sizes[c] for c in op.terms[2]])
 
 
 def _conv(op: isa.Conv, x: Array, w: Array) -> Array:

@@ -34,13 +34,16 @@ class Batch:
 
     @functools.cached_property
     def feeds(self) -> dict[str, np.ndarray]:
+        # Most batches are two plain arrays, and walking a tree would show in every step's time.
+        if type(self.features) is type(self.labels) is np.ndarray:
+            return self.tree
         return named_leaves(self.tree)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return next((len(array) for array in self.feeds.values() if array.ndim), 1)
 
-    @property
+    @functools.cached_property
     def signature(self) -> tuple[Any, ...]:
         return tuple((name, array.shape, array.dtype) for name, array in self.feeds.items())
 
@@ -122,7 +125,7 @@ class LocalInput:
                 f"a batch has {len(item)} parts. Give (features, labels); each may be a dict."
             )
         parts = (item if self._with_labels else item[:1]) if paired else [item]
-        batch = Batch(*(jax.tree.map(np.asarray, part, is_leaf=_is_number_list) for part in parts))
+        batch = Batch(*map(_as_arrays, parts))
         if not batch.feeds:
             raise Error("a batch holds no arrays. Give (features, labels).")
         for name, array in batch.feeds.items():
@@ -135,6 +138,12 @@ def _seed_tensorflow(seed: int) -> bool:
     if tensorflow := sys.modules.get("tensorflow"):
         tensorflow.random.set_seed(seed)
     return tensorflow is not None
+
+
+def _as_arrays(part: Any) -> Any:
+    if type(part) is np.ndarray:
+        return part
+    return jax.tree.map(np.asarray, part, is_leaf=_is_number_list)
 
 
 def _is_number_list(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Walks a StableHLO module, inlining calls, and builds the nn module."""
 
+import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -68,6 +69,7 @@ class Signature:
     declared: Mapping[str, str] = field(default_factory=dict)
 
 
+@functools.cache
 def held_dtype(dtype: Any) -> np.dtype[Any]:
     """PEs hold 64-bit numbers in 32 bits."""
     return np.dtype(NARROWER.get(np.dtype(dtype).name, dtype))

@@ -11,9 +11,9 @@ from dialects.nn import Weight
 from dialects.pe import write_kernels
 from passes.routing.geometry import Area, collective_routes
 from wafer_model import isa
-from wafer_model.layout import Axis, Split
-from wafer_model.network import Route
-from wafer_model.program import Buffer, ChainReduce, Compute, Kernel, Multicast
+from wafer_model.loader.network import Route
+from wafer_model.program.kernel import Buffer, ChainReduce, Compute, Kernel, Multicast
+from wafer_model.program.layout import Axis, Split
 from wafer_model.target import Target
 
 

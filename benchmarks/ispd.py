@@ -22,7 +22,7 @@ from passes.contest.kgraph import read_kgraph
 from passes.contest.paint import format_paint
 from passes.contest.solution import CONTEST_EFFORT, score, solve_graph
 from passes.placement import DEFAULT_EFFORT, Edge, Problem, Shapes, cost, solve, violation
-from waferc.contest_picture import draw
+from waferc.tools.contest_picture import draw
 
 
 def contest(folder: Path, cases: list[str] | None, effort: int, seed: int, out: Path) -> None:

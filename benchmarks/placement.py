@@ -17,12 +17,12 @@ from xdsl.dialects.builtin import ModuleOp
 import waferc
 from dialects import nn
 from dialects.fabric import RectangleOp
-from passes.phases import split_phases
+from passes.manager.retries import run_backend
+from passes.partition.phases import split_phases
 from passes.pipeline import BACKEND, run_passes
-from passes.place import PlacePass
-from passes.retries import run_backend
+from passes.placement.place import PlacePass
 from passes.simplify import SIMPLIFY
-from wafer_model.program import HOST
+from wafer_model.program.kernel import HOST
 from wafer_model.target import WSE2
 
 NETWORKS = ("resnet50", "minilm", "transformer")

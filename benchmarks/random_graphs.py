@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from frontends.jax_functions import lower_jax
+from frontends.jax.functions import lower_jax
 from frontends.stablehlo import Signature, import_stablehlo
 
 KINDS = ("mlp", "conv", "residual", "train_mlp", "attention", "train_conv")

@@ -7,12 +7,12 @@ from xdsl.dialects.builtin import ModuleOp
 
 from dialects.fabric import RoutesOp, target_of
 from dialects.pe import read_kernels
-from wafer_model.artifact import Interface, Port
-from wafer_model.checks.space import check_rectangles
-from wafer_model.layout import to_tiles
-from wafer_model.network import Network, Route
-from wafer_model.phase import BufferKey, LoadedPhase, Phase, derive_index_maps
-from wafer_model.program import Kernel, Recv, Send
+from wafer_model.artifact.folder import Interface, Port
+from wafer_model.loader.checks.space import check_rectangles
+from wafer_model.loader.network import Network, Route
+from wafer_model.loader.phase import BufferKey, LoadedPhase, Phase, derive_index_maps
+from wafer_model.program.kernel import Kernel, Recv, Send
+from wafer_model.program.layout import to_tiles
 
 
 def resident_tiles(

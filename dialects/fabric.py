@@ -11,7 +11,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from dialects.syntax import RecordOp
 from wafer_model.limits import MOST_FABRIC_SIDE
-from wafer_model.network import Route
+from wafer_model.loader.network import Route
 from wafer_model.target import WSE2, Target
 
 

@@ -13,8 +13,8 @@ from xdsl.utils.exceptions import VerifyException
 
 from dialects.syntax import RecordOp, parse_checked, print_plain
 from wafer_model.isa import Half
-from wafer_model.layout import AXES, Axis, Split, even_split
-from wafer_model.program import WORD_BYTES
+from wafer_model.program.kernel import WORD_BYTES
+from wafer_model.program.layout import AXES, Axis, Split, even_split
 from wafer_model.records import from_plain, to_plain
 from wafer_model.target import Target
 

@@ -24,10 +24,10 @@ from dialects.fabric import Rectangle, RectangleOp
 from dialects.nn import Named, Weight
 from dialects.nn.types import WeightAttr, weight_from_plain
 from dialects.syntax import RecordAttr, RecordOp, parse_checked, parse_plain, print_plain
-from wafer_model.checks.dataflow import check_dataflow
 from wafer_model.errors import Error
 from wafer_model.isa import DTYPES
-from wafer_model.program import INSTRUCTIONS, Buffer, Kernel
+from wafer_model.loader.checks.dataflow import check_dataflow
+from wafer_model.program.kernel import INSTRUCTIONS, Buffer, Kernel
 from wafer_model.records import from_plain, to_plain
 
 # The values of resident buffers, by the `source` that each names.

@@ -17,9 +17,10 @@ if TYPE_CHECKING:
         SessionRunHook,
         StopAtStepHook,
     )
-    from estimator_api.input_function import InputContext
+    from estimator_api.loop.input_function import InputContext
+    from estimator_api.loop.training import NanLossError
     from estimator_api.spec import CSEstimatorSpec, EstimatorSpec, ModeKeys
-    from estimator_api.training import NanLossError
+    from estimator_api.storage.warm_start import WarmStartSettings
     from estimator_api.variables import (
         dropout,
         get_global_step,
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
         summary_scalar,
         variable_scope,
     )
-    from estimator_api.warm_start import WarmStartSettings
 
 __all__ = [
     "CSEstimatorSpec", "CSRunConfig", "CerebrasEstimator", "CheckpointSaverListener", "Error",
@@ -51,9 +51,9 @@ _EXPORTS = {
         "SessionRunHook",
         "StopAtStepHook",
     ),
-    "input_function": ("InputContext",),
+    "loop.input_function": ("InputContext",),
     "spec": ("CSEstimatorSpec", "EstimatorSpec", "ModeKeys"),
-    "training": ("NanLossError",),
+    "loop.training": ("NanLossError",),
     "variables": (
         "dropout",
         "get_global_step",
@@ -63,7 +63,7 @@ _EXPORTS = {
         "summary_scalar",
         "variable_scope",
     ),
-    "warm_start": ("WarmStartSettings",),
+    "storage.warm_start": ("WarmStartSettings",),
 }
 
 

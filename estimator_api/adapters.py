@@ -136,7 +136,7 @@ def apply_torch(module: Any, *inputs: Any, training: bool = False) -> Any:
 
     Parameters that require a gradient are trained; variables have their state_dict names.
     """
-    from frontends.pytorch import export_torch  # Loads onnx.
+    from frontends.torch.onnx_export import export_torch  # Loads onnx.
 
     # PyTorch's indices are int64, and JAX has narrowed them.
     zeros = jax.tree.map(
@@ -158,7 +158,7 @@ def _apply_onnx(
     trainable: Callable[[str], bool],
     unbiased: bool = False,
 ) -> dict[str, jax.Array]:
-    from frontends.onnx_functions import OnnxFunction  # Loads onnx.
+    from frontends.jax.from_onnx import OnnxFunction  # Loads onnx.
 
     function = OnnxFunction(model, inputs, training)
     weights = {

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from estimator_api.compile_settings import EXECUTION_MODES, HALVES, PRECISIONS, read_replicas
-from estimator_api.loss_scaling import read_loss_scaling
-from estimator_api.messages import suggestion
+from estimator_api.capture.loss_scaling import read_loss_scaling
+from estimator_api.loop.messages import suggestion
 from estimator_api.params import chosen_word
+from estimator_api.settings.compiling import EXECUTION_MODES, HALVES, PRECISIONS, read_replicas
 from wafer_model.errors import Error
 
 _CHOICES = {"framework": ("jax", "tensorflow"), "device": ("cpu", "gpu")}

@@ -14,28 +14,28 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from estimator_api import checkpoints
-from estimator_api.calling import call_with
-from estimator_api.capture import Capturer
-from estimator_api.checkpoints import Checkpoint
+from estimator_api.capture.calling import call_with
+from estimator_api.capture.framework import Capturer
+from estimator_api.capture.steps import GLOBAL_STEP, Arrays, Step
+from estimator_api.capture.update_rules import NO_RULES, UpdateRules
 from estimator_api.cluster.analyzer import InputAnalysis, analyze
 from estimator_api.cluster.remote_wafer import RemoteWafer
 from estimator_api.cluster.roles import WorkerInput, bound_input, input_source, job_call
 from estimator_api.config import RunConfig, as_cs_config
-from estimator_api.cpus import limit_cpus
-from estimator_api.events import EventWriter
-from estimator_api.inputs import Batch, InputSource, Position
-from estimator_api.messages import log, suggestion
+from estimator_api.loop.cpus import limit_cpus
+from estimator_api.loop.inputs import Batch, InputSource, Position
+from estimator_api.loop.messages import log, suggestion
+from estimator_api.loop.session import Session
+from estimator_api.loop.systems import System, choose_system, choose_wafer
+from estimator_api.loop.training import Sparsifier, SparsifierHook, Training
 from estimator_api.metrics import Totals
-from estimator_api.session import Session
+from estimator_api.settings.training import step_options, update_rules
 from estimator_api.sparse.masks import MaskUpdates
 from estimator_api.spec import EstimatorSpec, ModeKeys, checked_spec, mode_named
-from estimator_api.steps import GLOBAL_STEP, Arrays, Step
-from estimator_api.systems import System, choose_system, choose_wafer
-from estimator_api.training import Sparsifier, SparsifierHook, Training
-from estimator_api.training_settings import step_options, update_rules
-from estimator_api.update_rules import NO_RULES, UpdateRules
-from estimator_api.warm_start import WarmStart, fresh_state, restored_state
+from estimator_api.storage import checkpoints
+from estimator_api.storage.checkpoints import Checkpoint
+from estimator_api.storage.events import EventWriter
+from estimator_api.storage.warm_start import WarmStart, fresh_state, restored_state
 from frontends.trees import with_leaves
 from wafer_model.errors import Error
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from estimator_api.messages import log
+from estimator_api.loop.messages import log
 from wafer_model.errors import Error
 
 

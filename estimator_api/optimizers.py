@@ -9,10 +9,10 @@ import optax
 import pydantic
 from pydantic import NonNegativeFloat, PositiveInt
 
-from estimator_api.loss_scaling import LossScaling, loss_scaling_of
+from estimator_api.capture.loss_scaling import LossScaling, loss_scaling_of
+from estimator_api.capture.update_rules import require_scaling
 from estimator_api.params import checked, chosen_word
-from estimator_api.schedules import Schedule, make_schedule
-from estimator_api.update_rules import require_scaling
+from estimator_api.settings.schedules import Schedule, make_schedule
 from wafer_model.errors import Error
 
 _KINDS = ("sgd", "momentum", "adam", "adamw", "rmsprop")

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import pydantic
 import yaml
 
-from estimator_api.limited_yaml import Limited, PastALimit
-from estimator_api.messages import closest, log, suggestion
+from estimator_api.loop.messages import closest, log, suggestion
+from estimator_api.settings.limited_yaml import Limited, PastALimit
 from wafer_model.errors import Error
 from wafer_model.limits import MOST_SETTINGS_BYTES, read_at_most
 

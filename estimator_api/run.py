@@ -16,15 +16,15 @@ import yaml
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from estimator_api import checkpoints
 from estimator_api.cluster.roles import feed_if_worker
 from estimator_api.estimator import CerebrasEstimator, InputFn
-from estimator_api.files import write_atomically
 from estimator_api.hooks import SessionRunContext, SessionRunHook, SessionRunValues
-from estimator_api.messages import log
+from estimator_api.loop.messages import log
 from estimator_api.params import plain
-from estimator_api.run_options import RunOptions, read_options
+from estimator_api.settings.run_options import RunOptions, read_options
 from estimator_api.spec import EstimatorSpec, ModeKeys
+from estimator_api.storage import checkpoints
+from estimator_api.storage.files import write_atomically
 from frontends.trees import named_leaves
 from wafer_model.errors import Error
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from estimator_api.messages import suggestion
+from estimator_api.loop.messages import suggestion
 from wafer_model.errors import Error
 
 

@@ -9,9 +9,9 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from dialects.diagnostics import Error
-from frontends import tensorflow_functions
 from frontends.extras import comes_from
-from frontends.jax_functions import import_jax
+from frontends.jax.functions import import_jax
+from frontends.tensorflow import functions as tensorflow_functions
 from frontends.trees import named_leaves
 
 
@@ -42,7 +42,9 @@ def import_function(
     if comes_from(model, "keras"):
         return tensorflow_functions.import_keras(model, example_inputs, pins)
     if comes_from(model, "torch"):
-        from frontends.pytorch import import_torch  # Loads onnx, which the others do not need.
+        from frontends.torch.onnx_export import (
+            import_torch,  # Loads onnx, which the others do not need.
+        )
 
         return import_torch(model, example_inputs)
     if any(comes_from(x, "tensorflow") for x in [model, *named_leaves(example_inputs).values()]):

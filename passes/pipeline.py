@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from passes import plugins
-from passes.allocate import AllocatePass
-from passes.balance import BalancePass
-from passes.lower import LowerPass
+from passes.analysis.validate import ValidatePass
+from passes.lowering.allocate import AllocatePass
+from passes.lowering.balance import BalancePass
+from passes.lowering.lower import LowerPass
+from passes.manager import plugins
+from passes.manager.stages import Runner
 from passes.match import MatchPass
-from passes.place import PlacePass
-from passes.precision import MixedPrecisionPass
-from passes.replicate import ReplicatePass
+from passes.partition.precision import MixedPrecisionPass
+from passes.partition.replicas import ReplicatePass
+from passes.partition.streaming.chunks import ChunkPass
+from passes.placement.place import PlacePass
 from passes.routing import RoutePass
 from passes.simplify import SIMPLIFY
-from passes.stages import Runner
-from passes.streaming.chunks import ChunkPass
-from passes.validate import ValidatePass
 
 # These run on each phase of the simplified model.
 BACKEND: tuple[ModulePass, ...] = (
@@ -29,7 +29,7 @@ BACKEND: tuple[ModulePass, ...] = (
     AllocatePass(),
 )
 PIPELINE: tuple[ModulePass, ...] = (ValidatePass(), *SIMPLIFY, *BACKEND)
-# These go between SIMPLIFY and BACKEND where the settings ask for them: see `passes.plan`.
+# `passes.partition.plan` puts these between SIMPLIFY and BACKEND where the settings ask for them.
 OPTIONAL: tuple[ModulePass, ...] = (MixedPrecisionPass(), ReplicatePass(), ChunkPass())
 
 

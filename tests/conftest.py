@@ -9,7 +9,8 @@ import pytest
 @pytest.fixture
 def run_line(monkeypatch, capsys, tmp_path):
     """Runs `waferc ...` or `waferc-opt ...` in an empty folder: exit code, output and errors."""
-    from waferc import cli, opt
+    from waferc.cli import main as cli
+    from waferc.cli import opt
 
     monkeypatch.chdir(tmp_path)
 

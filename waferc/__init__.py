@@ -7,16 +7,16 @@ from wafer_model.errors import Error, Fault
 
 if TYPE_CHECKING:
     from dialects.diagnostics import ValidationError
-    from wafer_model.artifact import seal
+    from wafer_model.artifact.folder import seal
     from wafer_model.target import Target
     from waferc import debug, onnx_backend
-    from waferc.differences import diff
-    from waferc.driver import Validation, assemble, compile, validate
+    from waferc.compiler.driver import Validation, assemble, compile, validate
     from waferc.program import Program, load
     from waferc.remote import connect
-    from waferc.report_files import save_report
     from waferc.simulation import Simulation
-    from waferc.sweeps import sweep
+    from waferc.tools.differences import diff
+    from waferc.tools.report_files import save_report
+    from waferc.tools.sweeps import sweep
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,15 +28,15 @@ __all__ = [
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
     "ValidationError": "dialects.diagnostics",
-    "seal": "wafer_model.artifact",
+    "seal": "wafer_model.artifact.folder",
     "Target": "wafer_model.target",
-    **dict.fromkeys(("Validation", "assemble", "compile", "validate"), "waferc.driver"),
+    **dict.fromkeys(("Validation", "assemble", "compile", "validate"), "waferc.compiler.driver"),
     **dict.fromkeys(("Program", "load"), "waferc.program"),
     "Simulation": "waferc.simulation",
     "connect": "waferc.remote",
-    "diff": "waferc.differences",
-    "save_report": "waferc.report_files",
-    "sweep": "waferc.sweeps",
+    "diff": "waferc.tools.differences",
+    "save_report": "waferc.tools.report_files",
+    "sweep": "waferc.tools.sweeps",
 }
 
 

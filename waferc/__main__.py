@@ -1,3 +1,3 @@
-from waferc.cli import main
+from waferc.cli.main import main
 
 main()

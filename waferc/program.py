@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from codegen.report import Manner, build_report, stalled_report
-from codegen.report_text import format_report
-from wafer_model import artifact
-from wafer_model.artifact import Artifact, HostStep, Interface
+from codegen.report.data import Manner, build_report, stalled_report
+from codegen.report.text import format_report
+from wafer_model.artifact import folder as artifact
+from wafer_model.artifact.folder import Artifact, HostStep, Interface
 from wafer_model.errors import Error, Fault
-from wafer_model.feeds import checked_feeds, narrowed
 from wafer_model.isa import DTYPES
-from wafer_model.layout import to_tiles
-from wafer_model.machine import Machine, Tensors
-from wafer_model.phase import LoadedPhase
+from wafer_model.loader.phase import LoadedPhase
+from wafer_model.program.layout import to_tiles
 from wafer_model.records import from_plain
+from wafer_model.runtime.feeds import checked_feeds, narrowed
+from wafer_model.runtime.machine import Machine, Tensors
 from wafer_model.target import Target
-from waferc.progress import progress_bar
+from waferc.tools.progress import progress_bar
 
 if TYPE_CHECKING:
     from waferc.debug.execution import WholeStep
@@ -182,7 +182,7 @@ class Program(Machine):
 
     def _run_on_host(self, step: HostStep, memory: Tensors) -> Tensors:
         from dialects.nn import HostCall
-        from waferc.host_ops import run_host_op
+        from waferc.compiler.host_ops import run_host_op
 
         call = HostCall(step.op_type, step.reason, step.model)
         results = run_host_op(call, [np.asarray(memory[name]) for name in step.inputs])

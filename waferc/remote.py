@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from wafer_model.errors import Error
-from wafer_model.feeds import checked_feeds
+from wafer_model.runtime.feeds import checked_feeds
 from wafer_model.server.access import Address, Credentials, parse_address
 from wafer_model.server.admission import FILE_NAMES, check_fabric
 from wafer_model.server.line import Line

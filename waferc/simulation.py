@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from codegen.formatting import percent, printable
+from codegen.report.formatting import percent, printable
 from wafer_model.engines.cycle import Activity, CycleEngine, LinkLoad, Span, chrome_trace
-from waferc.destinations import write_whole
+from waferc.tools.destinations import write_whole
 
 _LINKS_SHOWN = 5
 # Intervals that never become equal go round in a pattern; this many cover the usual ones.

@@ -12,7 +12,7 @@ from jax import lax
 
 from benchmarks.fuzz.cases import MODULUS, Arrays, Case, Dice, Shape, is_workable, resized
 from benchmarks.random_graphs import random_case
-from frontends.jax_functions import lower_jax
+from frontends.jax.functions import lower_jax
 from frontends.stablehlo import Signature, import_stablehlo
 
 # A function of `x` and more operands, and the names of those.

@@ -7,8 +7,8 @@ import numpy as np
 from codegen.estimate.contention import Contention
 from codegen.estimate.timetable import Timetable
 from codegen.estimate.transfers import LumpedTiming, timing_of
-from wafer_model.phase import LoadedPhase
-from wafer_model.program import Compute
+from wafer_model.loader.phase import LoadedPhase
+from wafer_model.program.kernel import Compute
 
 _STEPS, _SETTLING_STEPS = 16, 9
 # Past this product of PEs and kernels, each kernel gets one clock instead of one for each PE.

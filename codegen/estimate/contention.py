@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from wafer_model.network import NONE
-from wafer_model.phase import LoadedPhase
-from wafer_model.ranges import joined_ranges
+from wafer_model.loader.network import NONE
+from wafer_model.loader.phase import LoadedPhase
+from wafer_model.loader.ranges import joined_ranges
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

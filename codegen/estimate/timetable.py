@@ -9,9 +9,9 @@ import numpy as np
 
 from codegen.estimate.contention import Contention
 from codegen.estimate.transfers import Clock, Finish, Timing
-from wafer_model.phase import LoadedPhase
-from wafer_model.program import Recv
-from wafer_model.wiring import Site
+from wafer_model.loader.phase import LoadedPhase
+from wafer_model.loader.wiring import Site
+from wafer_model.program.kernel import Recv
 
 
 @dataclass

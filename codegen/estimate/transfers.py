@@ -4,9 +4,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from wafer_model.phase import LoadedPhase
-from wafer_model.program import ChainReduce
-from wafer_model.wiring import Transfer
+from wafer_model.loader.phase import LoadedPhase
+from wafer_model.loader.wiring import Transfer
+from wafer_model.program.kernel import ChainReduce
 
 # A kernel's clock: one time for each PE, row by row, or a single time for them all.
 Clock = Any

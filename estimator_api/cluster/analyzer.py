@@ -5,8 +5,8 @@ import math
 import time
 from dataclasses import dataclass
 
-from estimator_api.input_function import InputFunction
-from estimator_api.inputs import NO_BATCHES, InputError
+from estimator_api.loop.input_function import InputFunction
+from estimator_api.loop.inputs import NO_BATCHES, InputError
 
 MOST_BATCHES, MOST_SECONDS = 1000, 3.0
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from estimator_api.cluster import processes, task
 from estimator_api.cluster.settings import Settings
-from estimator_api.cpus import thread_environment
+from estimator_api.loop.cpus import thread_environment
 
 # After one task fails, the others may end by themselves: the chief then saves a checkpoint.
 OWN_END_SECONDS, TERMINATE_SECONDS = 5, 5

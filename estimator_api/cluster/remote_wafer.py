@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from estimator_api.messages import log
-from estimator_api.steps import Arrays, Step
+from estimator_api.capture.steps import Arrays, Step
+from estimator_api.loop.messages import log
 from wafer_model.errors import Error
 from wafer_model.server.access import Address
 from waferc.program import Program

@@ -14,9 +14,9 @@ from estimator_api.cluster.chief import Chief
 from estimator_api.cluster.shards import MergedInput, Order, Streams, stream_of
 from estimator_api.cluster.task import ANALYZE_INPUT, Task, current_task
 from estimator_api.cluster.worker import Worker
-from estimator_api.input_function import InputFunction
-from estimator_api.inputs import InputSource
-from estimator_api.messages import log
+from estimator_api.loop.input_function import InputFunction
+from estimator_api.loop.inputs import InputSource
+from estimator_api.loop.messages import log
 from estimator_api.spec import ModeKeys
 from wafer_model.server.messages import Message
 

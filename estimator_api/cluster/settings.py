@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from estimator_api.limited_yaml import Limited
+from estimator_api.settings.limited_yaml import Limited
 from wafer_model.errors import Error
 from wafer_model.limits import MOST_SETTINGS_BYTES, read_at_most
 

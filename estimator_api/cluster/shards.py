@@ -15,9 +15,9 @@ import numpy as np
 
 from estimator_api.cluster.structure import rebuilt, structure_of
 from estimator_api.cluster.task import task_name
-from estimator_api.input_function import InputFunction
-from estimator_api.inputs import NO_BATCHES, Batch, InputError, Position
-from estimator_api.messages import log
+from estimator_api.loop.input_function import InputFunction
+from estimator_api.loop.inputs import NO_BATCHES, Batch, InputError, Position
+from estimator_api.loop.messages import log
 from wafer_model.server.messages import Message
 
 Streams = Sequence[Iterator[Message]]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from estimator_api.inputs import Batch, InputError
+from estimator_api.loop.inputs import Batch, InputError
 from frontends.trees import with_leaves
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from estimator_api.cluster.chief import JOIN_SECONDS, TOPIC
 from estimator_api.cluster.shards import Order, stream_of
 from estimator_api.cluster.task import Task, task_name
-from estimator_api.input_function import InputFunction
+from estimator_api.loop.input_function import InputFunction
 from wafer_model.errors import Error
 from wafer_model.server.access import Address, Credentials, parse_address
 from wafer_model.server.line import Line, PeerLost

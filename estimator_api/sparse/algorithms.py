@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from estimator_api.messages import closest
+from estimator_api.capture.steps import Variable
+from estimator_api.loop.messages import closest
 from estimator_api.params import chosen_word
 from estimator_api.sparse.filters import Filter, ParamFilter
 from estimator_api.sparse.schedules import (
@@ -19,7 +20,6 @@ from estimator_api.sparse.schedules import (
     make_hyperparam_schedule,
     make_update_schedule,
 )
-from estimator_api.steps import Variable
 from wafer_model.errors import Error
 
 _INIT_METHODS = ("topk", "random", "from_zeros")

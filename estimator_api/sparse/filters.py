@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from estimator_api.messages import suggestion
-from estimator_api.steps import Variable
+from estimator_api.capture.steps import Variable
+from estimator_api.loop.messages import suggestion
 from wafer_model.errors import Error
 
 ParamFilter = Callable[[str, Variable], bool] | str | Sequence[str] | None

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from estimator_api.capture.steps import Arrays, Step, Variable
 from estimator_api.hooks import SessionRunContext, SessionRunHook, SessionRunValues
-from estimator_api.messages import log
+from estimator_api.loop.messages import log
 from estimator_api.sparse.algorithms import Group, MaskedWeight
-from estimator_api.steps import Arrays, Step, Variable
 
 SCOPE = "sparsity"
 

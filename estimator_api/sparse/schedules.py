@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from estimator_api.messages import suggestion
+from estimator_api.loop.messages import suggestion
 from estimator_api.params import chosen_word
 from wafer_model.errors import Error
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from estimator_api.capture.steps import Variable
+from estimator_api.capture.update_rules import UpdateRules, masked
 from estimator_api.sparse.masks import mask_name
-from estimator_api.steps import Variable
 from estimator_api.tf.graph import tf
-from estimator_api.update_rules import UpdateRules, masked
 from frontends.extras import comes_from, require
 
 _symbolic = require("tensorflow.python.ops.gradients_util")

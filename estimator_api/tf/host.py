@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from estimator_api.capture.steps import Arrays, apply
 from estimator_api.metrics import metric_outputs
-from estimator_api.steps import Arrays, apply
 from estimator_api.tf.graph import ModelGraph, tf
 from estimator_api.tf.metrics import read_metrics
 from estimator_api.tf.replay import writes
-from frontends.tensorflow_functions import xla_refusal
+from frontends.tensorflow.functions import xla_refusal
 from wafer_model.errors import Error
 
 v1 = tf.compat.v1

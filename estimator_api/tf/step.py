@@ -6,10 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from estimator_api.hooks import LoggingTensorHook, held_by
-from estimator_api.inputs import Batch
-from estimator_api.spec import ModeKeys
-from estimator_api.steps import (
+from estimator_api.capture.steps import (
     GLOBAL_STEP,
     RANDOM_SEED,
     Arrays,
@@ -18,16 +15,19 @@ from estimator_api.steps import (
     Variable,
     spec_outputs,
 )
+from estimator_api.capture.update_rules import UpdateRules
+from estimator_api.hooks import LoggingTensorHook, held_by
+from estimator_api.loop.inputs import Batch
+from estimator_api.spec import ModeKeys
 from estimator_api.tf import randomness
 from estimator_api.tf.gradients import ARRAY_FUNCTIONS, GradientTaps
 from estimator_api.tf.graph import STEP_UPDATES, ModelGraph, ancestors, tf
 from estimator_api.tf.host import HostRunner, MetricsOnHost, host_session
 from estimator_api.tf.metrics import read_metrics
 from estimator_api.tf.replay import Replay, writes
-from estimator_api.update_rules import UpdateRules
 from frontends.extras import comes_from
 from frontends.stablehlo import Functions
-from frontends.tensorflow_functions import lower_tensorflow
+from frontends.tensorflow.functions import lower_tensorflow
 from frontends.trees import with_leaves
 from wafer_model.errors import Error
 

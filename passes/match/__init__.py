@@ -9,12 +9,12 @@ from xdsl.passes import ModulePass
 
 from dialects import nn
 from dialects.kernel import Group, GroupOp, Site, SiteAttr
-from passes.graph import COPY, Node, read_graph, steps_overlap
+from passes.analysis.graph import COPY, Node, read_graph, steps_overlap
 from passes.match.dimensions import assign_dimensions
 from passes.match.grouping import fuse
 from passes.match.naming import kind_of, name_of
 from wafer_model import isa
-from wafer_model.program import HOST
+from wafer_model.program.kernel import HOST
 
 
 @dataclass(frozen=True)

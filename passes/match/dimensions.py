@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from dialects.kernel import WHOLE
-from passes.graph import Edge, Node
+from passes.analysis.graph import Edge, Node
 from wafer_model.isa.operation import Access
 
 Loop = tuple[Node, int]

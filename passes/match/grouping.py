@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from passes.graph import COPY, Edge, Node, steps_overlap
+from passes.analysis.graph import COPY, Edge, Node, steps_overlap
 from passes.match.dimensions import paired_loops
 from wafer_model import isa
 from wafer_model.isa.operation import Access

@@ -2,7 +2,7 @@
 
 import math
 
-from passes.graph import Node
+from passes.analysis.graph import Node
 from passes.match.grouping import is_heavy, work
 from wafer_model import isa
 

@@ -12,7 +12,16 @@ from passes.routing.negotiation import route_all
 from passes.routing.options import Demand
 from passes.routing.relays import with_relays
 from passes.routing.router import Choice, Routing
-from wafer_model.program import HOST, Buffer, ChainReduce, Kernel, Multicast, Recv, Send, Spread
+from wafer_model.program.kernel import (
+    HOST,
+    Buffer,
+    ChainReduce,
+    Kernel,
+    Multicast,
+    Recv,
+    Send,
+    Spread,
+)
 from wafer_model.target import Target
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from passes.routing.footprint import window
 from passes.routing.geometry import Area, Ends, Lane, gathered, scattered
-from wafer_model.network import OPPOSITE, STEPS, Route
+from wafer_model.loader.network import OPPOSITE, STEPS, Route
 from wafer_model.target import Target
 
 # Overrating the distance left keeps the search narrow, for a path at most a quarter too long.

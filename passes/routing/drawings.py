@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from passes.analysis.usable import reachable
 from passes.routing.detours import Detours
 from passes.routing.footprint import Footprint
 from passes.routing.geometry import Course, Ends, courses, draw_lanes
-from passes.usable import reachable
 from wafer_model.target import Target
 
 # Work is counted in routers priced. These are what the other steps take, in that unit.

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from wafer_model.layout import Axis
-from wafer_model.network import EAST, NORTH, RAMP, SOUTH, WEST, Route
+from wafer_model.loader.network import EAST, NORTH, RAMP, SOUTH, WEST, Route
+from wafer_model.program.layout import Axis
 from wafer_model.target import Target
 
 

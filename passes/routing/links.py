@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from passes.routing.footprint import Footprint, bordered_shape
-from wafer_model.network import STEPS
+from wafer_model.loader.network import STEPS
 from wafer_model.target import Target
 
 # A link that is busy for more of the period than this hardly lets its transfers miss one another.

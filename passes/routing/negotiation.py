@@ -9,7 +9,7 @@ from passes.routing.geometry import Area, Ends
 from passes.routing.options import Demand
 from passes.routing.quotas import Pair
 from passes.routing.router import Net, OutOfColors, Router, Routing
-from wafer_model.program import Kernel
+from wafer_model.program.kernel import Kernel
 from wafer_model.target import Target
 
 # The price of a clash and its growth in a round. Where steps overlap, one slow transfer holds up

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from passes.analysis.usable import reachable
 from passes.routing.geometry import Area, Ends
 from passes.routing.plans import (
     Bounds,
@@ -18,10 +19,9 @@ from passes.routing.plans import (
     single_lane,
     with_spread,
 )
-from passes.usable import reachable
-from wafer_model.index_maps import Source
-from wafer_model.layout import Axis, Grid, Layout, Split, axes_of, even_split
-from wafer_model.program import Buffer, Kernel, Recv
+from wafer_model.program.index_maps import Source
+from wafer_model.program.kernel import Buffer, Kernel, Recv
+from wafer_model.program.layout import Axis, Grid, Layout, Split, axes_of, even_split
 from wafer_model.target import Target
 
 _HOST_LANES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)

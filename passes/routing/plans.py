@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from wafer_model import isa
-from wafer_model.index_maps import Source, count_labels, spread_shares, through_views
-from wafer_model.layout import (
+from wafer_model.program.index_maps import Source, count_labels, spread_shares, through_views
+from wafer_model.program.layout import (
     AXES,
     Axis,
     Grid,

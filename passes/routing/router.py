@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from passes.allocate import spare_bytes
+from passes.lowering.allocate import spare_bytes
 from passes.routing.colors import Colors
 from passes.routing.drawings import Drawings
 from passes.routing.footprint import Footprint, hull
@@ -15,9 +15,9 @@ from passes.routing.links import Links
 from passes.routing.options import Demand, Option, area_of, borrowed, options_for
 from passes.routing.quotas import SPREAD_COLORS, Pair, Quotas
 from wafer_model.errors import Error
-from wafer_model.layout import Axis
-from wafer_model.network import Route
-from wafer_model.program import Collective, Compute, Kernel, word_aligned
+from wafer_model.loader.network import Route
+from wafer_model.program.kernel import Collective, Compute, Kernel, word_aligned
+from wafer_model.program.layout import Axis
 from wafer_model.target import Target
 
 CollectiveKey = tuple[str, str, Axis]

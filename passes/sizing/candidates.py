@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dialects.kernel import WHOLE
-from passes.graph import Node
+from passes.analysis.graph import Node
 from wafer_model.target import Target
 
 # Steps of about a fifth, through the sizes that divide common layers.

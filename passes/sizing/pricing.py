@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from passes.graph import COPY, Edge, Node, repeated_for
+from passes.analysis.graph import COPY, Edge, Node, repeated_for
 from passes.sizing.candidates import Candidates
 from wafer_model.isa import Elementwise, Narrow, TensorSpec
 from wafer_model.isa.operation import Access, Count, ceil_div, volume
-from wafer_model.layout import AXES, Axis, across
-from wafer_model.program import word_aligned
+from wafer_model.program.kernel import word_aligned
+from wafer_model.program.layout import AXES, Axis, across
+from wafer_model.program.wire import word_count
 from wafer_model.target import Target
-from wafer_model.wire import word_count
 
 # Each end of a flow waits for the other, so no transfer may take more than this share of a step.
 _TRANSFERS_PER_STEP = 3

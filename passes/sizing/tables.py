@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from dialects.fabric import target_of
 from dialects.kernel import Execution, Group, GroupOp, Tiling, execution_of
-from passes.graph import Node, read_graph, steps_overlap
+from passes.analysis.graph import Node, read_graph, steps_overlap
 from passes.sizing.candidates import Candidates
 from passes.sizing.pricing import Pricer, Prices
 from wafer_model.target import Target

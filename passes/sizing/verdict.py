@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dialects.diagnostics import Problem
-from passes.graph import Node
+from passes.analysis.graph import Node
+from passes.analysis.usable import has_room, reachable
 from passes.sizing.tables import Sized, share
-from passes.usable import has_room, reachable
 
 # Below these shares, fragmented memory and imperfect packing cannot make a compile fail.
 _SAFE_MEMORY, _SAFE_AREA = 0.6, 0.25

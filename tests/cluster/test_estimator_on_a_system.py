@@ -19,8 +19,8 @@ from estimator_api import (
 )
 from estimator_api.cluster.analyzer import InputAnalysis
 from estimator_api.cluster.shards import MergedInput, stream_of
-from estimator_api.input_function import InputFunction
-from estimator_api.inputs import Position
+from estimator_api.loop.input_function import InputFunction
+from estimator_api.loop.inputs import Position
 
 X = np.random.default_rng(0).standard_normal((14, 3))
 BATCHES = [(X[at : at + 4], X[at : at + 4].sum(1)) for at in range(0, 14, 4)]

@@ -19,15 +19,15 @@ import pytest
 
 import waferc
 from wafer_model import isa
-from wafer_model.program import Compute
+from wafer_model.program.kernel import Compute
 from wafer_model.records import to_plain
+from wafer_model.runtime.store import StorePlan, StoreProgram
 from wafer_model.server import line as line_module
 from wafer_model.server.access import Address, Credentials, parse_address, read_token
 from wafer_model.server.inbox import BATCHES_PER_WORKER, Inbox
 from wafer_model.server.listener import Certificate
 from wafer_model.server.messages import FRAME_BYTES, Message, frames, read_message
 from wafer_model.server.system import Limits
-from wafer_model.store import StorePlan, StoreProgram
 
 X = np.random.default_rng(0).standard_normal((2, 3)).astype(np.float32)
 

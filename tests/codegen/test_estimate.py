@@ -4,7 +4,7 @@ import waferc
 from benchmarks.estimate_accuracy import MIXED_TOLERANCE, compare
 from benchmarks.random_graphs import random_case
 from codegen.estimate import estimate
-from codegen.formatting import percent
+from codegen.report.formatting import percent
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2, 9, 10, pytest.param(11, marks=pytest.mark.slow)])

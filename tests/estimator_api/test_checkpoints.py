@@ -12,7 +12,8 @@ import numpy as np
 import optax
 import pytest
 
-from estimator_api import CSEstimatorSpec, Error, checkpoints, get_variable
+from estimator_api import CSEstimatorSpec, Error, get_variable
+from estimator_api.storage import checkpoints
 
 SCRIPT = """
 import os, signal, sys

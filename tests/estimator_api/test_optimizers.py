@@ -6,7 +6,7 @@ import pytest
 
 from estimator_api import Error, EstimatorSpec, get_variable
 from estimator_api.optimizers import make_optimizer
-from estimator_api.schedules import make_schedule
+from estimator_api.settings.schedules import make_schedule
 
 LINEAR = {"scheduler": "linear", "initial_learning_rate": 1, "end_learning_rate": 0.2, "steps": 4}
 EXPONENTIAL = {

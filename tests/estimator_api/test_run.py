@@ -14,7 +14,7 @@ from estimator_api import Error
 from estimator_api.mnist import load_mnist
 from estimator_api.params import read_params
 from estimator_api.run import main
-from estimator_api.run_options import read_options
+from estimator_api.settings.run_options import read_options
 
 PARAMS = """\
 lr: 1e-2  # Café

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from estimator_api import Error, sparse
-from estimator_api.steps import Variable
+from estimator_api.capture.steps import Variable
 
 
 @pytest.mark.parametrize(

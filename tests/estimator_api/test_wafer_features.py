@@ -16,8 +16,8 @@ from estimator_api import (
     sparse,
     variable_scope,
 )
-from estimator_api.compile_settings import read_precision
-from estimator_api.run_options import read_options
+from estimator_api.settings.compiling import read_precision
+from estimator_api.settings.run_options import read_options
 
 
 def mlp(features, labels, mode, params):

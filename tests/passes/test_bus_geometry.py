@@ -6,7 +6,7 @@ import numpy as np
 
 from passes.routing.drawings import Drawings
 from passes.routing.geometry import Area, Ends
-from wafer_model.network import Network
+from wafer_model.loader.network import Network
 from wafer_model.target import Region, Target
 
 TARGET = Target(width=24, height=24)

@@ -9,9 +9,9 @@ import waferc
 from benchmarks.random_graphs import random_case, relative_error
 from dialects.fabric import TargetOp, target_of
 from dialects.text import read_module
-from passes.usable import blocked_regions
+from passes.analysis.usable import blocked_regions
 from wafer_model.errors import Fault
-from wafer_model.phase import LoadedPhase
+from wafer_model.loader.phase import LoadedPhase
 from wafer_model.target import Target, resolve_target
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import waferc
 from benchmarks.random_graphs import random_case, relative_error
-from frontends.jax_functions import lower_jax
+from frontends.jax.functions import lower_jax
 from frontends.stablehlo import Signature, import_stablehlo
 
 RNG = np.random.default_rng(0)

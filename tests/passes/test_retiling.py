@@ -9,11 +9,11 @@ import waferc
 from dialects import nn
 from dialects.fabric import Rectangle, RectangleOp, TargetOp
 from dialects.kernel import Group, GroupOp, Site, SiteAttr, Tiling, TilingOp
-from passes.allocate import AllocatePass
-from passes.lower import LowerPass
+from passes.lowering.allocate import AllocatePass
+from passes.lowering.lower import LowerPass
 from passes.pipeline import run_passes
 from passes.routing import RoutePass
-from wafer_model.program import Recv
+from wafer_model.program.kernel import Recv
 from wafer_model.target import Target
 
 X = np.random.default_rng(0).standard_normal((7, 11, 12)).astype(np.float32)

@@ -8,11 +8,11 @@ from benchmarks.random_graphs import random_case, relative_error
 from dialects import nn
 from dialects.fabric import FlowOp, Rectangle, RectangleOp, TargetOp
 from dialects.kernel import Group, GroupOp, Site, SiteAttr, Tiling, TilingOp
-from passes.allocate import AllocatePass
-from passes.crowding import best_joins
-from passes.lower import LowerPass
+from passes.lowering.allocate import AllocatePass
+from passes.lowering.lower import LowerPass
 from passes.pipeline import run_passes
 from passes.routing import RoutePass, negotiation
+from passes.routing.crowding import best_joins
 from passes.routing.router import OutOfColors
 from wafer_model.target import Target
 

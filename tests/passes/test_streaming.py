@@ -8,7 +8,8 @@ import waferc
 from benchmarks.random_graphs import random_case, relative_error
 from benchmarks.streaming import pruned_mlp
 from dialects import nn
-from wafer_model import artifact, wire
+from wafer_model.artifact import folder as artifact
+from wafer_model.program import wire
 
 SMALL = waferc.Target(width=3, height=2, sram_bytes=14000)
 

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 
 import waferc
 from benchmarks import browser
-from codegen.formatting import percent, printable
+from codegen.report.formatting import percent, printable
 from wafer_model.engines.cycle.timeline import Span, chrome_trace
 
 KERNELS = Path(__file__).parents[2] / "examples" / "kernels"

@@ -17,12 +17,12 @@ import pytest
 
 import waferc
 from codegen.estimate import estimate
-from codegen.formatting import printable
-from codegen.page.advice import advise
-from codegen.page.floor_plan import floor_plans
-from codegen.page.labels import brief_names, fit_label
-from codegen.page.overlays import overlays_of
-from codegen.page.stages import read_stages
+from codegen.report.advice import advise
+from codegen.report.formatting import printable
+from codegen.report.page.floor_plan import floor_plans
+from codegen.report.page.labels import brief_names, fit_label
+from codegen.report.page.overlays import overlays_of
+from codegen.report.page.stages import read_stages
 from wafer_model.engines.cycle.timeline import Span, chrome_trace
 
 ROOT = Path(__file__).parents[2]
@@ -191,5 +191,7 @@ def test_a_wheel_holds_the_pages_assets(tmp_path):
     shutil.copytree(ROOT / "codegen", tmp_path / "codegen")
     subprocess.run([sys.executable, "-m", "build", "--wheel"], cwd=tmp_path, check=True)
     (wheel,) = (tmp_path / "dist").glob("*.whl")
-    assets = {str(path.relative_to(ROOT)) for path in (ROOT / "codegen/page/assets").iterdir()}
-    assert assets <= set(zipfile.ZipFile(wheel).namelist())
+    assets = {
+        str(path.relative_to(ROOT)) for path in (ROOT / "codegen/report/page/assets").iterdir()
+    }
+    assert assets and assets <= set(zipfile.ZipFile(wheel).namelist())

@@ -8,7 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 import waferc
-from waferc.sweeps.smallest import smallest_fabric, whole_wafer
+from waferc.tools.sweeps.smallest import smallest_fabric, whole_wafer
 
 
 def test_each_row_is_a_real_compile_or_its_reason(command, build, make_model):
@@ -94,7 +94,7 @@ def test_a_batch_that_the_model_cannot_take_is_a_row(make_model):
 def test_a_mistake_is_refused_before_any_compile(command, make_model, monkeypatch, line, words):
     onnx.save(make_model(), "open.onnx")
     onnx.save(make_model(batch=4), "fixed.onnx")
-    monkeypatch.delattr("waferc.driver.compile")
+    monkeypatch.delattr("waferc.compiler.driver.compile")
     code, _, errors = command(f"sweep {line}")
     assert code == 1
     assert words in errors

@@ -17,12 +17,12 @@ import onnx.parser
 
 import waferc
 from benchmarks.fuzz.files import samples
-from estimator_api import checkpoints
 from estimator_api.cluster.settings import SITE_VARIABLE, site_defaults
 from estimator_api.params import read_params
+from estimator_api.storage import checkpoints
 from passes.contest.kgraph import read_kgraph
 from wafer_model.target import resolve_target
-from waferc.npz import read_arrays
+from waferc.cli.npz import read_arrays
 
 SPARE_BYTES, CPU_SECONDS = 2**29, 60
 HUGE = 2**36

@@ -10,13 +10,13 @@ import waferc
 from benchmarks.fuzz.files.kinds import KINDS
 from benchmarks.fuzz.files.trials import Sample
 from dialects.text import parse_module
-from estimator_api import checkpoints
-from estimator_api.checkpoints import Checkpoint
-from estimator_api.inputs import Position
+from estimator_api.loop.inputs import Position
 from estimator_api.params import read_params
+from estimator_api.storage import checkpoints
+from estimator_api.storage.checkpoints import Checkpoint
 from tests.fixtures.record import FOLDER
 from wafer_model.target import resolve_target
-from waferc.npz import read_arrays, write_arrays
+from waferc.cli.npz import read_arrays, write_arrays
 
 # Each use of these traces or compiles a training step.
 COSTLY = {"resealed-training", "resealed-checkpoint", "params"}

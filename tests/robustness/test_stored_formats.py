@@ -10,11 +10,11 @@ import safetensors.numpy
 
 import waferc
 from benchmarks.fuzz.files import samples
-from estimator_api import checkpoints
+from estimator_api.storage import checkpoints
 from tests.fixtures import record
-from wafer_model import artifact
+from wafer_model.artifact import folder as artifact
 from wafer_model.target import TARGET_FORMAT, resolve_target
-from waferc.npz import read_arrays
+from waferc.cli.npz import read_arrays
 
 
 def every_version(*kinds):

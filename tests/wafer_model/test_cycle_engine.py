@@ -12,8 +12,8 @@ from benchmarks.handwritten import all_reduce, assemble, chain_cycles, gemv
 from benchmarks.random_graphs import random_case
 from wafer_model import isa
 from wafer_model.engines.cycle import CycleEngine, Deadlock
-from wafer_model.network import EAST, RAMP, WEST
-from wafer_model.program import Buffer, Compute, Kernel, Recv, Send
+from wafer_model.loader.network import EAST, RAMP, WEST
+from wafer_model.program.kernel import Buffer, Compute, Kernel, Recv, Send
 from wafer_model.target import Target
 
 WORDS = 400

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from wafer_model.layout import (
+from wafer_model.program.layout import (
     Grid,
     Split,
     box_at,

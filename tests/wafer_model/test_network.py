@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from wafer_model.errors import Fault
-from wafer_model.network import EAST, NORTH, RAMP, SOUTH, WEST, Network, Route
+from wafer_model.loader.network import EAST, NORTH, RAMP, SOUTH, WEST, Network, Route
 from wafer_model.target import Target
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import safetensors.numpy
 
+from wafer_model.artifact.weights_file import map_weights, write_weights
 from wafer_model.isa import DTYPES
-from wafer_model.weights_file import map_weights, write_weights
 
 
 def test_tensors_of_any_size_are_aligned_and_safetensors_reads_them(tmp_path):

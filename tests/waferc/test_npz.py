@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from waferc import Error
-from waferc.npz import read_arrays, write_arrays
+from waferc.cli.npz import read_arrays, write_arrays
 
 ARRAYS = {"y": np.arange(3)}
 

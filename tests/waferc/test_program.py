@@ -66,7 +66,7 @@ def test_a_save_that_fails_leaves_the_earlier_artifact(program, tmp_path, monkey
         raise OSError(28, "No space left on device")
 
     program.save(tmp_path / "artifact")
-    monkeypatch.setattr("wafer_model.artifact.write_weights", full_disk)
+    monkeypatch.setattr("wafer_model.artifact.folder.write_weights", full_disk)
     with pytest.raises(waferc.Error, match="No space left"):
         program.save(tmp_path / "artifact")
     assert [path.name for path in tmp_path.iterdir()] == ["artifact"]

@@ -12,9 +12,9 @@ import jax
 import numpy as np
 
 from wafer_model.isa.xla import lower
-from wafer_model.layout import from_tiles
-from wafer_model.phase import BufferKey, LoadedPhase, StepKey
-from wafer_model.program import Compute, Recv, Send
+from wafer_model.loader.phase import BufferKey, LoadedPhase, StepKey
+from wafer_model.program.kernel import Compute, Recv, Send
+from wafer_model.program.layout import from_tiles
 
 Arrays = dict[BufferKey, Any]
 

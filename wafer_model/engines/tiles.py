@@ -6,11 +6,14 @@ from typing import Protocol
 
 import numpy as np
 
-from wafer_model import isa, wire
+from wafer_model import isa
 from wafer_model.errors import Fault
-from wafer_model.index_maps import PADDING, IndexMap
 from wafer_model.isa.operation import COMBINERS, Tile
-from wafer_model.layout import (
+from wafer_model.loader.phase import BufferKey, LoadedPhase
+from wafer_model.program import wire
+from wafer_model.program.index_maps import PADDING, IndexMap
+from wafer_model.program.kernel import Buffer, ChainReduce, Compute, Kernel, Multicast, Recv, Send
+from wafer_model.program.layout import (
     Box,
     across,
     box_at,
@@ -19,8 +22,6 @@ from wafer_model.layout import (
     owned_sizes,
     tile_index,
 )
-from wafer_model.phase import BufferKey, LoadedPhase
-from wafer_model.program import Buffer, ChainReduce, Compute, Kernel, Multicast, Recv, Send
 
 Tiles = list[np.ndarray]
 _NO_WORDS = np.zeros(0, np.uint32)

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from wafer_model import artifact
-from wafer_model.artifact import Artifact
+from wafer_model.artifact import folder as artifact
+from wafer_model.artifact.folder import Artifact
 from wafer_model.errors import Error
 from wafer_model.isa import TensorSpec, spec_of_array
-from wafer_model.machine import Machine
-from wafer_model.program import WORD_BYTES, Recv
+from wafer_model.program.kernel import WORD_BYTES, Recv
+from wafer_model.runtime.machine import Machine
 from wafer_model.target import Target
 
 FILE_NAMES = (artifact.MANIFEST, *artifact.FILES)

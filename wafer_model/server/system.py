@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from wafer_model.errors import Error
-from wafer_model.feeds import narrowed
-from wafer_model.machine import Machine
+from wafer_model.runtime.feeds import narrowed
+from wafer_model.runtime.machine import Machine
 from wafer_model.server.access import LOOPBACK, Address
 from wafer_model.server.admission import admit
 from wafer_model.server.inbox import Inbox

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from passes.stages import Instrument, Stage
+    from passes.manager.stages import Instrument, Stage
     from waferc.debug.bisection import Bisection, Finding, bisect
     from waferc.debug.dumps import DumpIR, PrintIR
     from waferc.debug.legality import IllegalIR, VerifyEach
@@ -21,7 +21,7 @@ __all__ = [
 
 # Imported on first use, so that a compile pays for none of them.
 _HOMES = {
-    **dict.fromkeys(("Instrument", "Stage"), "passes.stages"),
+    **dict.fromkeys(("Instrument", "Stage"), "passes.manager.stages"),
     **dict.fromkeys(("Bisection", "Finding", "bisect"), "waferc.debug.bisection"),
     **dict.fromkeys(("DumpIR", "PrintIR"), "waferc.debug.dumps"),
     **dict.fromkeys(("IllegalIR", "VerifyEach"), "waferc.debug.legality"),

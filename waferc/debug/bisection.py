@@ -12,16 +12,17 @@ from xdsl.dialects.builtin import ModuleOp
 from dialects import nn
 from dialects.diagnostics import ValidationError
 from dialects.kernel import CODE, ExecutionOp
-from passes.plan import Plan
-from passes.precision import MixedPrecisionPass
-from passes.stages import IMPORT, PLAN, Instrument, Stage, T
-from passes.validate import model_problems
+from passes.analysis.validate import model_problems
+from passes.manager.stages import IMPORT, PLAN, Instrument, Stage, T
+from passes.partition.plan import Plan
+from passes.partition.precision import MixedPrecisionPass
 from wafer_model import isa
-from wafer_model.artifact import Port
+from wafer_model.artifact.folder import Port
 from wafer_model.errors import Error, Fault, ShapeError
-from wafer_model.feeds import narrowed
-from wafer_model.phase import LoadedPhase
-from waferc.compilation import model_interface
+from wafer_model.loader.phase import LoadedPhase
+from wafer_model.runtime.feeds import narrowed
+from waferc.compiler.compilation import model_interface
+from waferc.compiler.job import Job, Source
 from waferc.debug.blame import Trace, op_at_hand, wrong_op
 from waferc.debug.comparison import Noisy, compare
 from waferc.debug.execution import (
@@ -39,7 +40,6 @@ from waferc.debug.meanings import HalfFlows, HalfProducts, InTiles, InXla, execu
 from waferc.debug.reproducer import summary
 from waferc.debug.subject import subject_of
 from waferc.debug.trials import Trial, feeds_for, holds_nan, trials_for
-from waferc.job import Job, Source
 from waferc.program import ENGINES, Program
 
 Kind = Literal["changes the result", "crashes", "leaves illegal IR"]

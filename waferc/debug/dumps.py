@@ -12,8 +12,8 @@ from typing import TextIO
 from xdsl.dialects.builtin import ModuleOp
 
 from dialects.text import module_text
-from passes.plan import Plan
-from passes.stages import Instrument, Stage, T
+from passes.manager.stages import Instrument, Stage, T
+from passes.partition.plan import Plan
 from wafer_model.errors import Error
 from waferc.debug.selection import Selection, stage_names
 

@@ -14,11 +14,11 @@ from xdsl.ir import SSAValue
 
 from dialects import nn
 from wafer_model import isa
-from wafer_model.artifact import Interface
-from wafer_model.layout import from_tiles
-from wafer_model.phase import BufferKey, LoadedPhase, StepKey
-from wafer_model.program import Compute, Kernel, Recv, Send
-from wafer_model.store import STATE_PREFIX, StoreProgram
+from wafer_model.artifact.folder import Interface
+from wafer_model.loader.phase import BufferKey, LoadedPhase, StepKey
+from wafer_model.program.kernel import Compute, Kernel, Recv, Send
+from wafer_model.program.layout import from_tiles
+from wafer_model.runtime.store import STATE_PREFIX, StoreProgram
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -77,7 +77,7 @@ class Arithmetic:
     def on_host(
         self, call: nn.HostCall, layer: str, operands: Sequence[Tensor]
     ) -> Sequence[Tensor]:
-        from waferc.host_ops import run_host_op  # Loads onnx.
+        from waferc.compiler.host_ops import run_host_op  # Loads onnx.
 
         results = run_host_op(call, [x.array for x in operands])
         return [self.made(Work(f"host op {call.op_type}", layer), x, operands) for x in results]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from passes.stages import Instrument
+from passes.manager.stages import Instrument
 from waferc import debug
 
 

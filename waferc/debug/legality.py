@@ -15,13 +15,13 @@ from dialects.kernel import GroupOp, TilingOp
 from dialects.nn.types import WeightAttr
 from dialects.pe import BufferOp, ProgramOp, read_kernels, write_kernels
 from dialects.text import verify
-from passes.graph import read_graph
-from passes.stages import Instrument, Stage, T
+from passes.analysis.graph import read_graph
+from passes.manager.stages import Instrument, Stage, T
 from wafer_model import isa
-from wafer_model.checks.space import check_rectangles
 from wafer_model.errors import Error, Fault
-from wafer_model.phase import LoadedPhase, StepKey
-from wafer_model.program import Kernel, Recv, Send, word_aligned
+from wafer_model.loader.checks.space import check_rectangles
+from wafer_model.loader.phase import LoadedPhase, StepKey
+from wafer_model.program.kernel import Kernel, Recv, Send, word_aligned
 from wafer_model.target import Target
 from waferc.debug.dumps import modules_after
 

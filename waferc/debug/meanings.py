@@ -8,12 +8,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from dialects.pe import read_kernels
-from passes.graph import read_graph
+from passes.analysis.graph import read_graph
 from wafer_model import isa
 from wafer_model.isa.halves import decode, encode
 from wafer_model.isa.operation import COMBINERS, Tile
-from wafer_model.layout import box_at, box_shape
-from wafer_model.program import Compute
+from wafer_model.program.kernel import Compute
+from wafer_model.program.layout import box_at, box_shape
 from waferc.debug.execution import Arithmetic, Executable, Programs, Work, run_module
 from waferc.debug.legality import LOWERED, check_legal, flow_order, level_of
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from passes.manager.stages import Runner, Stage
 from passes.pipeline import installed_plugins
-from passes.stages import Runner, Stage
 from wafer_model.errors import Error
+from waferc.compiler.job import Job, Source
 from waferc.debug.snapshot import IR, Snapshot, write_snapshot
-from waferc.job import Job, Source
 
 
 def summary(error: BaseException) -> str:

@@ -12,10 +12,11 @@ from typing import Any, cast
 
 from xdsl.dialects.builtin import ModuleOp
 
-from passes.place import PlacePass
-from passes.stages import IMPORT, PLAN, Instrument, Stage, T
+from passes.manager.stages import IMPORT, PLAN, Instrument, Stage, T
+from passes.placement.place import PlacePass
 from wafer_model.errors import Error
 from wafer_model.target import WSE2
+from waferc.compiler.job import Job, Source
 from waferc.debug.dumps import modules_after
 from waferc.debug.reproducer import leaving_reproducer
 from waferc.debug.selection import Selection
@@ -30,7 +31,6 @@ from waferc.debug.snapshot import (
     write_snapshot,
 )
 from waferc.debug.subject import subject_of
-from waferc.job import Job, Source
 from waferc.program import Program
 
 _log = logging.getLogger("waferc")

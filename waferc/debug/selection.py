@@ -4,8 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable
 
+from passes.manager.stages import IMPORT, PLAN, Stage
 from passes.pipeline import every_pass
-from passes.stages import IMPORT, PLAN, Stage
 from wafer_model.errors import Error
 
 

@@ -19,12 +19,12 @@ from dialects import nn
 from dialects.nn.types import WeightAttr
 from dialects.pe import BufferOp
 from dialects.text import module_text, parse_module
-from passes.stages import IMPORT
+from passes.manager.stages import IMPORT
 from wafer_model import isa
+from wafer_model.artifact.weights_file import map_weights, write_weights
 from wafer_model.errors import Error
 from wafer_model.records import from_plain, to_plain
-from wafer_model.weights_file import map_weights, write_weights
-from waferc.job import Job
+from waferc.compiler.job import Job
 
 FORMAT, VERSION = "waferc-snapshot", 1
 MANIFEST, IR, WEIGHTS = "snapshot.json", "ir.mlir", "snapshot.safetensors"

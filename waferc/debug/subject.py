@@ -11,9 +11,9 @@ import numpy as np
 
 from wafer_model.errors import Error
 from wafer_model.target import WSE2, resolve_target
+from waferc.compiler.job import Job, Source
+from waferc.compiler.models import import_model
 from waferc.debug.snapshot import is_snapshot, read_snapshot
-from waferc.job import Job, Source
-from waferc.models import import_model
 
 _OF_IMPORT = ("example_inputs", "dims", "shapes")
 

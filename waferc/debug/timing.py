@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from passes.stages import Instrument, Stage, T
+from passes.manager.stages import Instrument, Stage, T
 
 
 class TimePasses(Instrument):

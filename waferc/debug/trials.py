@@ -8,8 +8,8 @@ from xdsl.dialects.builtin import ModuleOp
 
 from dialects import nn
 from wafer_model import isa
-from wafer_model.artifact import Port
-from wafer_model.feeds import checked_feeds
+from wafer_model.artifact.folder import Port
+from wafer_model.runtime.feeds import checked_feeds
 from waferc.debug.execution import Arithmetic, Arrays, Executable, Outcome, fed, run_module
 
 

@@ -17,13 +17,14 @@ from benchmarks.fuzz.cases import Dice
 from benchmarks.fuzz.files import samples
 from benchmarks.fuzz.files.damage import spoiled_arrays, spoiled_bytes, spoiled_text, spoiled_tree
 from dialects.text import module_text
-from estimator_api import checkpoints, run
+from estimator_api import run
 from estimator_api.optimizers import make_optimizer
+from estimator_api.storage import checkpoints
 from frontends.onnx import import_onnx
 from passes.contest.kgraph import read_kgraph
 from passes.contest.solution import solve_graph
-from wafer_model import artifact
-from waferc.npz import read_arrays, write_arrays
+from wafer_model.artifact import folder as artifact
+from waferc.cli.npz import read_arrays, write_arrays
 
 _KERNELS = Path(__file__).parents[3] / "examples/kernels/gemv_grid.mlir"
 _MOST_FED = 10**5

@@ -10,7 +10,7 @@ from onnx import helper
 import waferc
 from benchmarks import conformance, onnx_networks
 from waferc import onnx_backend
-from waferc.support_table import support_table
+from waferc.tools.support_table import support_table
 
 ROOT = Path(__file__).parents[3]
 

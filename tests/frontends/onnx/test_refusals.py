@@ -10,7 +10,7 @@ import pytest
 from dialects import nn
 from dialects.diagnostics import Error
 from frontends.onnx import import_onnx
-from waferc.host_ops import run_host_op
+from waferc.compiler.host_ops import run_host_op
 
 RELU = "g (float[n, 3] x) => (float[n, 3] y) { y = Relu(x) }"
 

@@ -7,7 +7,7 @@ import typer
 from typer.testing import CliRunner
 
 from wafer_model.errors import Error
-from waferc.place_command import place
+from waferc.cli.place_command import place
 
 
 @pytest.fixture(autouse=True)

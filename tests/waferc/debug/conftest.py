@@ -7,9 +7,10 @@ import pytest
 
 from dialects import nn
 from dialects.nn import isa
-from passes import allocate, lower, routing
+from passes import routing
+from passes.lowering import allocate, lower
 from passes.simplify import scales
-from wafer_model.program import Recv
+from wafer_model.program.kernel import Recv
 from waferc import debug
 
 

@@ -9,9 +9,11 @@ from benchmarks.random_graphs import random_case
 from dialects import nn
 from dialects.fabric import RoutesOp
 from dialects.nn import isa
-from passes import place, precision, replicate
+from passes.partition import precision
+from passes.partition import replicas as replicate
+from passes.partition.streaming.store import Parting
+from passes.placement import place
 from passes.routing import RoutePass
-from passes.streaming.store import Parting
 from wafer_model.isa import xla
 from waferc import debug
 

@@ -158,5 +158,7 @@ def test_an_instrument_saves_the_model_of_a_compile_that_is_not_the_users(adam_s
 
 
 def test_help_imports_neither_the_compiler_nor_its_tools():
-    code = "import sys, waferc.cli; print(*{'xdsl', 'numpy', 'waferc.debug'} & set(sys.modules))"
+    code = (
+        "import sys, waferc.cli.main; print(*{'xdsl', 'numpy', 'waferc.debug'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

@@ -16,7 +16,7 @@ from wafer_model.engines.cycle.deliveries import DeliveredPost, Deliveries
 from wafer_model.engines.cycle.machine import build_machine, first_cores
 from wafer_model.engines.cycle.timeline import Span, changes, chrome_trace, spans_of
 from wafer_model.errors import Error
-from wafer_model.phase import LoadedPhase
+from wafer_model.loader.phase import LoadedPhase
 
 __all__ = ["Activity", "CycleEngine", "Deadlock", "LinkLoad", "Span", "chrome_trace"]
 

@@ -6,8 +6,8 @@ from wafer_model.engines.cycle import machine as m
 from wafer_model.engines.cycle.loop import State
 from wafer_model.engines.cycle.machine import Machine, first_cores
 from wafer_model.errors import Fault
-from wafer_model.phase import LoadedPhase
-from wafer_model.wiring import Site
+from wafer_model.loader.phase import LoadedPhase
+from wafer_model.loader.wiring import Site
 
 _MOST_LINES = 10
 

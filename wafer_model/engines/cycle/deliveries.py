@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from wafer_model.actions import ABSENT, Stream
 from wafer_model.engines.cycle.machine import Machine, first_cores
-from wafer_model.phase import LoadedPhase
+from wafer_model.loader.actions import ABSENT, Stream
+from wafer_model.loader.phase import LoadedPhase
 
 
 class Deliveries:

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wafer_model.actions import ABSENT, Stream
 from wafer_model.errors import Error
-from wafer_model.network import NONE, Ends, Network
-from wafer_model.phase import LoadedPhase
-from wafer_model.program import Kernel, Recv
+from wafer_model.loader.actions import ABSENT, Stream
+from wafer_model.loader.network import NONE, Ends, Network
+from wafer_model.loader.phase import LoadedPhase
+from wafer_model.program.kernel import Kernel, Recv
 from wafer_model.target import Target
 
 # The columns of `Machine.actions`. A count includes the end marker, and is 0 for no part.

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wafer_model.phase import LoadedPhase
-from wafer_model.program import Compute
+from wafer_model.loader.phase import LoadedPhase
+from wafer_model.program.kernel import Compute
 
 
 class Span(NamedTuple):

@@ -1,0 +1,162 @@
+"""The compile report, as plain data. docs/usage.md explains each field."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from codegen.estimate import Estimate, Occupation, estimate
+from codegen.estimate.bounds import bounds
+from wafer_model.artifact.folder import Interface
+from wafer_model.loader.phase import LoadedPhase
+from wafer_model.program.kernel import Compute, Kernel
+from wafer_model.target import Target
+
+REPORT_VERSION = 1
+# A step this much longer than the busiest kernel's work is limited by something else.
+_CLOSE = 1.25
+PARTS = {
+    "compute": "arithmetic",
+    "collectives": "exchanges among its own PEs",
+    "flows": "flows to and from other kernels",
+    "io": "I/O with the host",
+}
+
+
+def memory_by_part(kernel: Kernel, target: Target) -> dict[str, int]:
+    def held(*kinds: str) -> int:
+        return sum(buffer.bytes_per_pe for buffer in kernel.buffers if buffer.kind in kinds)
+
+    skips = sum(buffer.bytes_per_pe for buffer in kernel.buffers if buffer.slots > 1)
+    parts = {
+        "code": kernel.code_bytes(target),
+        "constants": held("constant"),
+        "state": held("state"),
+    }
+    parts["skip_buffers"] = skips
+    return parts | {"activations": kernel.bytes_per_pe(target) - sum(parts.values())}
+
+
+def describe_kernel(kernel: Kernel, phase: int, work: Occupation, target: Target) -> dict[str, Any]:
+    layers = (step.layer for step in kernel.program if isinstance(step, Compute) and step.layer)
+    return {
+        "name": kernel.name,
+        "kind": kernel.kind,
+        "phase": phase,
+        **{key: getattr(kernel, key) for key in ("x", "y", "width", "height")},
+        "cycles": round(work.total),
+        "cycles_by_part": {part: round(cycles) for part, cycles in asdict(work).items()},
+        "bytes_per_pe": kernel.bytes_per_pe(target),
+        "bytes_by_part": memory_by_part(kernel, target),
+        "source_ops": list(dict.fromkeys(layers)),
+    }
+
+
+def _trains(loaded: LoadedPhase) -> bool:
+    return any(
+        isinstance(step, Compute) and kernel.by_name[step.output].kind == "state"
+        for kernel in loaded.kernels
+        for step in kernel.program
+    )
+
+
+def _bottleneck(
+    kernels: list[dict[str, Any]],
+    cycles: int,
+    phases: Sequence[LoadedPhase],
+    estimates: list[Estimate],
+) -> dict[str, Any]:
+    if not kernels:
+        return {"kind": "none", "kernel": None, "text": "Nothing runs on the wafer."}
+    worst = max(kernels, key=lambda kernel: kernel["cycles"])
+    kind, spent = max(worst["cycles_by_part"].items(), key=lambda entry: entry[1])
+    text = (
+        f"Kernel {worst['name']!r} works for {worst['cycles']:,} cycles a step, "
+        f"{spent:,} of them on {PARTS[kind]}."
+    )
+    (x, y, side), on_link = estimates[0].link, round(estimates[0].link_cycles)
+    if len(phases) > 1:
+        kind, why = "phases", "Host ops cut the model into phases that run one after another."
+    elif cycles <= _CLOSE * worst["cycles"] and on_link <= worst["cycles"]:
+        return {"kind": kind, "kernel": worst["name"], "text": text}
+    elif cycles <= _CLOSE * on_link:
+        at_edge = (x, side) in (
+            (0, "west"),
+            (phases[0].target.width - 1, "east"),
+        ) or side == "router"
+        kind, link = (
+            ("io", f"I/O channel at row {y}")
+            if at_edge
+            else ("link", f"link into ({x}, {y}) from the {side}")
+        )
+        why = f"The {link} is busy for {on_link:,} cycles a step."
+    elif _trains(phases[0]):
+        kind, why = "training", "A step must pass forward and back before the next can begin."
+    else:
+        kind, why = "waiting", "Kernels wait for each other, on shared links or skip connections."
+    return {"kind": kind, "kernel": worst["name"], "text": f"{why} {text}"}
+
+
+class Manner(NamedTuple):
+    """How the model runs; `mode_reason` says why its weights stream."""
+
+    mode: str = "pipelined"
+    mode_reason: str = ""
+    precision: str = "fp32"
+    half: str | None = None
+    replicas: int = 1
+    batch: int = 1
+
+
+def _heading(target: Target, manner: Manner) -> dict[str, Any]:
+    described = target.model_dump(mode="json") | {"origins": target.origins()}
+    return {"version": REPORT_VERSION, "target": described, **manner._asdict()}
+
+
+def stalled_report(target: Target, manner: Manner, fault: str) -> dict[str, Any]:
+    """For hand-written kernels that can deadlock: they have no speed to estimate."""
+    speeds = dict.fromkeys(("cycles_per_step", "samples_per_second"))
+    return _heading(target, manner) | speeds | {"fault": fault, "host_ops": [], "kernels": []}
+
+
+def build_report(
+    phases: Sequence[LoadedPhase], interface: Interface, target: Target, manner: Manner
+) -> dict[str, Any]:
+    batch, streams = manner.batch, manner.mode == "streaming"
+    estimates: list[Estimate] = [estimate(loaded) for loaded in phases]
+    kernels = [
+        describe_kernel(kernel, number, work, target)
+        for number, (loaded, found) in enumerate(zip(phases, estimates))
+        for kernel, work in zip(loaded.kernels, found.kernels)
+        if not kernel.on_host
+    ]
+    latency = sum(found.latency for found in estimates)
+    cycles = round(estimates[0].period if len(estimates) == 1 and not streams else latency)
+
+    def rate(cycles: float) -> float:
+        return batch * target.clock_hz / max(cycles, 1)
+
+    def on_each_phase(measure: Any) -> list[int]:
+        return [sum(measure(k) for k in kernels if k["phase"] == n) for n in range(len(phases))]
+
+    active = max(on_each_phase(lambda k: k["width"] * k["height"]), default=0)
+    computing = [k["cycles_by_part"]["compute"] for k in kernels]
+    moving = [k["cycles"] - compute for k, compute in zip(kernels, computing)]
+    moving += [found.link_cycles for found in estimates]
+    work = sum(k["width"] * k["height"] * compute for k, compute in zip(kernels, computing))
+    return {
+        **_heading(target, manner),
+        "phases": len(phases),
+        "cycles_per_step": cycles,
+        "first_step_cycles": round(latency),
+        "samples_per_second": rate(cycles),
+        "compute_samples_per_second": rate(max(computing, default=0)),
+        "transmission_samples_per_second": rate(max(moving, default=0)),
+        "active_pes": active,
+        "utilization": work / max(active * cycles, 1),
+        **bounds(phases, target, cycles),
+        "bottleneck": _bottleneck(kernels, cycles, phases, estimates),
+        "host_ops": [
+            {"name": s.layer, "op": s.op_type, "reason": s.reason} for s in interface.host_steps
+        ],
+        "kernels": kernels,
+    }

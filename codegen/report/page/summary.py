@@ -1,0 +1,51 @@
+"""The few figures that head the page and the picture."""
+
+from typing import Any, NamedTuple
+
+from codegen.report.formatting import percent
+from codegen.report.text import manner_text
+
+DISCLAIMER = "Speeds are estimates for this model of the wafer, not measurements of hardware."
+
+
+class Figure(NamedTuple):
+    label: str
+    value: str
+    note: str
+
+
+def setting_text(report: dict[str, Any]) -> str:
+    target = report["target"]
+    size = f"{target['width']}x{target['height']}"
+    fabric = f"{size} PEs" if target["name"] == size else f"{target['name']} ({size} PEs)"
+    return f"{manner_text(report)}, batch {report['batch']:,}, on {fabric}"
+
+
+def key_figures(report: dict[str, Any]) -> list[Figure]:
+    if "fault" in report:
+        return []
+    target, active, usable = report["target"], report["active_pes"], report["usable_pes"]
+    fullest = max((kernel["bytes_per_pe"] for kernel in report["kernels"]), default=0)
+    latency = report["first_step_cycles"]
+    return [
+        Figure(
+            "Samples/s, estimated",
+            f"{report['samples_per_second']:,.0f}",
+            f"at {target['clock_hz'] / 1e6:g} MHz"
+            + ", without host ops" * bool(report["host_ops"]),
+        ),
+        Figure(
+            "Cycles a step, estimated",
+            f"{report['cycles_per_step']:,}",
+            f"{latency:,} until the first is out",
+        ),
+        Figure("PEs in use", percent(active / usable), f"{active:,} of {usable:,}"),
+        Figure(
+            "Utilization, estimated", percent(report["utilization"]), "of their time is arithmetic"
+        ),
+        Figure(
+            "Fullest PE",
+            percent(fullest / target["sram_bytes"]),
+            f"{fullest:,} of {target['sram_bytes']:,} bytes",
+        ),
+    ]

@@ -1,0 +1,95 @@
+"""The compile report for people."""
+
+import textwrap
+from typing import Any
+
+from codegen.report.formatting import aligned, percent, printable
+
+_WIDTH = 100
+_COLUMNS = (
+    "kernel",
+    "kind",
+    "at",
+    "size",
+    "cycles",
+    "compute",
+    "own comms",
+    "flows",
+    "I/O",
+    "bytes/PE",
+)
+
+
+def _table(kernels: list[dict[str, Any]], phases: int) -> list[str]:
+    rows: list[tuple[str, ...]] = [_COLUMNS]
+    for k in kernels:
+        numbers = (k["cycles"], *k["cycles_by_part"].values(), k["bytes_per_pe"])
+        place = (f"{k['phase']}: " if phases > 1 else "") + f"{k['x']},{k['y']}"
+        size = f"{k['width']}x{k['height']}"
+        rows.append((k["name"], k["kind"], place, size, *(f"{n:,}" for n in numbers)))
+    return aligned(rows, left=(0, 1))
+
+
+def manner_text(report: dict[str, Any]) -> str:
+    precision = f"mixed with {report['half']}" if report["half"] else report["precision"]
+    replicas = f", {report['replicas']} replicas" if report["replicas"] > 1 else ""
+    return f"{report['mode']}, {precision}{replicas}"
+
+
+def _streaming(report: dict[str, Any]) -> list[str]:
+    text = (
+        f"The weights stream from the host, because {printable(report['mode_reason'])}. The host "
+        "keeps them and runs any optimizer; it is assumed to keep up."
+    )
+    return [*textwrap.wrap(text, _WIDTH), ""] if report["mode"] == "streaming" else []
+
+
+def _bounds(report: dict[str, Any]) -> dict[str, str]:
+    facts, bound, routes = {}, report["lower_bound"], report["routes"]
+    if bound["distance"]:
+        cycles = f"{bound['cycles']:,.0f}" if bound["cycles"] >= 10 else f"{bound['cycles']:.2g}"
+        facts["Lower bound"] = (
+            f"{cycles} cycles, with the arithmetic spread over all PEs; "
+            f"a step takes {bound['distance']:,.1f}x that"
+        )
+    if least := routes["manhattan_bound"]:
+        facts["Route length"] = (
+            f"{routes['length']:,} links, {routes['length'] / least:.2f}x "
+            f"the Manhattan bound of {least:,}"
+        )
+    return facts
+
+
+def format_report(report: dict[str, Any]) -> str:
+    if "fault" in report:
+        return f"No estimate, because of a {printable(report['fault'])}\n"
+    target = report["target"]
+    active, pes = report["active_pes"], report["usable_pes"]
+    facts = {
+        "Samples/s": f"{report['samples_per_second']:,.0f}",
+        "Compute Samples/s": f"{report['compute_samples_per_second']:,.0f}",
+        "Transmission Samples/s": f"{report['transmission_samples_per_second']:,.0f}",
+        "Cycles per step": f"{report['cycles_per_step']:,} for a batch of {report['batch']:,}",
+        "Active PEs": f"{active:,} of {pes:,} ({percent(active / pes)})",
+        "Compute Utilization": f"{percent(report['utilization'])} of the active PEs' cycles",
+        **_bounds(report),
+    }
+    lines = [
+        f"waferc compile report: {manner_text(report)}, "
+        f"on {printable(target['name'])} ({target['width']}x{target['height']} PEs "
+        f"of {target['sram_bytes']:,} bytes, {target['clock_hz'] / 1e6:g} MHz)",
+        "Speeds are estimates for this model of the wafer, not measurements of hardware.",
+        "",
+        *(f"{label + ':':<24}{value}" for label, value in facts.items()),
+        "",
+        *textwrap.wrap(f"Bottleneck: {printable(report['bottleneck']['text'])}", _WIDTH),
+        "",
+        *_streaming(report),
+        *_table(report["kernels"], report["phases"]),
+    ]
+    if report["host_ops"]:
+        lines += ["", "Run on the host, whose time the speeds above leave out:"]
+        lines += [
+            printable(f"  {op['name']} ({op['op']}): {op['reason']}") for op in report["host_ops"]
+        ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,1 @@
+"""Turns a model_fn into one step that can be compiled."""

@@ -1,0 +1,131 @@
+"""A model_fn captured for one mode and one shape of batch, whatever its framework."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, Protocol
+
+import numpy as np
+
+from estimator_api.loop.inputs import Batch
+from estimator_api.metrics import metric_outputs
+from estimator_api.spec import EstimatorSpec, ModeKeys
+from frontends.stablehlo import Functions, Signature, import_stablehlo
+from frontends.trees import named_leaves, with_leaves
+
+GLOBAL_STEP = "global_step"
+RANDOM_SEED = "random_seed"
+Arrays = dict[str, np.ndarray]
+# model_fn with its mode and params bound: (features, labels) -> spec.
+BoundModel = Callable[[Any, Any], EstimatorSpec]
+
+
+@dataclass(frozen=True)
+class Variable:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    trainable: bool = False
+    # A local variable, such as a metric's running total, is in no checkpoint.
+    local: bool = False
+    # A warm start leaves out the optimizer's slots and the seeds of random numbers.
+    optimizer: bool = False
+    random: bool = False
+    # Loss scaling and sparsity add variables, which a checkpoint from before them may lack.
+    added: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Runner(Protocol):
+    """Runs one step after another and holds the state between them. A `Program` is one."""
+
+    def run(self, feeds: Mapping[str, np.ndarray], /) -> Mapping[str, np.ndarray]: ...
+
+    def get_state(self) -> Mapping[str, np.ndarray]: ...
+
+    def set_state(self, state: Mapping[str, np.ndarray], /) -> None: ...
+
+
+class Step(ABC):
+    """A function (feeds, variables) -> (outputs, new values of the `written` variables).
+
+    Outputs are named loss, predictions/..., metric/..., summary/..., host_call/... and watched/...
+    """
+
+    mode: str
+    batch: Batch
+    spec: EstimatorSpec
+    variables: dict[str, Variable]
+    # Options of the compiler for this step alone.
+    compile_options: Mapping[str, Any] = MappingProxyType({})
+
+    @abstractmethod
+    def add_rule_variables(self) -> None:
+        """Adds the state of loss scaling and sparsity, once the model's variables are known."""
+
+    @abstractmethod
+    def initialize(self, known: Arrays) -> Arrays:
+        """Every variable's value: the known one, or else its initial one."""
+
+    @abstractmethod
+    def lower(self) -> tuple[Functions, list[str], list[str]]:
+        """The step's StableHLO, the names of its outputs, and the variables that it writes."""
+
+    @abstractmethod
+    def host_runner(self, state: Arrays, device: str | None) -> Runner:
+        """Runs the step with the framework's own XLA."""
+
+    @abstractmethod
+    def output_of(self, fetch: Any) -> str | None:
+        """The output that gives a tensor which a hook holds."""
+
+    def watch(self, hooks: Sequence[Any]) -> None:  # noqa: B027
+        """Adds outputs for tensors that hooks hold, beyond those in the spec's own hooks."""
+
+    def hook_context(self) -> AbstractContextManager[Any]:
+        """What must be in force when a hook begins."""
+        return nullcontext()
+
+    def read(self, fetch: Any, state: Arrays) -> Any:
+        """The value of a framework's own handle to the state, or None if `fetch` is none."""
+        return None
+
+    def feeds(self, batch: Batch) -> Arrays:
+        return batch.feeds
+
+    def call_host(self, outputs: Mapping[str, np.ndarray]) -> Mapping[str, Any]:
+        """Runs host_call on a step's outputs, and gives its metrics as outputs."""
+        assert self.spec.host_call is not None
+        function, arguments = self.spec.host_call
+        metrics = apply(function, with_leaves(arguments, outputs, "host_call"))
+        return metric_outputs(metrics) if isinstance(metrics, Mapping) else {}
+
+    def module(self, state: Arrays, rename: Callable[[str], str] = str) -> Any:
+        """The nn module. Outside training, what the step only reads is a constant."""
+        functions, outputs, written = self.lower()
+        held = self.variables if self.mode == ModeKeys.TRAIN else written
+        signature = Signature(
+            list(map(rename, self.batch.feeds)),
+            list(map(rename, outputs)),
+            weights={name: state[name] for name in self.variables},
+            state=set(held),
+            updates=written,
+        )
+        return import_stablehlo(functions, signature)
+
+
+def apply(function: Callable[..., Any], arguments: Any) -> Any:
+    if isinstance(arguments, Mapping):
+        return function(**arguments)
+    return function(*arguments) if isinstance(arguments, tuple | list) else function(arguments)
+
+
+def spec_outputs(spec: EstimatorSpec, mode: str) -> dict[str, Any]:
+    """The outputs that both frameworks name alike."""
+    if mode == ModeKeys.PREDICT:
+        return named_leaves(spec.predictions, "predictions")
+    arguments = named_leaves(spec.host_call[1], "host_call") if spec.host_call else {}
+    return {"loss": spec.loss, **arguments}

@@ -1,0 +1,1 @@
+"""Runs a captured step on batch after batch."""

@@ -1,0 +1,1 @@
+"""What users set in params.yaml and by flags, checked and in plain form."""

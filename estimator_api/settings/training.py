@@ -1,0 +1,41 @@
+"""Precision, loss scaling, sparsity and replicas, from a config, a call and the params."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from estimator_api import sparse
+from estimator_api.capture.loss_scaling import loss_scaling_of, read_loss_scaling
+from estimator_api.capture.update_rules import UpdateRules
+from estimator_api.config import CSRunConfig
+from estimator_api.settings.compiling import read_precision, replicas_for
+from estimator_api.spec import ModeKeys
+
+
+def _section(params: Any, name: str) -> Any:
+    # Not `get`, which would warn of a user's own key with a similar name.
+    return params[name] if isinstance(params, Mapping) and name in params else None
+
+
+def update_rules(config: CSRunConfig, params: Any, sparsifier: Any) -> UpdateRules:
+    """The config and the call win over the params. A plain function needs no masks."""
+    if config.loss_scaling is None:
+        scaling = loss_scaling_of(_section(params, "optimizer"))
+    else:
+        scaling = read_loss_scaling(config.loss_scaling, "loss_scaling")
+    if sparsifier is None:
+        sparsifier = _section(params, "sparsity") or None
+    masks = None if sparsifier is None or callable(sparsifier) else sparse.configure(sparsifier)
+    return UpdateRules(scaling, masks)
+
+
+def step_options(
+    config: CSRunConfig, params: Any, mode: str, batch_size: int, first_batch: bool
+) -> dict[str, Any]:
+    """What one step's compile takes beyond the config's options."""
+    from_params = read_precision(_section(params, "model"))
+    options: dict[str, Any] = {
+        name: value for name, value in from_params.items() if name not in config.compile_options
+    }
+    if mode == ModeKeys.TRAIN and (replicas := config.training_replicas):
+        options["replicas"] = replicas_for(replicas, batch_size, first_batch)
+    return options

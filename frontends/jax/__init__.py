@@ -1,0 +1,1 @@
+"""JAX functions to the nn dialect, and ONNX models to JAX functions."""

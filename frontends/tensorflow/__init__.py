@@ -1,0 +1,1 @@
+"""TensorFlow functions, SavedModels and Keras models to the nn dialect."""

@@ -1,0 +1,1 @@
+"""From tiled nn ops to PE programs, with their buffers and addresses."""

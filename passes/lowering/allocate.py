@@ -1,0 +1,71 @@
+"""Gives each buffer an address. Buffers that are never in use together may share one."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from dialects.fabric import target_of
+from dialects.pe import read_kernels, write_kernels
+from wafer_model.errors import Error
+from wafer_model.program.kernel import Kernel, word_aligned
+from wafer_model.target import Target
+
+
+class OutOfMemory(Error):
+    """A kernel's buffers do not fit in a PE."""
+
+
+def with_addresses(kernel: Kernel, target: Target) -> Kernel:
+    """First fit: what lasts the whole step, and then the largest. Elementwise ops work in place."""
+    lifetimes = kernel.lifetimes()
+    always = (0, len(kernel.program))
+    home = {name: name for name in lifetimes}
+    for old, new in kernel.overwritable():
+        if home[new] == new:
+            home[new] = home[old]
+            lifetimes[home[old]] = (lifetimes[home[old]][0], lifetimes[new][1])
+    buffers = [buffer for buffer in kernel.buffers if home.get(buffer.name) == buffer.name]
+    buffers.sort(key=lambda buffer: (lifetimes[buffer.name] != always, -buffer.bytes_per_pe))
+    born, dead = np.array([lifetimes[b.name] for b in buffers], np.int64).reshape(-1, 2).T
+    low, high = np.zeros((2, len(buffers)), np.int64)
+    base = word_aligned(kernel.code_bytes(target), "uint8")
+    for index, buffer in enumerate(buffers):
+        alive = np.flatnonzero((born[:index] <= dead[index]) & (born[index] <= dead[:index]))
+        alive = alive[np.argsort(low[alive])]
+        starts = np.maximum.accumulate(np.append(base, high[alive]))
+        fits = np.append(low[alive] - starts[:-1] >= buffer.bytes_per_pe, True)
+        low[index] = starts[fits.argmax()]
+        high[index] = low[index] + buffer.bytes_per_pe
+    address = {buffer.name: int(start) for buffer, start in zip(buffers, low)}
+    placed = (
+        dataclasses.replace(b, address=address[home[b.name]])
+        for b in kernel.buffers
+        if b.name in home
+    )
+    return kernel.with_contents(placed, kernel.program)
+
+
+def spare_bytes(kernel: Kernel, target: Target) -> int:
+    return target.sram_bytes - with_addresses(kernel, target).bytes_per_pe(target)
+
+
+@dataclass(frozen=True)
+class AllocatePass(ModulePass):
+    name = "allocate"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        target = target_of(op)
+        kernels, weights = read_kernels(op)
+        kernels = [k if k.on_host else with_addresses(k, target) for k in kernels]
+        for kernel in kernels:
+            if not kernel.on_host and (needed := kernel.bytes_per_pe(target)) > target.sram_bytes:
+                raise OutOfMemory(
+                    f"kernel {kernel.name!r} needs {needed:,} bytes on each PE, and "
+                    f"{target.sram_bytes:,} bytes are available. Use a larger --target, a smaller "
+                    "batch, or smaller layers."
+                )
+        write_kernels(op, kernels, weights)

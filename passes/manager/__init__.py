@@ -1,0 +1,1 @@
+"""Runs the passes: the stage hook, outside passes, and retries."""

@@ -1,0 +1,59 @@
+"""Runs the backend on a phase, and places it again while colors or memory run out."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from dialects.diagnostics import ValidationError
+from passes.lowering.allocate import OutOfMemory
+from passes.manager.stages import Runner
+from passes.pipeline import run_passes
+from passes.placement.place import PlacePass
+from passes.routing.crowding import best_joins, first_groups
+from passes.routing.router import OutOfColors
+
+_MEMORY_STEP, _LEAST_MEMORY = 15, 40
+_GENTLE_RETRIES = 3
+
+
+def _fewer_buses(
+    place: PlacePass, kernels: dict[str, int], error: OutOfColors, gently: bool
+) -> PlacePass:
+    """Joins a few kernels where the colors ran out, or else a third of them all."""
+    joins = best_joins(list(kernels), error.crowded)
+    most = len(kernels) - len(joins) if gently and joins else len(kernels) * 2 // 3
+    joined = (*place.joined, *(kernels[name] for name in joins))
+    return replace(place, most_kernels=most, joined=joined)
+
+
+def run_backend(
+    passes: Sequence[ModulePass], phase: ModuleOp, runner: Runner | None = None
+) -> ModuleOp:
+    """A compiled copy of a phase. If colors or memory run out, it is placed again knowing that."""
+    at, place = next((n, step) for n, step in enumerate(passes) if isinstance(step, PlacePass))
+    failure: Exception | None = None
+    gentle_retries, runner = _GENTLE_RETRIES, runner or Runner()
+    runner.attempt = 0
+    while True:
+        module, kernels = phase.clone(), {}
+        try:
+            run_passes([*passes[:at], place], module, runner)
+            kernels = first_groups(module)
+            run_passes(passes[at + 1 :], module, runner)
+            return module
+        except OutOfColors as error:
+            failure = error
+            if len(kernels) == 1:
+                raise
+            place = _fewer_buses(place, kernels, error, gently=gentle_retries > 0)
+            gentle_retries -= 1
+        except OutOfMemory as error:
+            failure = error
+            place = replace(place, memory_percent=place.memory_percent - _MEMORY_STEP)
+            if place.memory_percent < _LEAST_MEMORY:
+                raise
+        except ValidationError as error:
+            raise failure or error from None
+        runner.attempt += 1

@@ -1,0 +1,105 @@
+"""Parts a module into what the wafer computes and what the host's store does around it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+
+from dialects import nn
+from wafer_model.program.kernel import Compute
+from wafer_model.runtime.store import STATE_PREFIX, StorePlan, StoreProgram
+
+
+class Parting:
+    """`wafer` has the rest of the ops, with an input or output wherever a tensor changes sides."""
+
+    def __init__(self, module: ModuleOp, hosted: set[Operation]) -> None:
+        self._module, self._hosted = module, hosted
+        self._numbers: dict[Operation, int] = {op: n for n, op in enumerate(module.ops)}
+        self._copies: dict[SSAValue, SSAValue] = {}
+        self._ops: list[Operation] = []
+        self._fed: list[SSAValue] = []
+        self._returned: list[SSAValue] = []
+        for op in module.ops:
+            if op not in hosted and not isinstance(op, nn.OutputOp):
+                self._keep(op)
+            if isinstance(op, nn.OutputOp) and not self._in_host_memory(op.operands[0]):
+                self._give_back(op.operands[0], op.record.name)
+        self.wafer = ModuleOp(self._ops)
+
+    def _name(self, value: SSAValue) -> str:
+        op = value.owner
+        if isinstance(op, nn.InputOp | nn.StateOp):
+            return (STATE_PREFIX if isinstance(op, nn.StateOp) else "") + op.record.name
+        assert isinstance(op, Operation)
+        return f"store:{self._numbers[op]}"
+
+    def _in_host_memory(self, value: SSAValue) -> bool:
+        return value.owner in self._hosted or isinstance(value.owner, nn.InputOp)
+
+    def _keep(self, op: Operation) -> None:
+        for operand in op.operands:
+            if operand not in self._copies:
+                self._ops.append(
+                    fed := nn.InputOp(nn.Boundary(self._name(operand)), (), [nn.spec_of(operand)])
+                )
+                self._copies[operand] = fed.result
+                self._fed.append(operand)
+        self._ops.append(
+            copy := op.clone_without_regions({x: self._copies[x] for x in op.operands})
+        )
+        self._copies |= dict(zip(op.results, copy.results))
+        for result in () if isinstance(op, nn.ConstantOp | nn.InputOp) else op.results:
+            # A gradient leaves at once, to free its memory.
+            if any(use.operation in self._hosted for use in result.uses):
+                self._give_back(result, self._name(result))
+
+    def _give_back(self, value: SSAValue, name: str) -> None:
+        if value not in self._returned:
+            self._returned.append(value)
+            self._ops.append(nn.OutputOp(nn.Boundary(name), [self._copies[value]]))
+
+    @property
+    def streamed(self) -> tuple[str, ...]:
+        return tuple(self._name(x) for x in self._fed)
+
+    def store(
+        self, returned: Iterable[str]
+    ) -> tuple[StorePlan, dict[str, np.ndarray], tuple[str, ...]]:
+        """The store's plan and tensors, and the names of the model's results in the host's memory.
+
+        `returned` names each output of `wafer` there.
+        """
+        names = dict(zip(self._returned, returned))
+        ops = list(self._module.ops)
+        updates = [op.operands for op in ops if isinstance(op, nn.UpdateOp) and op in self._hosted]
+        outputs = [op.operands[0] for op in ops if isinstance(op, nn.OutputOp)]
+        stored = {op.result for op in ops if isinstance(op, nn.StateOp) and op in self._hosted}
+        before = self._program(self._fed, names, stored)
+        after = self._program([*(value for _, value in updates), *outputs], names, stored)
+
+        def name(value: SSAValue) -> str:
+            return names.get(value) or self._name(value)
+
+        data = (op for op in ops if isinstance(op, nn.DataOp) and op.result in stored)
+        tensors = {name(op.result): op.weight.values() for op in data}
+        plan = StorePlan(before, after, tuple((name(old), name(new)) for old, new in updates))
+        return plan, tensors, tuple(map(name, outputs))
+
+    def _program(
+        self, wanted: list[SSAValue], names: Mapping[SSAValue, str], stored: set[Any]
+    ) -> StoreProgram:
+        """The hosted ops that lead to these values. The weights that they read join `stored`."""
+        needed, steps = set(wanted) - set(names), []
+        for op in reversed(self._module.ops):
+            if isinstance(op, nn.DataOp) and op.result in needed:
+                stored.add(op.result)
+            elif isinstance(op, nn.ComputeOp) and op.result in needed:
+                needed |= set(op.operands) - set(names)
+                inputs = tuple(names.get(x) or self._name(x) for x in op.operands)
+                steps.append(Compute(op.record, inputs, self._name(op.result), op.layer))
+        made = {step.output for step in steps}
+        results = dict.fromkeys(name for x in wanted if (name := self._name(x)) in made)
+        return StoreProgram(tuple(reversed(steps)), tuple(results))

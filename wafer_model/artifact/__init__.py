@@ -1,0 +1,1 @@
+"""The artifact's files. docs/artifact.md describes them."""

@@ -1,0 +1,39 @@
+"""How the zeros of streamed weights shorten a phase's transfers and products."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wafer_model import isa
+from wafer_model.program.kernel import Kernel, Recv, Send
+from wafer_model.program.layout import box_at, to_tiles
+from wafer_model.program.wire import nonzero, sparse_word_count
+
+
+class Zeros(NamedTuple):
+    """For one kernel, by instruction: the words of each sparse send or of each lane of a sparse
+    receive. And by buffer: the non-zeros on the PE that has the most."""
+
+    words: dict[int, np.ndarray]
+    most_nonzeros: dict[str, int]
+
+
+def count_zeros(
+    zeros: tuple[Zeros, Zeros],
+    ends: tuple[tuple[Kernel, int], tuple[Kernel, int]],
+    inputs: Mapping[str, Any],
+) -> None:
+    """Adds one sparse transfer to the `Zeros` of its sender and of its receiver."""
+    (port, sent_at), (kernel, received_at) = ends
+    send, recv = port.program[sent_at], kernel.program[received_at]
+    assert isinstance(send, Send) and isinstance(recv, Recv)
+    sent = port.by_name[send.buffer]
+    array = np.asarray(inputs[sent.source])
+    boxes = (box_at(sent.shape, sent.layout, 0, row) for row in range(port.height))
+    words = np.array([[sparse_word_count(array[(*box, ...)])] for box in boxes])
+    zeros[0].words[sent_at] = zeros[1].words[received_at] = words
+    for view in recv.views:
+        array = isa.evaluate(view, [array], view.infer(isa.spec_of_array(array)))
+    tiles = to_tiles(nonzero(array), kernel.by_name[recv.buffer].layout)
+    zeros[1].most_nonzeros[recv.buffer] = int(tiles.reshape(len(tiles), -1).sum(1).max())

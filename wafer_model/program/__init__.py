@@ -1,0 +1,1 @@
+"""What a PE program is: kernels, buffers, instructions, and the words that flows carry."""

@@ -1,0 +1,1 @@
+"""A wafer with an artifact loaded, and the host's side of a step."""

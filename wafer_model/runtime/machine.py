@@ -1,0 +1,121 @@
+"""A wafer with an artifact loaded: it holds the state and takes steps on the fast engine."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from wafer_model.artifact.folder import Artifact, HostStep, Port
+from wafer_model.errors import Error, Fault
+from wafer_model.loader.checks.interface import check_interface
+from wafer_model.loader.phase import BufferKey, LoadedPhase
+from wafer_model.program.kernel import Send
+from wafer_model.program.layout import from_tiles
+from wafer_model.runtime.feeds import checked_feeds, narrowed, widened
+from wafer_model.runtime.store import Store
+from wafer_model.target import Target
+
+if TYPE_CHECKING:
+    from wafer_model.engines.fast import FastEngine
+
+Tensors = dict[str, Any]
+
+
+class Machine:
+    """Loading traces the routes and checks every limit, so a broken artifact faults here."""
+
+    def __init__(self, compiled: Artifact, loaded: Sequence[LoadedPhase] | None = None) -> None:
+        self._artifact = compiled
+        self.phases = list(
+            loaded or (LoadedPhase(phase, compiled.target) for phase in compiled.phases)
+        )
+        check_interface(compiled)
+        self._store = Store(compiled.interface.store, compiled.stored)
+        self._fast: dict[int, FastEngine] = {}
+        self._fed = [{b.source for _, b in phase.host_buffers(Send)} for phase in compiled.phases]
+        self._state: list[dict[BufferKey, Any]] = [
+            {
+                key: from_tiles(phase.tiles[key], b.shape, b.layout)
+                for key, b in phase.buffers("state")
+            }
+            for phase in compiled.phases
+        ]
+
+    @property
+    def target(self) -> Target:
+        return self._artifact.target
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return self._artifact.interface.inputs
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return self._artifact.interface.outputs
+
+    def verify(self) -> None:
+        """Adds to the checks of loading the proof that no order of events can deadlock."""
+        for loaded in self.phases:
+            loaded.check_liveness()
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        phases = zip(self._artifact.phases, self._state)
+        return {name: np.array(x) for name, x in self._store.state.items()} | {
+            b.source: np.array(state[key])
+            for phase, state in phases
+            for key, b in phase.buffers("state")
+        }
+
+    def set_state(self, values: Mapping[str, Any]) -> None:
+        """Replaces the named states, in every kernel that keeps a copy."""
+        slots: list[tuple[dict[Any, Any], Any, Port]] = [
+            (state, key, Port(b.source, b.shape, b.dtype))
+            for phase, state in zip(self._artifact.phases, self._state)
+            for key, b in phase.buffers("state")
+        ]
+        stored = self._store.state
+        slots += [(stored, name, Port(name, x.shape, x.dtype.name)) for name, x in stored.items()]
+        if unknown := sorted(set(values) - {port.name for *_, port in slots}):
+            raise Error(f"the program has no state {unknown[0]!r}. `get_state` shows the names.")
+        given = [slot for slot in slots if slot[2].name in values]
+        checked = [np.array(narrowed(values[port.name], port, "state")) for *_, port in given]
+        for (state, key, _), value in zip(given, checked):
+            if state is stored:
+                stored[key][...] = value
+            else:
+                state[key] = value
+
+    def _through_phases(
+        self, feeds: Mapping[str, Any], run_phase: Callable[[int, Tensors], Tensors]
+    ) -> Tensors:
+        interface = self._artifact.interface
+        memory = self._store.begin(checked_feeds(feeds, interface.inputs))
+        for number in range(len(self.phases) + 1):
+            for step in interface.host_steps:
+                if step.before == number:
+                    memory |= self._run_on_host(step, memory)
+            if number < len(self.phases):
+                memory |= run_phase(number, {name: memory[name] for name in self._fed[number]})
+        results = self._store.finish(memory, interface.results)
+        return {port.name: value for port, value in zip(interface.outputs, results)}
+
+    def _as_declared(self, outputs: Tensors) -> dict[str, np.ndarray]:
+        return {port.name: widened(outputs[port.name], port) for port in self.outputs}
+
+    def _run_fast(self, number: int, inputs: Tensors) -> Tensors:
+        if number not in self._fast:
+            from wafer_model.engines.fast import FastEngine
+
+            self._fast[number] = FastEngine(self.phases[number])
+        self._state[number], outputs = self._fast[number].step(self._state[number], inputs)
+        return outputs
+
+    def step(self, feeds: Mapping[str, Any]) -> Tensors:
+        """As `run`, but without waiting: the outputs are JAX arrays in the wafer's own types."""
+        return self._through_phases(feeds, self._run_fast)
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        return self._as_declared(self.step(feeds))
+
+    def _run_on_host(self, step: HostStep, memory: Tensors) -> Tensors:
+        raise Fault(f"host op {step.layer!r}: a wafer cannot run it")

@@ -1,0 +1,112 @@
+"""The host's store: streamed weights and optimizer state, and the work that the host does on them.
+
+Before a step it prepares what it streams. After the step it applies the optimizer to the gradients
+that came back. With replicas it deals out the batch and joins the outputs. It is assumed to keep up
+with the wafer, so none of this is timed.
+"""
+
+import functools
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from wafer_model import isa
+from wafer_model.program.kernel import TaggedCompute
+
+Tensors = dict[str, Any]
+STATE_PREFIX = "state:"
+
+
+@dataclass(frozen=True)
+class StoreProgram:
+    """`steps` read and write tensors of the host's memory; only `results` are kept."""
+
+    steps: tuple[TaggedCompute, ...] = ()
+    results: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class StorePlan:
+    """`updates` pairs each stored state with the tensor that is its next value."""
+
+    before: StoreProgram = StoreProgram()
+    after: StoreProgram = StoreProgram()
+    updates: tuple[tuple[str, str], ...] = ()
+
+
+NO_STORE = StorePlan()
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(program: StoreProgram) -> tuple[set[str], Callable[[Tensors], Tensors]]:
+    import jax
+
+    from wafer_model.isa.xla import lower
+
+    def run(memory: Tensors) -> Tensors:
+        for step in program.steps:
+            memory[step.output] = lower(step.operation, *(memory[name] for name in step.inputs))
+        return {name: memory[name] for name in program.results}
+
+    read = {name for step in program.steps for name in step.inputs}
+    return read - {step.output for step in program.steps}, jax.jit(run)
+
+
+def run_program(program: StoreProgram, memory: Tensors) -> Tensors:
+    if not program.steps:
+        return {}
+    needed, run = _compiled(program)
+    return run({name: memory[name] for name in needed})
+
+
+def _mapped_copy(array: np.ndarray) -> np.ndarray:
+    if not array.size:
+        return array.copy()
+    with tempfile.TemporaryFile(prefix="waferc-store-") as file:
+        # Writing it out makes a full disk an error here, and not a crash on a later page fault.
+        file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        file.flush()
+        return np.asarray(np.memmap(file, array.dtype, "r+", shape=array.size)).reshape(array.shape)
+
+
+class Store:
+    """Constants stay mapped from the artifact's file; states are mapped from scratch files."""
+
+    def __init__(self, plan: StorePlan, stored: Mapping[str, np.ndarray]) -> None:
+        self.plan = plan
+        self.state = {
+            name.removeprefix(STATE_PREFIX): _mapped_copy(array)
+            for name, array in stored.items()
+            if name.startswith(STATE_PREFIX)
+        }
+        self.tensors = dict(stored) | {STATE_PREFIX + name: x for name, x in self.state.items()}
+
+    def begin(self, feeds: Tensors) -> Tensors:
+        """The host's memory as the first phase finds it."""
+        memory = self.tensors | feeds
+        return memory | run_program(self.plan.before, memory)
+
+    def finish(self, memory: Tensors, results: tuple[str, ...]) -> list[Any]:
+        """Updates the states, and returns the step's results."""
+        memory = memory | run_program(self.plan.after, memory)
+        if not self.state:
+            return [memory[name] for name in results]
+        # JAX may read a mapped state without copying it, so all that needs it must be done first.
+        outputs = [np.array(memory[name]) for name in results]
+        values = [np.asarray(memory[new]) for _, new in self.plan.updates]
+        held = self.state.values()
+        values = [x.copy() if any(np.may_share_memory(x, y) for y in held) else x for x in values]
+        for (state, _), value in zip(self.plan.updates, values):
+            self.tensors[state][...] = value
+        return outputs
+
+
+def result_specs(program: StoreProgram, memory: Mapping[str, isa.TensorSpec]) -> dict[str, Any]:
+    """The types of all that a program computes. Raises KeyError or ShapeError if it is unsound."""
+    known = dict(memory)
+    for step in program.steps:
+        known[step.output] = step.operation.infer(*(known[name] for name in step.inputs))
+    return {name: known[name] for name in program.results}

@@ -1,0 +1,1 @@
+"""The `waferc` and `waferc-opt` commands."""

@@ -1,0 +1,280 @@
+"""The `waferc` command. Imports wait until a command needs them, so that --help is quick."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import waferc
+from wafer_model.server.access import is_in_process
+from waferc.cli import debug_commands, report_commands
+from waferc.cli.options import (
+    AllowHost,
+    Diff,
+    Dims,
+    DumpFolder,
+    Effort,
+    Folder,
+    HalfFormat,
+    Inputs,
+    Mode,
+    Model,
+    Output,
+    Precision,
+    PrintAfter,
+    PrintBefore,
+    Replicas,
+    Seed,
+    Shapes,
+    StopAfter,
+    SystemAddress,
+    TargetName,
+    TimePasses,
+    VerifyEach,
+    given_options,
+)
+from waferc.cli.place_command import place
+from waferc.cli.serve_command import serve
+
+app = typer.Typer(
+    help="Compile a neural network for a wafer, and run it on a model of that wafer.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda word: word.replace("_", "-"),
+    },
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"waferc {waferc.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _writable(output: Path | None) -> Path:
+    from wafer_model.artifact.folder import check_replaceable
+
+    if output is None:
+        raise waferc.Error("there is nowhere to put the artifact. Add -o DIR.")
+    check_replaceable(output)
+    return output
+
+
+def _save(program: "waferc.Program", output: Path) -> None:
+    program.save(output)
+    print(f"{program.report_text}\nWrote {output}")
+
+
+def _snapshot_path(output: Path | None) -> Path:
+    if output is None:
+        raise waferc.Error("there is nowhere to put the snapshot. Add -o DIR.")
+    return output
+
+
+def _stopped(stage: str, output: Path | None) -> None:
+    print(f"Stopped after {stage}. Go on with: waferc resume {shlex.quote(str(output))} -o DIR")
+
+
+@app.command("compile")
+def compile_model(
+    context: typer.Context,
+    model: Model,
+    output: Output = None,
+    target: TargetName = None,
+    cs_ip: SystemAddress = None,
+    validate_only: Annotated[
+        bool, typer.Option("--validate-only", help="Check, but do not place.")
+    ] = False,
+    dim: Dims = None,
+    shape: Shapes = None,
+    precision: Precision = "fp32",
+    half: HalfFormat = "fp16",
+    mode: Mode = "auto",
+    replicas: Replicas = "1",
+    allow_host: AllowHost = False,
+    effort: Effort = None,
+    seed: Seed = 0,
+    dump_ir: DumpFolder = None,
+    print_before: PrintBefore = None,
+    print_after: PrintAfter = None,
+    diff: Diff = False,
+    time_passes: TimePasses = False,
+    verify_each: VerifyEach = False,
+    stop_after: StopAfter = None,
+) -> None:
+    """Validate, place and route a model, and write its artifact."""
+    from waferc.debug.flags import instruments_for
+    from waferc.debug.subject import saved_options
+
+    options = saved_options(model) | given_options(context)
+    if not is_in_process(cs_ip):
+        options["target"] = waferc.connect(str(cs_ip)).agreed_target(target)
+    if validate_only and stop_after is not None:
+        raise waferc.Error("--validate-only writes no snapshot. Leave it or --stop-after out.")
+    with instruments_for(context.params) as instruments:
+        options["instruments"] = instruments
+        if validate_only:
+            unplaced = {key: x for key, x in options.items() if key not in ("effort", "seed")}
+            print(waferc.validate(model, **unplaced))
+        elif stop_after is not None:
+            waferc.debug.stop_after(stop_after, model, _snapshot_path(output), **options)
+            _stopped(stop_after, output)
+        else:
+            output = _writable(output)
+            _save(waferc.compile(model, **options), output)
+
+
+@app.command()
+def resume(
+    context: typer.Context,
+    snapshot: Annotated[
+        Path, typer.Argument(metavar="SNAPSHOT", help="From --stop-after, reduce or a crash.")
+    ],
+    output: Output = None,
+    dump_ir: DumpFolder = None,
+    print_before: PrintBefore = None,
+    print_after: PrintAfter = None,
+    diff: Diff = False,
+    time_passes: TimePasses = False,
+    verify_each: VerifyEach = False,
+    stop_after: StopAfter = None,
+) -> None:
+    """Finish a stopped compile, or replay a reproducer."""
+    from waferc.debug.flags import instruments_for
+
+    with instruments_for(context.params) as instruments:
+        if stop_after is not None:
+            waferc.debug.advance(snapshot, stop_after, _snapshot_path(output), instruments)
+            _stopped(stop_after, output)
+        else:
+            output = _writable(output)
+            _save(waferc.debug.resume(snapshot, instruments), output)
+
+
+@app.command()
+def assemble(
+    ir: Annotated[Path, typer.Argument(metavar="FILE.mlir", help="Hand-written fabric and pe IR.")],
+    output: Output = None,
+) -> None:
+    """Build an artifact from hand-written kernels."""
+    output = _writable(output)
+    _save(waferc.assemble(ir), output)
+
+
+@app.command()
+def run(
+    folder: Folder,
+    inputs: Inputs,
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="OUT.npz", help="Where the outputs go.")
+    ],
+    engine: Annotated[
+        str, typer.Option(metavar="fast|tiles|cycle", help="Fused, PE by PE, or cycle by cycle.")
+    ] = "fast",
+    cs_ip: SystemAddress = None,
+    trap_nan: Annotated[
+        bool, typer.Option("--trap-nan", help="Name the layer that makes a NaN or overflows.")
+    ] = False,
+) -> None:
+    """Run one step of an artifact on the wafer model."""
+    from codegen.report.formatting import printable
+    from waferc.cli.npz import read_arrays, write_arrays
+
+    feeds = read_arrays(inputs)
+    if is_in_process(cs_ip):
+        outputs = waferc.load(folder).run(feeds, engine.lower(), trap_nan=trap_nan)
+    elif engine.lower() == "fast":
+        system, program = waferc.connect(str(cs_ip)), waferc.load(folder)
+        system.check(program.target)
+        if trap_nan:
+            program.trap_nan(feeds)
+        with system.job() as job:
+            outputs = job.load(program).run(feeds)
+    else:
+        raise waferc.Error(f"--engine {engine}: a system runs the fast engine. Leave out --cs_ip.")
+    write_arrays(output, outputs)
+    found = ", ".join(
+        f"{printable(name)} {x.dtype.name}{list(x.shape)}" for name, x in outputs.items()
+    )
+    print(f"Wrote {output}: {found}")
+
+
+@app.command()
+def simulate(
+    folder: Folder,
+    inputs: Inputs,
+    steps: Annotated[int, typer.Option(min=1, help="How many steps to time.")] = 4,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE.json", help="Write a trace for Perfetto.")
+    ] = None,
+    max_cycles: Annotated[
+        int | None, typer.Option(min=1, help="Give up after this many cycles.")
+    ] = None,
+) -> None:
+    """Time an artifact on the cycle engine, beside its estimate."""
+    from waferc.cli.npz import read_arrays
+
+    feeds, program = read_arrays(inputs), waferc.load(folder)
+    simulation = program.simulate(feeds, steps, max_cycles=max_cycles)
+    print(f"{simulation}\n\nThe estimate is {program.report['cycles_per_step']:,} cycles per step.")
+    if trace:
+        simulation.save_trace(trace)
+        print(f"Wrote {trace}")
+
+
+@app.command()
+def verify(folder: Folder) -> None:
+    """Check an artifact's checksums, rectangles, memory, routes and freedom from deadlock."""
+    program = waferc.load(folder)
+    program.verify()
+    kernels = sum(not kernel.on_host for phase in program.phases for kernel in phase.kernels)
+    transfers = sum(len(phase.transfers) for phase in program.phases)
+    print(f"{folder} is sound: {kernels} kernel(s) and {transfers} routed transfer(s).")
+
+
+@app.command()
+def ops() -> None:
+    """List the ONNX ops, and how each is supported."""
+    from waferc.tools.support_table import support_table
+
+    print(support_table())
+
+
+report_commands.register(app)
+debug_commands.register(app)
+app.command()(place)
+app.command()(serve)
+
+
+def _message(text: str) -> str:
+    from codegen.report.formatting import printable
+
+    return "waferc: " + "\n".join(map(printable, text.split("\n")))
+
+
+def main() -> None:
+    try:
+        app(prog_name="waferc")
+    except waferc.Error as error:
+        sys.exit(_message(str(error)))
+    except Exception as error:
+        if not (report := getattr(error, "waferc_report", None)):
+            raise
+        print(_message(report), file=sys.stderr)
+        sys.exit(os.EX_SOFTWARE)

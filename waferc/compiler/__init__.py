@@ -1,0 +1,1 @@
+"""Drives a compile, from a model to its Program."""

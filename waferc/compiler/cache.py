@@ -1,0 +1,109 @@
+"""The compile cache: one artifact for each structure, given new weights and scalars on each use."""
+
+import dataclasses
+import fcntl
+import functools
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+import codegen
+import dialects
+import passes
+import wafer_model
+from codegen.emit import resident_tiles
+from dialects import nn
+from dialects.fabric import target_of
+from dialects.kernel import execution_of
+from passes.lowering.lower import CONSTANT_PREFIX
+from passes.partition.plan import Plan
+from passes.pipeline import installed_plugins
+from wafer_model.artifact import folder as artifact
+from wafer_model.errors import Error
+from waferc.program import Program
+
+_log = logging.getLogger("waferc")
+
+
+@functools.cache
+def _compiler_version() -> str:
+    """A digest of the source, so that an edited pass never meets its earlier results."""
+    digest = hashlib.sha256()
+    for package in (wafer_model, dialects, passes, codegen):
+        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def structure_key(modules: Sequence[ModuleOp], settings: object) -> str:
+    """Covers everything but the values of constants and of the initial state."""
+    plugins = [plugin.digest() for plugin in installed_plugins()]
+    digest = hashlib.sha256(repr((_compiler_version(), plugins, settings)).encode())
+    for module in modules:
+        digest.update(repr((target_of(module), execution_of(module))).encode())
+        numbers: dict[object, int] = {
+            value: n for n, value in enumerate(x for op in module.ops for x in op.results)
+        }
+        for op in module.ops:
+            if isinstance(op, nn.NnOp):
+                operands = [numbers[operand] for operand in op.operands]
+                types = [nn.spec_of(result) for result in op.results]
+                digest.update(repr((op.name, op.record, op.source, operands, types)).encode())
+    return digest.hexdigest()[:24]
+
+
+def _values(module: ModuleOp) -> dict[str, np.ndarray]:
+    return {
+        (CONSTANT_PREFIX if isinstance(op, nn.ConstantOp) else "")
+        + op.record.name: op.weight.values()
+        for op in module.ops
+        if isinstance(op, nn.DataOp)
+    }
+
+
+def _reuse(folder: Path, plan: Plan) -> Program:
+    kept = artifact.load(folder)
+    phases = tuple(
+        dataclasses.replace(phase, tiles=resident_tiles(phase.kernels, _values(module)))
+        for phase, module in zip(kept.phases, plan.modules)
+    )
+    program = Program(dataclasses.replace(kept, phases=phases, stored=plan.stored))
+    program.cached = program.weights_changed = True
+    return program
+
+
+def _keeps_weights(program: Program, plan: Plan) -> bool:
+    """Reuse loads the plan's own weights, which is wrong if a plugin has changed them since."""
+    for loaded, module in zip(program.phases, plan.modules):
+        planned = resident_tiles(loaded.kernels, _values(module))
+        for key, tiles in loaded.phase.tiles.items():
+            if key not in planned or planned[key].tobytes() != tiles.tobytes():
+                return False
+    return True
+
+
+def fetch(root: Path, plan: Plan, settings: object, build: Callable[[], Program]) -> Program:
+    """Jobs that want the same entry take turns, so only the first of them builds it."""
+    folder = root / f"cs_{structure_key(plan.modules, settings)}"
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        lock = open(root / f".{folder.name}.lock", "a")  # noqa: SIM115
+    except OSError as error:
+        raise Error(
+            f"{root}: cannot keep compiles here ({error.strerror}). Choose another folder."
+        ) from None
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if folder.exists():
+            try:
+                return _reuse(folder, plan)
+            except Error as error:
+                _log.warning("Compiling again, for the cached artifact is unusable: %s", error)
+        program = build()
+        if not installed_plugins() or _keeps_weights(program, plan):
+            program.save(folder)
+        return program

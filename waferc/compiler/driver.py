@@ -1,0 +1,128 @@
+"""The entry points: validate a model, compile it, or assemble hand-written kernels."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from codegen.emit import emit_phase, interface_of
+from codegen.report.data import Manner
+from dialects.diagnostics import ValidationError
+from dialects.pe import ProgramOp
+from dialects.text import read_module
+from passes.lowering.allocate import AllocatePass
+from passes.manager.stages import Instrument
+from passes.pipeline import run_passes
+from passes.placement.place import PlacePass
+from wafer_model.errors import Error
+from wafer_model.target import Target, resolve_target
+from waferc.compiler.job import Job
+from waferc.compiler.models import import_model
+from waferc.debug.reproducer import leaving_reproducer
+from waferc.program import Program, reported
+
+TargetLike = str | Path | Target
+
+
+@dataclass(frozen=True)
+class Validation:
+    """A model that passed. Unless `certain`, memory or colors are too close to call."""
+
+    target: Target
+    certain: bool
+    weight_bytes: int
+    host_ops: tuple[str, ...]
+    streams: bool
+
+    def __str__(self) -> str:
+        target = self.target
+        memory = target.usable_pes * target.sram_bytes
+        verdict = (
+            "It fits." if self.certain else "It is too close to call: only a compile can tell."
+        )
+        streamed = " Its weights will stream from the host." if self.streams else ""
+        hosted = f" {len(self.host_ops)} op(s) will run on the host." if self.host_ops else ""
+        return (
+            f"The model is valid for {target.name}: {self.weight_bytes:,} bytes of weights and "
+            f"state, on a fabric of {memory:,} bytes.{streamed} {verdict}{hosted}"
+        )
+
+
+def validate(
+    model: Any,
+    target: TargetLike = "wse2",
+    *,
+    example_inputs: Sequence[Any] | None = None,
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    mode: str = "auto",
+    precision: str = "fp32",
+    half: str = "fp16",
+    replicas: int | str = 1,
+    allow_host: bool = False,
+    batch: int | None = None,
+    instruments: Sequence[Instrument] = (),
+) -> Validation:
+    """Checks a model without placing it. A ValidationError lists every problem found."""
+    job = Job(resolve_target(target), mode, precision, half, replicas, allow_host, batch)
+    source = functools.partial(import_model, model, example_inputs, dims, shapes)
+    with leaving_reproducer(job, source):
+        plan, verdicts = job.verdicts(source, instruments)
+    if problems := [problem for verdict in verdicts for problem in verdict.problems]:
+        raise ValidationError(problems)
+    weights = sum(v.weight_bytes for v in verdicts) + sum(x.nbytes for x in plan.stored.values())
+    hosted = tuple(work.op.layer for work in plan.host_work)
+    certain = all(verdict.certain for verdict in verdicts)
+    return Validation(job.target, certain, weights, hosted, plan.way.streaming)
+
+
+def compile(
+    model: Any,
+    target: TargetLike = "wse2",
+    *,
+    example_inputs: Sequence[Any] | None = None,
+    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    mode: str = "auto",
+    precision: str = "fp32",
+    half: str = "fp16",
+    replicas: int | str = 1,
+    allow_host: bool = False,
+    batch: int | None = None,
+    effort: int = PlacePass.effort,
+    seed: int = 0,
+    cache_dir: str | os.PathLike[str] | None = None,
+    instruments: Sequence[Instrument] = (),
+) -> Program:
+    """Compiles an ONNX model or file, a JAX or TensorFlow function, or a Keras or torch model.
+
+    `half` is the 16-bit format of mixed precision. `batch` is the number of samples in a step, by
+    default the first input's first dimension. With `cache_dir`, a model of the same structure is
+    placed only once, whatever its floats. `instruments`, such as those of `waferc.debug`, watch
+    every stage, so with them the cache is not used.
+    """
+    job = Job(
+        resolve_target(target), mode, precision, half, replicas, allow_host, batch, effort, seed
+    )
+    source = functools.partial(import_model, model, example_inputs, dims, shapes)
+    folder = None if cache_dir is None or instruments else Path(cache_dir)
+    with leaving_reproducer(job, source):
+        return job.program(source, instruments, folder)
+
+
+def assemble(ir: str | os.PathLike[str] | ModuleOp) -> Program:
+    """A Program from hand-written fabric and pe IR. Addresses and index maps are filled in."""
+    module = ir.clone() if isinstance(ir, ModuleOp) else read_module(Path(ir))
+    if not any(isinstance(op, ProgramOp) for op in module.ops):
+        raise Error(
+            "the IR has no pe.program. Write one for each kernel, or compile a model instead."
+        )
+    run_passes([AllocatePass()], module)
+    loaded = emit_phase(module)
+    return reported(
+        loaded.target, interface_of(loaded.phase), [loaded], {}, Manner(), may_stall=True
+    )

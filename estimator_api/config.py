@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from estimator_api.capture.loss_scaling import read_loss_scaling
-from estimator_api.loop.messages import suggestion
-from estimator_api.params import chosen_word
 from estimator_api.settings.compiling import EXECUTION_MODES, HALVES, PRECISIONS, read_replicas
 from wafer_model.errors import Error
+from wafer_model.spelling import chosen_word, suggestion
 
 _CHOICES = {"framework": ("jax", "tensorflow"), "device": ("cpu", "gpu")}
 _COUNTS = (

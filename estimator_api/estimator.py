@@ -24,7 +24,7 @@ from estimator_api.cluster.roles import WorkerInput, bound_input, input_source, 
 from estimator_api.config import RunConfig, as_cs_config
 from estimator_api.loop.cpus import limit_cpus
 from estimator_api.loop.inputs import Batch, InputSource, Position
-from estimator_api.loop.messages import log, suggestion
+from estimator_api.loop.messages import log
 from estimator_api.loop.session import Session
 from estimator_api.loop.systems import System, choose_system, choose_wafer
 from estimator_api.loop.training import Sparsifier, SparsifierHook, Training
@@ -38,6 +38,7 @@ from estimator_api.storage.events import EventWriter
 from estimator_api.storage.warm_start import WarmStart, fresh_state, restored_state
 from frontends.trees import with_leaves
 from wafer_model.errors import Error
+from wafer_model.spelling import suggestion
 
 InputFn = Callable[..., Any]
 PathLike = str | os.PathLike[str]

@@ -11,9 +11,10 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from estimator_api.capture.loss_scaling import LossScaling, loss_scaling_of
 from estimator_api.capture.update_rules import require_scaling
-from estimator_api.params import checked, chosen_word
+from estimator_api.params import checked
 from estimator_api.settings.schedules import Schedule, make_schedule
 from wafer_model.errors import Error
+from wafer_model.spelling import chosen_word
 
 _KINDS = ("sgd", "momentum", "adam", "adamw", "rmsprop")
 _Fraction = Annotated[float, pydantic.Field(ge=0, lt=1)]

@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 import pydantic
 import yaml
 
-from estimator_api.loop.messages import closest, log, suggestion
+from estimator_api.loop.messages import log
 from estimator_api.settings.limited_yaml import Limited, PastALimit
 from wafer_model.errors import Error
 from wafer_model.limits import MOST_SETTINGS_BYTES, read_at_most
+from wafer_model.spelling import chosen_word as chosen_word  # run scripts import it from here
+from wafer_model.spelling import closest, suggestion
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
@@ -126,11 +128,3 @@ def checked(model: type[Model], values: Any, place: str) -> Model:
         if detail["type"] == "missing":
             raise Error(f"{place}: {key!r} is missing. Add it.") from None
         raise Error(f"{place}: {key} is {detail['input']!r}. {detail['msg']}.") from None
-
-
-def chosen_word(word: Any, choices: Mapping[str, Any], place: str) -> Any:
-    """The choice that `word` names, in any letter case."""
-    for name, choice in choices.items():
-        if name.lower() == str(word).strip().lower():
-            return choice
-    raise Error(f"{place}: {word!r} is unknown. {suggestion(word, choices)}")

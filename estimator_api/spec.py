@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from estimator_api.loop.messages import suggestion
 from wafer_model.errors import Error
+from wafer_model.spelling import suggestion
 
 
 class ModeKeys:

@@ -14,10 +14,10 @@ import numpy as np
 from jax.core import Tracer
 
 from estimator_api.capture.steps import GLOBAL_STEP, RANDOM_SEED, Variable
-from estimator_api.loop.messages import suggestion
 from frontends.stablehlo import held_dtype
 from frontends.trees import named_leaves, with_leaves
 from wafer_model.errors import Error
+from wafer_model.spelling import suggestion
 
 
 class Trace:

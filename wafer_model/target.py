@@ -1,6 +1,5 @@
 """The hardware description shared by the compiler and both engines."""
 
-import difflib
 import json
 import os
 import re
@@ -12,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 
 from wafer_model.errors import Error
 from wafer_model.limits import MOST_FABRIC_SIDE, MOST_SETTINGS_BYTES, read_at_most
+from wafer_model.spelling import suggestion
 
 Origin = Literal["published", "fitted", "assumed", "chosen"]
 TARGET_FORMAT = 1
@@ -197,8 +197,7 @@ def _checked(fields: dict[str, Any], place: str) -> Target:
             if key == "unusable":
                 causes.append(_bad_region(detail["loc"], detail["type"], detail["msg"]))
             elif detail["type"] == "extra_forbidden":
-                close = difflib.get_close_matches(key, Target.model_fields, 1)
-                hint = f"did you mean {close[0]!r}?" if close else "see docs/targets.md"
+                hint = suggestion(key, Target.model_fields, "See docs/targets.md")
                 causes.append(f"unknown key {key!r} ({hint})")
             else:
                 causes.append(f"{key} is {detail['input']!r}: {detail['msg'].lower()}")

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 import numpy as np
 import pydantic
 
-from estimator_api.loop.messages import closest
 from estimator_api.params import checked
 from wafer_model.errors import Error
+from wafer_model.spelling import closest, suggestion
 
 SCOPE = "loss_scale"
 SCALE, STEPS, OVERFLOWS = f"{SCOPE}/scale", f"{SCOPE}/steps", f"{SCOPE}/overflows"
@@ -98,6 +98,5 @@ def _factor(value: Any, place: str) -> float | str:
     try:
         return word if word in _DYNAMIC else float(word)
     except ValueError:
-        near = closest(word, _DYNAMIC)
-        remedy = f"Did you mean {near!r}?" if near else "Give a number, dynamic or tf_dynamic."
+        remedy = suggestion(word, _DYNAMIC, "Give a number, dynamic or tf_dynamic.")
         raise Error(f"{place}: {value!r} is unknown. {remedy}") from None

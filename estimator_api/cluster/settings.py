@@ -1,9 +1,8 @@
 """A launcher's settings: its flags, over the site's defaults."""
 
-import difflib
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import yaml
 from estimator_api.settings.limited_yaml import Limited
 from wafer_model.errors import Error
 from wafer_model.limits import MOST_SETTINGS_BYTES, read_at_most
+from wafer_model.spelling import suggestion
 
 SITE_VARIABLE = "CSRUN_CONFIG"
 SITE_FORMAT = "1"
@@ -114,11 +114,6 @@ def _key(spelling: str) -> str:
     return _OTHER_SPELLINGS.get(key, key)
 
 
-def _nearest(word: str, known: Iterable[str], otherwise: str) -> str:
-    near = difflib.get_close_matches(word, list(known), 1)
-    return f"Did you mean {near[0]}?" if near else otherwise
-
-
 def _read(key: str, value: Any, place: str) -> Any:
     try:
         return _READERS[key](value)
@@ -136,7 +131,7 @@ def parse_flags(arguments: Sequence[str], known: Sequence[str]) -> tuple[dict[st
         if (key := _key(flag.removeprefix("--"))) not in known:
             spellings = [*known, *(name for name, to in _OTHER_SPELLINGS.items() if to in known)]
             listed = (f"--{name.replace('_', '-')}" for name in spellings)
-            raise UsageError(f"{flag} is unknown. {_nearest(flag, listed, 'See --help.')}")
+            raise UsageError(f"{flag} is unknown. {suggestion(flag, listed, 'See --help.')}")
         if not equals and key in _SWITCHES:
             # `true` and `false` are commands too, so only a capital makes one a value.
             value = rest.pop(0) if rest[:1] in (["True"], ["False"]) else "true"
@@ -171,7 +166,7 @@ def site_defaults() -> dict[str, Any]:
             if value != SITE_FORMAT:
                 raise Error(f"{path}: format version {value!r} is unknown. Upgrade waferc.")
         elif key not in _READERS:
-            hint = _nearest(key, _READERS, "See docs/administration.md.")
+            hint = suggestion(key, _READERS, "See docs/administration.md.")
             raise Error(f"{path}: the key {spelling!r} is unknown. {hint}")
         elif value not in ("", "~", "null", "None"):
             defaults[key] = _read(key, value, f"{path}: {spelling}")

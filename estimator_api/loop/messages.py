@@ -1,10 +1,8 @@
 """The estimator's log, and the parts that its errors share."""
 
-import difflib
 import logging
 import sysconfig
 import traceback
-from collections.abc import Iterable
 from pathlib import Path
 
 from wafer_model.errors import Error
@@ -16,21 +14,6 @@ _NOT_THE_USERS = (
     *(str(Path(__file__).parents[2] / name) for name in ("estimator_api", "frontends")),
     "<",
 )
-
-
-def closest(word: object, known: Iterable[object], cutoff: float = 0.7) -> str | None:
-    spellings = {str(name).lower(): str(name) for name in known}
-    found = difflib.get_close_matches(str(word).lower(), spellings, 1, cutoff)
-    return spellings[found[0]] if found else None
-
-
-def suggestion(word: object, known: Iterable[object]) -> str:
-    """A sentence that offers the nearest known word, or else lists them."""
-    names = list(map(str, known))
-    if near := closest(word, names):
-        return f"Did you mean {near!r}?"
-    more = ", ..." if len(names) > 20 else ""
-    return f"The choices are: {', '.join(names[:20]) or 'none'}{more}."
 
 
 def describe_failure(role: str, error: Exception) -> str:

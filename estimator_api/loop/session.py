@@ -8,11 +8,11 @@ import numpy as np
 from estimator_api.capture.steps import GLOBAL_STEP, Arrays, Runner, Step
 from estimator_api.hooks import SessionRunContext, SessionRunValues, map_nested
 from estimator_api.loop.inputs import Batch
-from estimator_api.loop.messages import suggestion
 from estimator_api.loop.systems import System
 from estimator_api.metrics import Totals
 from estimator_api.spec import ModeKeys
 from wafer_model.errors import Error
+from wafer_model.spelling import suggestion
 
 
 class Session:

@@ -10,9 +10,10 @@ import waferc
 from estimator_api.capture.steps import Arrays, Runner, Step
 from estimator_api.cluster.remote_wafer import RemoteWafer
 from estimator_api.config import CSRunConfig
-from estimator_api.loop.messages import log, suggestion
+from estimator_api.loop.messages import log
 from wafer_model.errors import Error
 from wafer_model.server.access import is_in_process
+from wafer_model.spelling import suggestion
 from waferc.remote import RemoteSystem
 
 _SET_BY_THE_ESTIMATOR = {"model", "example_inputs", "dims", "shapes", "cache_dir", "batch"}

@@ -6,9 +6,10 @@ from typing import Any
 
 import pydantic
 
-from estimator_api.loop.messages import closest, log
-from estimator_api.params import checked, chosen_word
+from estimator_api.loop.messages import log
+from estimator_api.params import checked
 from wafer_model.errors import Error
+from wafer_model.spelling import chosen_word, closest
 
 PRECISIONS = {"fp32": "fp32", "float32": "fp32", "mixed": "mixed"}
 HALVES = {

@@ -9,10 +9,11 @@ import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from estimator_api.config import CSRunConfig
-from estimator_api.loop.messages import closest, log, suggestion
+from estimator_api.loop.messages import log
 from estimator_api.optimizers import read_optimizer
-from estimator_api.params import Section, checked, chosen_word, read_params, sections
+from estimator_api.params import Section, checked, read_params, sections
 from wafer_model.errors import Error
+from wafer_model.spelling import chosen_word, closest, suggestion
 
 MODES = ("train", "eval", "predict", "eval_all", "train_and_eval", "validate_only", "compile_only")
 _SECTIONS = (
@@ -112,7 +113,8 @@ def read_options(
     params = read_params(Path(flags.pop("params", default_params)).expanduser())
     for name in params.keys() - _SECTIONS:
         if (near := closest(name, _SECTIONS, cutoff=0.85)) and near not in params:
-            raise Error(f"{params.place}: the section {name!r} is unknown. Did you mean {near!r}?")
+            hint = suggestion(name, _SECTIONS)
+            raise Error(f"{params.place}: the section {name!r} is unknown. {hint}")
     if "optimizer" in params:
         read_optimizer(params["optimizer"])
 

@@ -7,8 +7,9 @@ from typing import Any
 import pydantic
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from estimator_api.params import checked, chosen_word
+from estimator_api.params import checked
 from wafer_model.errors import Error
+from wafer_model.spelling import chosen_word
 
 # (step as a float, a module with NumPy's functions) -> learning rate
 Schedule = Callable[[Any, Any], Any]

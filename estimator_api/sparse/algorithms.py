@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 
 from estimator_api.capture.steps import Variable
-from estimator_api.loop.messages import closest
-from estimator_api.params import chosen_word
 from estimator_api.sparse.filters import Filter, ParamFilter
 from estimator_api.sparse.schedules import (
     Constant,
@@ -21,6 +19,7 @@ from estimator_api.sparse.schedules import (
     make_update_schedule,
 )
 from wafer_model.errors import Error
+from wafer_model.spelling import chosen_word, closest, suggestion
 
 _INIT_METHODS = ("topk", "random", "from_zeros")
 # A schedule that is meant to end on 0 or 1 may miss it by a rounding.
@@ -222,6 +221,6 @@ def _algorithm(setting: Any) -> SparsityAlgorithm:
     place, keys = getattr(setting, "place", "sparsity"), dict(setting)
     for key in keys:
         if key != "algorithm" and closest(key, ["algorithm"]):
-            raise Error(f"{place}: {key!r} is unknown. Did you mean 'algorithm'?")
+            raise Error(f"{place}: {key!r} is unknown. {suggestion(key, ['algorithm'])}")
     kind = chosen_word(keys.pop("algorithm", None) or "Static", _ALGORITHMS, f"{place}: algorithm")
     return build(kind, keys, place)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from estimator_api.capture.steps import Variable
-from estimator_api.loop.messages import suggestion
 from wafer_model.errors import Error
+from wafer_model.spelling import suggestion
 
 ParamFilter = Callable[[str, Variable], bool] | str | Sequence[str] | None
 

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from estimator_api.loop.messages import suggestion
-from estimator_api.params import chosen_word
 from wafer_model.errors import Error
+from wafer_model.spelling import chosen_word, suggestion
 
 Built = TypeVar("Built")
 

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from estimator_api.capture.steps import GLOBAL_STEP, Arrays, Step
-from estimator_api.loop.messages import describe_failure, log, suggestion
+from estimator_api.loop.messages import describe_failure, log
 from estimator_api.sparse.masks import is_mask_state
 from estimator_api.storage import checkpoints
 from estimator_api.storage.checkpoints import Checkpoint
 from wafer_model.errors import Error
+from wafer_model.spelling import suggestion
 
 
 @dataclass(frozen=True)

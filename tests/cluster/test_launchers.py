@@ -99,7 +99,7 @@ def test_a_container_gets_the_mounts(launch, site, tmp_path):
 @pytest.mark.parametrize(
     ("line", "defaults", "status", "message"),
     [
-        ("csrun_wse --node=2 true", "", 2, "--node is unknown. Did you mean --nodes?"),
+        ("csrun_wse --node=2 true", "", 2, "--node is unknown. Did you mean '--nodes'?"),
         ("csrun_cpu --nodes=2 true", "", 2, "--nodes is unknown"),
         ("csrun_wse --nodes 0 true", "", 2, "--nodes: '0' is not understood"),
         ("csrun_wse --nodes python run.py", "", 2, "Give a whole number"),
@@ -109,7 +109,7 @@ def test_a_container_gets_the_mounts(launch, site, tmp_path):
         ("csrun_cpu --alloc-node maybe true", "", 2, "Give True or False"),
         ("csrun_cpu --mount-dirs nowhere true", "", 1, "nowhere does not exist"),
         ("csrun_wse --scheduler slurm --dry-run cut -d :", "", 1, "a lone ':'"),
-        ("csrun_cpu true", "nodez: 2", 1, "'nodez' is unknown. Did you mean nodes?"),
+        ("csrun_cpu true", "nodez: 2", 1, "'nodez' is unknown. Did you mean 'nodes'?"),
         ("csrun_cpu true", "nodes: [", 1, "not valid YAML"),
         ("csrun_cpu true", "version: 2", 1, "Upgrade waferc"),
         ("csrun_cpu true", "image: lost.sif", 1, "lost.sif does not exist"),

@@ -33,7 +33,7 @@ def test_a_file_as_people_save_it(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"widht": 3}, "did you mean 'width'"),
+        ({"widht": 3}, "Did you mean 'width'"),
         ({"width": 0}, "width is 0"),
         ({"width": 2.5}, "width is 2.5"),
         ({"width": True}, "width is True"),

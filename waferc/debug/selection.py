@@ -1,12 +1,12 @@
 """The stages that a user names: `place`, `place#2` for its second run, or `all`."""
 
-import difflib
 import re
 from collections.abc import Iterable
 
 from passes.manager.stages import IMPORT, PLAN, Stage
 from passes.pipeline import every_pass
 from wafer_model.errors import Error
+from wafer_model.spelling import suggestion
 
 
 def stage_names() -> list[str]:
@@ -32,6 +32,5 @@ def _parsed(word: str) -> tuple[str, int | None]:
     spellings = {name.replace("_", "-").lower(): name for name in (*known, "all")}
     if match and (name := spellings.get(match[1].replace("_", "-").lower())):
         return name, int(match[2]) if match[2] else None
-    close = difflib.get_close_matches(word, known, 1)
-    guess = f"Did you mean {close[0]}? " if close else ""
-    raise Error(f"there is no stage {word!r}. {guess}The stages are: {', '.join(known)}.")
+    hint = suggestion(word, known, f"The stages are: {', '.join(known)}.")
+    raise Error(f"there is no stage {word!r}. {hint}")

@@ -47,7 +47,7 @@ def test_a_diff_shows_only_the_ops_that_changed(shell, small_model):
 def test_waferc_opt_takes_the_same_flags(shell, small_model):
     code, said = shell("waferc-opt model -p match,place --print-before place --time_passes")
     assert code == 0 and said.count("// before") == 1 and re.search(r"\nmatch +1 ", said)
-    assert "Did you mean place?" in shell("waferc-opt model --print-after plaec")[1]
+    assert "Did you mean 'place'?" in shell("waferc-opt model --print-after plaec")[1]
 
 
 @pytest.mark.parametrize(

@@ -24,9 +24,9 @@ from estimator_api.params import plain
 from estimator_api.settings.run_options import RunOptions, read_options
 from estimator_api.spec import EstimatorSpec, ModeKeys
 from estimator_api.storage import checkpoints
-from estimator_api.storage.files import write_atomically
 from frontends.trees import named_leaves
 from wafer_model.errors import Error
+from wafer_model.files import write_atomically
 
 
 def main(

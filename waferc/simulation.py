@@ -9,7 +9,7 @@ import numpy as np
 
 from codegen.report.formatting import percent, printable
 from wafer_model.engines.cycle import Activity, CycleEngine, LinkLoad, Span, chrome_trace
-from waferc.tools.destinations import write_whole
+from wafer_model.files import write_atomically
 
 _LINKS_SHOWN = 5
 # Intervals that never become equal go round in a pattern; this many cover the usual ones.
@@ -60,7 +60,9 @@ class Simulation:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a JSON file that Perfetto opens."""
-        write_whole(Path(path), json.dumps(chrome_trace(self.timeline, self.clock_hz)).encode())
+        write_atomically(
+            Path(path), json.dumps(chrome_trace(self.timeline, self.clock_hz)).encode()
+        )
 
     def __str__(self) -> str:
         kernels = self.kernels

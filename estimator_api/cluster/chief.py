@@ -16,7 +16,7 @@ from typing import Any
 from estimator_api.cluster.shards import Order, Streams
 from estimator_api.cluster.task import Task, task_name
 from estimator_api.loop.inputs import InputError
-from estimator_api.storage.files import write_atomically
+from wafer_model.files import write_atomically
 from wafer_model.server.access import LOOPBACK, Address
 from wafer_model.server.listener import Listener
 from wafer_model.server.messages import Malformed, Message

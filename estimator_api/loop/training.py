@@ -19,8 +19,8 @@ from estimator_api.sparse import Group, SparsityAlgorithm
 from estimator_api.storage import checkpoints
 from estimator_api.storage.checkpoints import Checkpoint
 from estimator_api.storage.events import EventWriter
-from estimator_api.storage.files import write_atomically
 from wafer_model.errors import Error
+from wafer_model.files import write_atomically
 
 PERFORMANCE_VERSION = 1
 SparsifyFn = Callable[[int, Arrays], Mapping[str, Any] | None]

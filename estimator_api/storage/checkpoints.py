@@ -18,8 +18,8 @@ import safetensors.numpy
 from estimator_api.capture.steps import GLOBAL_STEP, Arrays
 from estimator_api.loop.inputs import Position
 from estimator_api.loop.messages import log
-from estimator_api.storage.files import PARTIAL_SUFFIX, write_atomically
 from wafer_model.errors import Error
+from wafer_model.files import PARTIAL_SUFFIX, write_atomically
 from wafer_model.limits import shape_excess
 
 VERSION = 1

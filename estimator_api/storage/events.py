@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from estimator_api.storage.files import cannot_write
+from wafer_model.files import cannot_write
 
 # Field numbers in TensorFlow's event.proto and summary.proto.
 _WALL_TIME, _STEP, _FILE_VERSION, _SUMMARY, _SESSION_LOG = 1, 2, 3, 5, 7

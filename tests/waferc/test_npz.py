@@ -29,6 +29,6 @@ def test_a_link_is_followed(tmp_path):
 
 def test_folders_are_made_and_nothing_else_is_left(tmp_path):
     write_arrays(path := tmp_path / "new/out.npz", ARRAYS)
-    with pytest.raises(Error, match="cannot write"):
+    with pytest.raises(Error, match="cannot be written"):
         write_arrays(path / "below.npz", ARRAYS)
     assert list(path.parent.iterdir()) == [path]

@@ -3,8 +3,6 @@
 import hashlib
 import io
 import json
-import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +16,7 @@ from wafer_model import isa
 from wafer_model.artifact.npz import read_npz
 from wafer_model.artifact.weights_file import map_weights, write_weights
 from wafer_model.errors import Error
+from wafer_model.files import replacing_files, write_atomically
 from wafer_model.limits import MOST_ARTIFACT_TEXT_BYTES, shape_excess, too_large
 from wafer_model.loader.network import Route
 from wafer_model.loader.phase import Phase
@@ -158,42 +157,12 @@ def check_replaceable(folder: Path) -> None:
         raise Error(f"{folder} holds a {clashes[0]} that is no artifact's. Name another folder.")
 
 
-def _swap(new: Path, folder: Path, old: Path) -> None:
-    if folder.exists():
-        folder.rename(old)
-    try:
-        new.rename(folder)
-    except BaseException:
-        if old.exists():
-            old.rename(folder)
-        raise
-
-
 def save(artifact: Artifact, folder: str | Path) -> None:
-    """Writes under a temporary name and then renames, so a failure leaves an earlier one whole."""
-    folder = Path(folder).resolve()
-    try:
+    """A failure leaves an earlier artifact whole."""
+    folder = Path(folder)
+    with replacing_files(folder, (*FILES, MANIFEST)) as new:
         check_replaceable(folder)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        names = (*FILES, MANIFEST)
-        # A folder that is in use for more than the artifact has to stay where it is.
-        shared = folder.exists() and (folder == Path.cwd() or set(os.listdir(folder)) - set(names))
-        with tempfile.TemporaryDirectory(
-            prefix=".waferc.", dir=folder if shared else folder.parent
-        ) as scratch:
-            new = Path(scratch, "new")
-            new.mkdir()
-            _write_files(artifact, new)
-            if shared:
-                for name in names:
-                    os.replace(new / name, folder / name)
-            else:
-                _swap(new, folder, Path(scratch, "old"))
-    except (OSError, safetensors.SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise Error(
-            f"{folder}: cannot write the artifact ({cause}). Choose another folder."
-        ) from None
+        _write_files(artifact, new)
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
@@ -231,9 +200,7 @@ def seal(folder: str | Path) -> None:
     """Renews the checksums of an artifact that was edited by hand."""
     folder = Path(folder)
     manifest = _read_manifest(folder) | {"checksums": _present_checksums(folder)}
-    scratch = folder / f".{MANIFEST}"
-    scratch.write_bytes(_json(_signed(manifest)))
-    os.replace(scratch, folder / MANIFEST)
+    write_atomically(folder / MANIFEST, _json(_signed(manifest)))
 
 
 def _checked_manifest(folder: Path) -> dict[str, Any]:

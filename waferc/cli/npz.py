@@ -9,7 +9,7 @@ import numpy as np
 
 from wafer_model.artifact.npz import read_npz
 from wafer_model.errors import Error
-from waferc.tools.destinations import write_whole
+from wafer_model.files import write_atomically
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -34,4 +34,4 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
             stored = array.astype(np.float32) if array.dtype.kind == "V" else array
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, stored, allow_pickle=False)
-    write_whole(path, packed.getvalue(), make_folders=True)
+    write_atomically(path, packed.getvalue())

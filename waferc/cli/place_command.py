@@ -39,8 +39,9 @@ def place(
     from passes.contest.kgraph import read_kgraph
     from passes.contest.paint import format_paint
     from passes.contest.solution import CONTEST_EFFORT, score, solve_graph
+    from wafer_model.files import write_atomically
     from waferc.tools.contest_picture import draw
-    from waferc.tools.destinations import check_destinations, write_whole
+    from waferc.tools.destinations import check_destinations
 
     graph = read_kgraph(kgraph)
     files = [(path, render) for path, render in ((output, format_paint), (picture, draw)) if path]
@@ -50,7 +51,7 @@ def place(
     solution = solve_graph(graph, CONTEST_EFFORT if effort is None else effort, seed)
     total, time, wirelength, adapters = score(graph, solution)
     for path, render in files:
-        write_whole(path, render(graph, solution).encode())
+        write_atomically(path, render(graph, solution).encode())
     typer.echo(
         f"Score {total:,.1f}: time {time:,.1f}, wirelength {wirelength:,.1f}, adapters {adapters} "
         "(by the published rules; the official evaluator was not available)"

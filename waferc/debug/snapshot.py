@@ -4,7 +4,6 @@ A stopped compile, a reproducer and a reduced model are all snapshots: a folder,
 """
 
 import json
-import os
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -23,6 +22,7 @@ from passes.manager.stages import IMPORT
 from wafer_model import isa
 from wafer_model.artifact.weights_file import map_weights, write_weights
 from wafer_model.errors import Error
+from wafer_model.files import replacing, replacing_files
 from wafer_model.records import from_plain, to_plain
 from waferc.compiler.job import Job
 
@@ -114,29 +114,17 @@ def check_writable(path: Path) -> None:
 
 
 def write_snapshot(snapshot: Snapshot, path: Path) -> None:
-    try:
+    if path.suffix.lower() != ".zip" or path.is_dir():
+        with replacing_files(path, _FILES) as new:
+            check_writable(path)
+            _write_files(snapshot, new)
+        return
+    with replacing(path) as packed, tempfile.TemporaryDirectory(dir=packed.parent) as scratch:
         check_writable(path)
-        zipped = path.suffix.lower() == ".zip" and not path.is_dir()
-        home = path.parent if zipped else path
-        home.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".waferc.", dir=home) as scratch:
-            _write_files(snapshot, Path(scratch))
-            written = [name for name in _FILES if Path(scratch, name).exists()]
-            if zipped:
-                with zipfile.ZipFile(packed := Path(scratch, "packed"), "w") as archive:
-                    for name in written:
-                        archive.write(Path(scratch, name), name)
-                os.replace(packed, path)
-                return
-            for name in _FILES:
-                if name in written:
-                    os.replace(Path(scratch, name), path / name)
-                else:
-                    (path / name).unlink(missing_ok=True)
-    except OSError as error:
-        raise Error(
-            f"{path}: cannot write the snapshot ({error.strerror}). Choose another path."
-        ) from None
+        _write_files(snapshot, Path(scratch))
+        with zipfile.ZipFile(packed, "w") as archive:
+            for file in sorted(Path(scratch).iterdir()):
+                archive.write(file, file.name)
 
 
 def _with_weights(module: ModuleOp, tensors: Mapping[str, np.ndarray]) -> ModuleOp:

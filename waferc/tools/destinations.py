@@ -1,7 +1,5 @@
-"""Files that a command writes: refused before the work, and replaced only when whole."""
+"""Refuses a command's output files before its work begins."""
 
-import os
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -21,19 +19,3 @@ def check_destinations(paths: Iterable[Path], sources: Iterable[Path] = ()) -> N
         taken.add(path.resolve())
         if not path.parent.is_dir():
             raise Error(f"{path}: the folder {path.parent} does not exist. Create it first.")
-
-
-def write_whole(path: Path, content: bytes, make_folders: bool = False) -> None:
-    try:
-        if make_folders:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists() and not path.is_file():
-            # A pipe or a device has no earlier content to keep, and must not be replaced.
-            path.write_bytes(content)
-            return
-        real = path.resolve()
-        with tempfile.TemporaryDirectory(prefix=".waferc.", dir=real.parent) as scratch:
-            Path(scratch, "new").write_bytes(content)
-            os.replace(Path(scratch, "new"), real)
-    except OSError as error:
-        raise Error(f"{path}: cannot write it ({error.strerror}). Choose another path.") from None

@@ -7,8 +7,9 @@ from codegen.report.page.document import render_page
 from codegen.report.page.floor_plan import floor_plans
 from codegen.report.page.overlays import OVERLAYS
 from wafer_model.errors import Error
+from wafer_model.files import write_atomically
 from waferc.program import Program, load
-from waferc.tools.destinations import check_destinations, write_whole
+from waferc.tools.destinations import check_destinations
 
 PathLike = str | os.PathLike[str]
 
@@ -57,5 +58,5 @@ def save_report(
 
             contents[kind] = render_picture(name, report, plans, overlay, kind)
     for kind, content in contents.items():
-        write_whole(files[kind], content)
+        write_atomically(files[kind], content)
     return list(files.values())

@@ -9,7 +9,8 @@ from typing import Any, Literal
 from codegen.report.formatting import aligned, percent, printable
 from codegen.report.page.summary import DISCLAIMER
 from wafer_model.errors import Error
-from waferc.tools.destinations import check_destinations, write_whole
+from wafer_model.files import write_atomically
+from waferc.tools.destinations import check_destinations
 
 _WIDTH, _BAR_CHARACTERS = 100, 12
 
@@ -98,7 +99,7 @@ class Sweep:
         from waferc.tools.sweeps.plot import render_plot  # Matplotlib is slow to import.
 
         check_destinations([path := Path(path)])
-        write_whole(path, render_plot(self, plot_format(path)))
+        write_atomically(path, render_plot(self, plot_format(path)))
 
     def _speed_lines(self) -> list[str]:
         best = self.fastest.outcome if self.fastest else None

@@ -1,53 +1,38 @@
 """The kernel dialect: which nn ops are fused, and how each fused group is tiled."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import NonNegativeInt, PositiveInt
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Data, Dialect, Operation
-from xdsl.irdl import irdl_attr_definition, irdl_op_definition
-from xdsl.parser import AttrParser
+from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
+from xdsl.dialects.utils import AbstractYieldOperation
+from xdsl.ir import Attribute, Block, Dialect, Operation, Region
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_attr_definition,
+    irdl_op_definition,
+    prop_def,
+    region_def,
+    traits_def,
+    var_result_def,
+)
+from xdsl.parser import Parser
 from xdsl.printer import Printer
+from xdsl.traits import HasParent, IsTerminator, Pure, RecursiveMemoryEffect, SymbolOpInterface
 from xdsl.utils.exceptions import VerifyException
 
-from dialects.syntax import RecordOp, parse_checked, print_plain
-from wafer_model.isa import Half
+from dialects import nn
+from dialects.nn.regions import Inline
+from dialects.syntax import RecordData, RecordOp, parse_attributes
+from wafer_model.isa import Half, View
 from wafer_model.program.kernel import WORD_BYTES
 from wafer_model.program.layout import AXES, Axis, Split, even_split
-from wafer_model.records import from_plain, to_plain
 from wafer_model.target import Target
 
 WHOLE = -1
 # The stored tensor that stands for streamed code.
 CODE = "store:code"
-
-
-@dataclass(frozen=True)
-class Site:
-    """An op's group, and for each of its loops the group's dimension that it follows, or WHOLE."""
-
-    group: str
-    dims: tuple[int, ...]
-
-
-@irdl_attr_definition
-class SiteAttr(Data[Site]):
-    name = "kernel.site"
-
-    @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> Site:
-        with parser.in_angle_brackets():
-            return parse_checked(parser, lambda plain: from_plain(Site, plain))
-
-    def print_parameter(self, printer: Printer) -> None:
-        with printer.in_angle_brackets():
-            print_plain(printer, to_plain(self.data))
-
-
-def site_of(op: Operation) -> Site | None:
-    attribute = op.attributes.get("site")
-    return attribute.data if isinstance(attribute, SiteAttr) else None
 
 
 @dataclass(frozen=True)
@@ -59,9 +44,194 @@ class Group:
 
 
 @irdl_op_definition
-class GroupOp(RecordOp[Group]):
+class YieldOp(AbstractYieldOperation[Attribute]):
+    """Gives the values that are read outside a group's region."""
+
+    name = "kernel.yield"
+    traits = traits_def(IsTerminator(), Pure())
+
+
+class GroupRegion(IRDLOperation):
+    """Ops of one group that follow one another in the step. They may read any earlier value."""
+
+    outs = var_result_def()
+    body = region_def("single_block")
+
+    @property
+    def group_name(self) -> str:
+        raise NotImplementedError
+
+    @classmethod
+    def holding(cls, body: Region, properties: Mapping[str, Attribute]) -> Self:
+        last = body.block.last_op
+        types = last.operand_types if isinstance(last, YieldOp) else ()
+        return cls.create(result_types=types, properties=properties, regions=[body])
+
+    @classmethod
+    def _parse_rest(cls, parser: Parser, properties: Mapping[str, Attribute]) -> Self:
+        attributes, body = parse_attributes(parser), parser.parse_region()
+        if len(body.blocks) != 1:
+            parser.raise_error(f"{cls.name} needs one block that ends in kernel.yield")
+        op = cls.holding(body, properties)
+        op.attributes = attributes
+        return op
+
+    def _print_rest(self, printer: Printer) -> None:
+        printer.print_op_attributes(self.attributes, print_keyword=True)
+        printer.print_string(" ")
+        printer.print_region(self.body)
+
+    def verify_(self) -> None:
+        last = self.body.block.last_op
+        if not isinstance(last, YieldOp) or last.operand_types != self.result_types:
+            raise VerifyException(f"{self.name} needs to end in a kernel.yield of its results")
+        if not all(isinstance(op, nn.NnOp) or op is last for op in self.body.ops):
+            raise VerifyException(f"{self.name} may hold only nn ops")
+
+
+@irdl_op_definition
+class GroupOp(GroupRegion):
+    """`%y = kernel.group @fc1 kind "fc" { ... kernel.yield %h : type }` defines a group."""
+
     name = "kernel.group"
-    RECORD: ClassVar[type] = Group
+    sym_name = prop_def(StringAttr)
+    kind = prop_def(StringAttr)
+    traits = traits_def(SymbolOpInterface(), Inline(), HasParent(ModuleOp))
+
+    @property
+    def group_name(self) -> str:
+        return self.sym_name.data
+
+    @property
+    def record(self) -> Group:
+        return Group(self.sym_name.data, self.kind.data)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        name = parser.parse_symbol_name()
+        parser.parse_keyword("kind")
+        kind = StringAttr(parser.parse_str_literal())
+        return cls._parse_rest(parser, {"sym_name": name, "kind": kind})
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_symbol_name(self.sym_name)
+        printer.print_string(" kind ")
+        printer.print_string_literal(self.kind.data)
+        self._print_rest(printer)
+
+
+@irdl_op_definition
+class ResumeOp(GroupRegion):
+    """`kernel.resume @fc1 { ... }` holds more of a group, such as its part of the backward pass."""
+
+    name = "kernel.resume"
+    group = prop_def(SymbolRefAttr)
+    traits = traits_def(RecursiveMemoryEffect(), Inline(), HasParent(ModuleOp))
+
+    @property
+    def group_name(self) -> str:
+        return self.group.root_reference.data
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        return cls._parse_rest(parser, {"group": SymbolRefAttr(parser.parse_symbol_name())})
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_attribute(self.group)
+        self._print_rest(printer)
+
+    def verify_(self) -> None:
+        super().verify_()
+        name, siblings = self.group_name, self.parent.ops if self.parent else ()
+        if not any(isinstance(op, GroupOp) and op.group_name == name for op in siblings):
+            raise VerifyException(f"there is no kernel.group {name!r}")
+
+
+@irdl_attr_definition
+class DimsAttr(RecordData[tuple[int, ...]]):
+    name = "kernel.dims"
+    RECORD = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Site:
+    """An op's group, and for each of its loops the group's dimension that it follows, or WHOLE."""
+
+    group: str
+    dims: tuple[int, ...]
+
+
+def _is_free(op: Operation) -> bool:
+    """Views and constants go wherever they are read, so a region that holds one does not own it."""
+    return isinstance(op, nn.ConstantOp) or (
+        isinstance(op, nn.ComputeOp) and isinstance(op.record, View)
+    )
+
+
+def site_of(op: Operation) -> Site | None:
+    holder = op.parent_op()
+    if not isinstance(holder, GroupRegion) or _is_free(op):
+        return None
+    return Site(holder.group_name, DimsAttr.of(op) or ())
+
+
+def group_ops(module: ModuleOp) -> dict[str, GroupOp]:
+    """The groups by name, in order. What holds for a whole group is an attribute of its op."""
+    return {op.group_name: op for op in module.ops if isinstance(op, GroupOp)}
+
+
+def write_groups(
+    module: ModuleOp, groups: Sequence[Group], sites: Mapping[Operation, Site]
+) -> None:
+    """Draws regions around the ops of a flat module. The ops and the groups keep their order."""
+    block = module.body.block
+    runs: list[tuple[str, list[Operation]]] = []
+    current, free = None, []
+    for op in block.ops:
+        if _is_free(op):
+            free.append(op)
+            continue
+        site = sites.get(op)
+        if site:
+            DimsAttr.set_on(op, site.dims)
+            if site.group == current:
+                runs[-1][1].extend([*free, op])
+            else:
+                runs.append((site.group, [op]))
+        current, free = site and site.group, []
+    undefined = {group.name: group for group in groups}
+    for name, ops in runs:
+        holders: list[Operation] = []
+        # A group that the step reaches out of turn is preceded by empty ones for those before it.
+        while name in undefined and (earlier := next(iter(undefined))) != name:
+            holders.append(_enclose(earlier, undefined.pop(earlier), []))
+        after = ops[-1].next_op
+        holders.append(_enclose(name, undefined.pop(name, None), ops))
+        if after:
+            block.insert_ops_before(holders, after)
+        else:
+            block.add_ops(holders)
+    block.add_ops([_enclose(name, group, []) for name, group in undefined.items()])
+
+
+def _enclose(name: str, defines: Group | None, ops: Sequence[Operation]) -> GroupRegion:
+    for op in ops:
+        op.detach()
+    body = Block(ops)
+    results = (value for op in ops for value in op.results)
+    leaving = [x for x in results if any(use.operation.parent is not body for use in x.uses)]
+    body.add_op(YieldOp.create(operands=leaving))
+    if defines:
+        properties = {"sym_name": StringAttr(name), "kind": StringAttr(defines.kind)}
+        holder = GroupOp.holding(Region(body), properties)
+    else:
+        holder = ResumeOp.holding(Region(body), {"group": SymbolRefAttr(name)})
+    for inner, outer in zip(leaving, holder.results):
+        for use in [use for use in inner.uses if use.operation.parent is not body]:
+            use.operation.operands[use.index] = outer
+    return holder
 
 
 Factors = tuple[tuple[int, PositiveInt], ...]
@@ -128,4 +298,4 @@ def execution_of(module: ModuleOp) -> Execution:
     return next((op.record for op in module.ops if isinstance(op, ExecutionOp)), Execution())
 
 
-KERNEL = Dialect("kernel", [ExecutionOp, GroupOp, TilingOp], [SiteAttr])
+KERNEL = Dialect("kernel", [ExecutionOp, GroupOp, ResumeOp, YieldOp, TilingOp], [DimsAttr])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
-from xdsl.ir import Data
+from xdsl.ir import Attribute, Data, Operation
 from xdsl.irdl import IRDLOperation, irdl_attr_definition, prop_def
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
@@ -14,6 +14,15 @@ from wafer_model.records import from_plain, to_plain
 
 T = TypeVar("T")
 _WORDS = {"true": True, "false": False, "none": None}
+
+
+class TextParser(Parser):
+    """xDSL prints a string that is not ASCII with escapes, and would read it back as bytes."""
+
+    def parse_optional_str_literal(self) -> str | None:
+        if (escaped := self.parse_optional_bytes_literal()) is not None:
+            return escaped.decode(errors="replace")
+        return super().parse_optional_str_literal()
 
 
 def print_plain(printer: Printer, value: Any) -> None:
@@ -96,6 +105,41 @@ class RecordAttr(Data[Any]):
         with printer.in_angle_brackets():
             printer.print_string(f"{type(self.data).__name__} ")
             print_plain(printer, to_plain(self.data))
+
+
+class RecordData(Data[T]):
+    """The base of an attribute that holds one RECORD: `#dialect.name<{key = value, ...}>`."""
+
+    RECORD: ClassVar[Any]
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> T:
+        with parser.in_angle_brackets():
+            return parse_checked(parser, lambda plain: from_plain(cls.RECORD, plain))
+
+    def print_parameter(self, printer: Printer) -> None:
+        with printer.in_angle_brackets():
+            print_plain(printer, to_plain(self.data))
+
+    @classmethod
+    def _key(cls) -> str:
+        return cls.name.partition(".")[2]
+
+    @classmethod
+    def of(cls, op: Operation) -> T | None:
+        """The record that `set_on` gave to this op, if any."""
+        found = op.attributes.get(cls._key())
+        return found.data if isinstance(found, cls) else None
+
+    @classmethod
+    def set_on(cls, op: Operation, record: T) -> None:
+        op.attributes[cls._key()] = cls(record)
+
+
+def parse_attributes(parser: Parser) -> dict[str, Attribute]:
+    """The `attributes {...}` that a pass may have added to an op."""
+    found = parser.parse_optional_attr_dict_with_keyword()
+    return dict(found.data) if found else {}
 
 
 if TYPE_CHECKING:

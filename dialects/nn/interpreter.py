@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 
 from dialects.diagnostics import Error, ValidationError
 from dialects.nn import ops
+from dialects.nn.regions import flat_ops, origin
 from dialects.nn.types import spec_of
 from wafer_model import isa
 
@@ -45,9 +46,10 @@ def interpret(
         raise ValidationError(problems)
     values: dict[SSAValue, Any] = {}
     step = Step({}, {})
-    last_use = {operand: op for op in module.ops for operand in op.operands}
-    for op in module.ops:
-        operands = [values[operand] for operand in op.operands]
+    reads = {op: list(map(origin, op.operands)) for op in flat_ops(module)}
+    last_use = {operand: op for op in reads for operand in reads[op]}
+    for op in reads:
+        operands = [values[operand] for operand in reads[op]]
         if isinstance(op, ops.ComputeOp):
             values[op.result] = apply(op, operands)
         elif isinstance(op, ops.InputOp):
@@ -59,14 +61,14 @@ def interpret(
             value = state[name] if state and name in state else op.weight.values()
             values[op.result] = step.state[name] = value
         elif isinstance(op, ops.UpdateOp):
-            owner = op.operands[0].owner
+            owner = reads[op][0].owner
             assert isinstance(owner, ops.StateOp)
             step.state[owner.record.name] = operands[1]
         elif isinstance(op, ops.OutputOp):
             step.outputs[op.record.name] = operands[0]
         elif isinstance(op, ops.HostOp):
             raise Error(f"{op.layer}: {op.record.reason}, so only a compiled program can run it.")
-        for operand in op.operands:
+        for operand in reads[op]:
             if last_use[operand] is op:
                 values.pop(operand, None)
     return step

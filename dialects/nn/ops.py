@@ -18,11 +18,13 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from dialects.diagnostics import Problem
+from dialects.nn.regions import origin
 from dialects.nn.types import Weight, WeightAttr, spec_of, tensor_type, weight_from_plain
 from dialects.syntax import (
     Holding,
     RecordAttr,
     RecordOp,
+    parse_attributes,
     parse_plain,
     print_plain,
     register_records,
@@ -48,7 +50,7 @@ def _defined(parser: Parser, operand: UnresolvedOperand) -> SSAValue:
 
 
 class NnOp(IRDLOperation, Holding[T]):
-    """`%y = nn.NAME %a, %b {fields} from "layer" : type`; later passes may add a site."""
+    """`%y = nn.NAME %a, %b {fields} from "layer" : type`; passes may add `attributes`."""
 
     RECORD: ClassVar[type]
     # How many operands and results the op has; None is any number.
@@ -116,7 +118,7 @@ class NnOp(IRDLOperation, Holding[T]):
         plain = parse_plain(parser) if parser._current_token.text == "{" else {}
         layer = str(parse_plain(parser)) if parser.parse_optional_keyword("from") else ""
         replica = parser.parse_integer() if parser.parse_optional_keyword("replica") else 0
-        site = parser.parse_attribute() if parser.parse_optional_keyword("in") else None
+        attributes = parse_attributes(parser)
         types = []
         if parser.parse_optional_punctuation(":"):
             types = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
@@ -131,8 +133,7 @@ class NnOp(IRDLOperation, Holding[T]):
                 op.data = WeightAttr(weight_from_plain(spec_of(op.result), values))
         except (Error, VerifyException, ValueError, TypeError) as error:
             parser.raise_error(str(error), start)
-        if site is not None:
-            op.attributes["site"] = site
+        op.attributes = attributes
         return op
 
     def print(self, printer: Printer) -> None:
@@ -147,9 +148,7 @@ class NnOp(IRDLOperation, Holding[T]):
             printer.print_string_literal(self.layer)
         if self.replica:
             printer.print_string(f" replica {self.replica}")
-        if site := self.attributes.get("site"):
-            printer.print_string(" in ")
-            printer.print_attribute(site)
+        printer.print_op_attributes(self.attributes, print_keyword=True)
         if self.results:
             printer.print_string(" : ")
             printer.print_list(self.result_types, printer.print_attribute)
@@ -250,7 +249,7 @@ class UpdateOp(NnOp[Named]):
     def verify_(self) -> None:
         super().verify_()
         state, value = self.operands
-        if not isinstance(state.owner, StateOp) or state.type != value.type:
+        if not isinstance(origin(state).owner, StateOp) or state.type != value.type:
             raise VerifyException("nn.update needs an nn.state and a value of the same type")
 
 

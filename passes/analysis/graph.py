@@ -1,13 +1,15 @@
 """An nn module as the backend sees it: nodes that compute, joined by edges that carry views."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from dialects import nn
-from dialects.kernel import Execution, Site, execution_of, site_of
+from dialects.kernel import Execution, Group, Site, execution_of, group_ops, site_of
+from dialects.nn.regions import flat_ops, origin
 from wafer_model import isa
 from wafer_model.isa.operation import Rule, all_but
 
@@ -55,14 +57,11 @@ class Node:
     activation: bool = False
     # An update's state, and a state's update.
     partner: "Node | None" = None
+    site: Site | None = None
 
     @property
     def operation(self) -> isa.Operation | None:
         return self.op.record if isinstance(self.op, nn.ComputeOp) else None
-
-    @property
-    def site(self) -> Site | None:
-        return site_of(self.op)
 
     @property
     def is_state(self) -> bool:
@@ -114,14 +113,15 @@ class Node:
         return not (self.repeated or self.is_constant or self.is_input or self.is_output)
 
 
-def read_graph(module: ModuleOp) -> list[Node]:
+def read_graph(module: ModuleOp, pinned: Collection[Operation] = ()) -> list[Node]:
+    """The nodes in the order of the step. Those of a group, or `pinned`, are never `repeated`."""
     nodes: list[Node] = []
     edges: dict[SSAValue, Edge] = {}
     execution = execution_of(module)
-    for op in module.ops:
+    for op in flat_ops(module):
         if not isinstance(op, nn.NnOp):
             continue
-        inputs = [edges[operand] for operand in op.operands]
+        inputs = [edges[origin(operand)] for operand in op.operands]
         spec = nn.spec_of(op.result) if op.results else inputs[-1].spec
         if isinstance(op.record, isa.View):
             edges[op.result] = Edge(inputs[0].root, (*inputs[0].views, op.record), spec)
@@ -131,7 +131,7 @@ def read_graph(module: ModuleOp) -> list[Node]:
             rule = op.record.rule([edge.spec for edge in inputs], spec)
         else:
             rule = Rule(spec.shape, (all_but(spec.rank),) * len(inputs), all_but(spec.rank))
-        node = Node(op, len(nodes), spec, inputs, rule, execution, partner=state)
+        node = Node(op, len(nodes), spec, inputs, rule, execution, partner=state, site=site_of(op))
         if state:
             state.partner = node
         for edge in inputs:
@@ -139,16 +139,27 @@ def read_graph(module: ModuleOp) -> list[Node]:
         nodes.append(node)
         if op.results:
             edges[op.result] = Edge(node, (), spec)
-    _mark_repeated(nodes)
+    _mark_repeated(nodes, pinned)
     _mark_activations(nodes)
     return nodes
 
 
-def _mark_repeated(nodes: list[Node]) -> None:
+def read_groups(module: ModuleOp, nodes: list[Node]) -> dict[Group, list[Node]]:
+    """The groups in order, each with its nodes in the order of the step."""
+    groups = {name: op.record for name, op in group_ops(module).items()}
+    members: dict[Group, list[Node]] = {group: [] for group in groups.values()}
+    for node in nodes:
+        if node.site:
+            members[groups[node.site.group]].append(node)
+    return members
+
+
+def _mark_repeated(nodes: list[Node], pinned: Collection[Operation]) -> None:
     """Step counts, random keys and their like need no flows if each kernel has its own."""
     for node in nodes:
         small = node.spec.size <= MOST_REPEATED_ELEMENTS
-        node.repeated = small and not (node.is_input or node.is_output or node.site)
+        fixed = node.is_input or node.is_output or node.site or node.op in pinned
+        node.repeated = small and not fixed
     spoiled = [node for node in nodes if not node.repeated]
     while spoiled:
         node = spoiled.pop()

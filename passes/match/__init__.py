@@ -8,39 +8,42 @@ from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from dialects import nn
-from dialects.kernel import Group, GroupOp, Site, SiteAttr
+from dialects.kernel import Group, Site, group_ops, write_groups
 from passes.analysis.graph import COPY, Node, read_graph, steps_overlap
 from passes.match.dimensions import assign_dimensions
 from passes.match.grouping import fuse
 from passes.match.naming import kind_of, name_of
 from wafer_model import isa
+from wafer_model.errors import Error
 from wafer_model.program.kernel import HOST
 
 
 @dataclass(frozen=True)
 class MatchPass(ModulePass):
-    """Gives every op that computes a site. Views get none: they become the index maps of flows."""
+    """Puts every op that computes in a group. Views become the index maps of flows."""
 
     name = "match"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if group_ops(op):
+            raise Error("match: the IR has groups already. Give it IR from before `match`.")
         _copy_passed_through(op)
-        nodes = read_graph(op)
         # Some kernel has to produce each output, and to keep each state.
-        for node in nodes:
+        pinned: set[Operation] = set()
+        for node in read_graph(op):
             if node.is_output and node.edges[0].root.repeated:
-                _copy_operand(node.op).attributes["site"] = SiteAttr(Site("", ()))
+                pinned.add(_copy_operand(node.op))
             if node.is_state and node.repeated and not _reaches_site(node):
-                node.op.attributes["site"] = SiteAttr(Site("", ()))
-        _receive_inputs_once(read_graph(op))
-        nodes = read_graph(op)
+                pinned.add(node.op)
+        _receive_inputs_once(read_graph(op, pinned))
+        nodes = read_graph(op, pinned)
         groups, taken = [], {HOST}
         for members in fuse(nodes):
-            group = Group(name_of(members, taken), kind_of(members))
-            groups.append(GroupOp(group))
+            groups.append(group := Group(name_of(members, taken), kind_of(members)))
             for node, dims in assign_dimensions(members).items():
-                node.op.attributes["site"] = SiteAttr(Site(group.name, dims))
-        _reorder(op, groups, _schedule(nodes, [group.record.name for group in groups]))
+                node.site = Site(group.name, dims)
+        _reorder(op, _schedule(nodes, [group.name for group in groups]))
+        write_groups(op, groups, {node.op: node.site for node in nodes if node.site})
 
 
 def _copy_operand(user: nn.NnOp) -> Operation:
@@ -115,11 +118,11 @@ def _schedule(nodes: list[Node], groups: list[str]) -> list[Node]:
     return sorted(order, key=place.__getitem__)
 
 
-def _reorder(module: ModuleOp, groups: list[GroupOp], order: list[Node]) -> None:
+def _reorder(module: ModuleOp, order: list[Node]) -> None:
     """Each view moves to just before its first user."""
     block = module.body.block
     detached = [block.detach_op(op) for op in list(block.ops)]
-    block.add_ops([*(op for op in detached if not isinstance(op, nn.NnOp)), *groups])
+    block.add_ops([op for op in detached if not isinstance(op, nn.NnOp)])
     for node in order:
         for operand in node.op.operands:
             chain, owner = [], operand.owner

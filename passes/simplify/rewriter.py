@@ -27,7 +27,8 @@ class Rewriter(Builder):
         self._built: list[Operation] = []
 
     def _add(self, op: nn.NnOp[Any]) -> list[Value]:
-        self.module.body.block.insert_op_before(op, self.current)
+        assert self.current.parent is not None
+        self.current.parent.insert_op_before(op, self.current)
         self._built.append(op)
         return [Value(self, ssa, nn.spec_of(ssa)) for ssa in op.results]
 
@@ -36,7 +37,7 @@ class Rewriter(Builder):
         return better or super().apply(operation, *operands)
 
     def sweep(self, rule: Rule) -> None:
-        for op in [op for op in self.module.ops if isinstance(op, nn.ComputeOp)]:
+        for op in [op for op in self.module.walk() if isinstance(op, nn.ComputeOp)]:
             self.current, self.layer = op, op.layer
             operands = [Value(self, ssa, nn.spec_of(ssa)) for ssa in op.operands]
             better = self.fold(op.record, *operands) or rule(self, op.record, operands)

@@ -8,8 +8,8 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from dialects.fabric import target_of
-from dialects.kernel import Execution, Group, GroupOp, Tiling, execution_of
-from passes.analysis.graph import Node, read_graph, steps_overlap
+from dialects.kernel import Execution, Group, Tiling, execution_of
+from passes.analysis.graph import Node, read_graph, read_groups, steps_overlap
 from passes.sizing.candidates import Candidates
 from passes.sizing.pricing import Pricer, Prices
 from wafer_model.target import Target
@@ -154,12 +154,8 @@ def _signature(members: list[Node], levels: dict[str, int] | None) -> tuple[Any,
 
 def size_groups(module: ModuleOp) -> Sized:
     nodes, target = read_graph(module), target_of(module)
-    groups = [op.record for op in module.ops if isinstance(op, GroupOp)]
-    by_name: dict[str, list[Node]] = {group.name: [] for group in groups}
-    for node in nodes:
-        if node.site:
-            by_name[node.site.group].append(node)
-    members, overlap = list(by_name.values()), steps_overlap(nodes)
+    grouped = read_groups(module, nodes)
+    groups, members, overlap = list(grouped), list(grouped.values()), steps_overlap(nodes)
     levels = _levels(groups, members) if overlap else None
     known: dict[tuple[Any, ...], Table] = {}
     tables = []

@@ -43,6 +43,7 @@ def test_odd_names_and_numbers_survive():
 
 
 X = '%x = nn.input {name = "x"} : tensor<4xf32>\n'
+GROUP = 'kernel.group @g kind "fc" '
 RECT = 'fabric.rect {name = "k", kind = "fc", x = 0, y = 0, width = 2, height = 1}\n'
 SPLITS = 'splits = [{axis = "x", parts = 2, step = 2}]'
 HALVES = f'pe.buffer {{name = "a", shape = [4], {SPLITS}, kind = "constant"}}'
@@ -63,6 +64,15 @@ NEGATE = 'pe.compute {operation = {op = "neg"}, inputs = ["a"], output = "b"}'
             X + '%y = nn.exp %x in #kernel.site<{group = "g", dims = [0]}> : tensor<4xf32>',
             "no kernel.group",
         ),
+        ("kernel.resume @g { kernel.yield }", "no kernel.group 'g'"),
+        (GROUP + "{ kernel.yield }\n" + GROUP + "{ kernel.yield }", "Redefinition of symbol"),
+        (X + GROUP + "{ %y = nn.exp %x : tensor<4xf32> }", "end in a kernel.yield"),
+        (GROUP + "{ " + RECT + "kernel.yield }", "only nn ops"),
+        (
+            X + GROUP + "{ %y = nn.exp %x : tensor<5xf32> kernel.yield }",
+            r"op 1 \(kernel.group\): op 0 \(nn.exp\)",
+        ),
+        ("builtin.module attributes {waferc.version = 3} { nn.new }", "version 3.*Upgrade waferc"),
         ('kernel.tiling {group = "g", kernel = "k", x = [[0, 2]], y = [[0, 2]]}', "distinct"),
         (RECT.replace("width = 2", "width = 0"), "width: input should be greater than 0"),
         ('fabric.routes {name = "r", rows = [[0, 0, 1, 1, 0, 0, 2]]}', "rx and tx"),

@@ -8,7 +8,7 @@ import pytest
 import waferc
 from dialects import nn
 from dialects.fabric import Rectangle, RectangleOp, TargetOp
-from dialects.kernel import Group, GroupOp, Site, SiteAttr, Tiling, TilingOp
+from dialects.kernel import Group, Site, Tiling, TilingOp, write_groups
 from passes.lowering.allocate import AllocatePass
 from passes.lowering.lower import LowerPass
 from passes.pipeline import run_passes
@@ -39,14 +39,15 @@ def retiled(view, before, after, corners):
     second = moved + moved
     builder.output("y", second)
     ops = [TargetOp(Target(width=20, height=18))]
-    sizes = [(3, 5), (4, 2)]
+    sizes, sites = [(3, 5), (4, 2)], {}
     for name, value, dims, corner, size in zip(
         "ab", (first, second), (before, after), corners, sizes
     ):
-        value.ssa.owner.attributes["site"] = SiteAttr(Site(name, tuple(range(value.rank))))
+        sites[value.ssa.owner] = Site(name, tuple(range(value.rank)))
         factors = (((dim, parts),) for dim, parts in zip(dims, size))
-        ops += [GroupOp(Group(name, "generic")), TilingOp(Tiling(name, name, *factors))]
+        ops.append(TilingOp(Tiling(name, name, *factors)))
         ops.append(RectangleOp(Rectangle(name, "generic", *corner, *size)))
+    write_groups(builder.module, [Group(name, "generic") for name in "ab"], sites)
     builder.module.body.block.add_ops(ops)
     run_passes([LowerPass(), RoutePass(), AllocatePass()], builder.module)
     return waferc.assemble(builder.module)

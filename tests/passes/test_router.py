@@ -7,7 +7,7 @@ import waferc
 from benchmarks.random_graphs import random_case, relative_error
 from dialects import nn
 from dialects.fabric import FlowOp, Rectangle, RectangleOp, TargetOp
-from dialects.kernel import Group, GroupOp, Site, SiteAttr, Tiling, TilingOp
+from dialects.kernel import Group, Site, Tiling, TilingOp, write_groups
 from passes.lowering.allocate import AllocatePass
 from passes.lowering.lower import LowerPass
 from passes.pipeline import run_passes
@@ -22,7 +22,7 @@ class Wafer:
 
     def __init__(self, target, **rectangles):
         self.builder, self.feeds, self.sizes = nn.Builder(), {}, rectangles
-        self.ops = [TargetOp(target)]
+        self.ops, self.sites = [TargetOp(target)], {}
         self.ops += [
             RectangleOp(Rectangle(name, "generic", *at)) for name, at in rectangles.items()
         ]
@@ -35,15 +35,17 @@ class Wafer:
     def on(self, kernel, value, dims=(0, 1)):
         """Splits `dims` along x and y."""
         group = f"group{len(self.ops)}"
-        value.ssa.owner.attributes["site"] = SiteAttr(Site(group, tuple(range(value.rank))))
+        self.sites[value.ssa.owner] = Site(group, tuple(range(value.rank)))
         factors = [((d, n),) if n > 1 else () for d, n in zip(dims, self.sizes[kernel][2:])]
-        self.ops += [GroupOp(Group(group, "generic")), TilingOp(Tiling(group, kernel, *factors))]
+        self.ops.append(TilingOp(Tiling(group, kernel, *factors)))
         return value
 
     def routed(self, *outputs):
         for number, value in enumerate(outputs):
             self.builder.output(f"y{number}", value)
         module = self.builder.module
+        names = dict.fromkeys(site.group for site in self.sites.values())
+        write_groups(module, [Group(name, "generic") for name in names], self.sites)
         module.body.block.add_ops(self.ops)
         run_passes([LowerPass(), RoutePass(), AllocatePass()], module)
         self.flows = [op.record for op in module.ops if isinstance(op, FlowOp)]
@@ -99,7 +101,7 @@ def ring_with_a_hub(colors):
     # As in training, an update keeps the steps from overlapping.
     state = wafer.on("k0", wafer.builder.state("last", np.zeros((10, 10), np.float32)))
     wafer.builder.update(state, x)
-    wafer.builder.module.body.block.last_op.attributes.update(state.ssa.owner.attributes)
+    wafer.sites[wafer.builder.module.body.block.last_op] = wafer.sites[state.ssa.owner]
     return wafer, x
 
 

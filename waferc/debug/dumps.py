@@ -30,7 +30,7 @@ def _text(module: ModuleOp | None) -> str:
     """A value keeps the name that it is first shown under, so a diff has only real changes."""
     if module is None:
         return ""
-    values = [value for op in module.ops for value in op.results]
+    values = [value for op in module.walk() for value in op.results]
     named = (re.fullmatch(r"v(\d+)", value.name_hint or "") for value in values)
     numbers = itertools.count(max((int(match[1]) + 1 for match in named if match), default=0))
     for value in values:

@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from dialects import nn
+from dialects.nn.regions import flat_ops, origin
 from wafer_model import isa
 from wafer_model.artifact.folder import Interface
 from wafer_model.loader.phase import BufferKey, LoadedPhase, StepKey
@@ -92,12 +93,12 @@ def fed(arithmetic: Arithmetic, feeds: Arrays) -> Tensors:
 
 
 def run_module(module: ModuleOp, arithmetic: Arithmetic, inputs: Tensors, state: Arrays) -> Outcome:
-    ops = [op for op in module.ops if isinstance(op, nn.NnOp)]
-    last_use = {operand: op for op in ops for operand in op.operands}
+    ops = {op: list(map(origin, op.operands)) for op in flat_ops(module) if isinstance(op, nn.NnOp)}
+    last_use = {operand: op for op in ops for operand in ops[op]}
     values: dict[SSAValue, Tensor] = {}
     outcome, states = Outcome(), {}
     for op in ops:
-        operands = [values[operand] for operand in op.operands]
+        operands = [values[operand] for operand in ops[op]]
         if isinstance(op, nn.ComputeOp):
             work = Work(op.record.name, op.layer, op.record, op)
             values[op.result] = arithmetic.apply(work, operands)
@@ -112,10 +113,10 @@ def run_module(module: ModuleOp, arithmetic: Arithmetic, inputs: Tensors, state:
             start = state[name] if name in state else op.weight.values()
             values[op.result] = states[op] = arithmetic.made(Work(f"state {name!r}"), start)
         elif isinstance(op, nn.UpdateOp):
-            states[op.operands[0].owner] = operands[1]
+            states[ops[op][0].owner] = operands[1]
         elif isinstance(op, nn.OutputOp):
             outcome.outputs[op.record.name] = operands[0]
-        for operand in op.operands:
+        for operand in ops[op]:
             if last_use[operand] is op:
                 values.pop(operand, None)
     for op, value in states.items():

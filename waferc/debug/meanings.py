@@ -60,7 +60,7 @@ class HalfFlows(Arithmetic):
 
     def compute(self, work: Work, operands: Sequence[np.ndarray]) -> np.ndarray:
         assert work.op is not None
-        if not self._halves and isinstance(module := work.op.parent_op(), ModuleOp):
+        if not self._halves and isinstance(module := work.op.get_toplevel_object(), ModuleOp):
             self._halves = {
                 node.op: [edge.root.narrowed_for(node) for edge in node.edges]
                 for node in read_graph(module)

@@ -87,7 +87,7 @@ def _write_files(snapshot: Snapshot, folder: Path) -> None:
     names: dict[int, str] = {}
     for file, original in snapshot.modules.items():
         module = original.clone(clone_name_hints=False)
-        for op in module.ops:
+        for op in module.walk():
             if isinstance(op, nn.DataOp):
                 op.result.name_hint = names.setdefault(id(op.weight), f"w{len(names)}")
         for name, op in _weight_holders(module):

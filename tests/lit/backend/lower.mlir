@@ -9,11 +9,13 @@
 // CHECK-NEXT:   pe.reduce {buffer = "t2", axis = "x"}
 // CHECK-NEXT:   pe.send {buffer = "t2", flow = "flow1"}
 // CHECK:      pe.program "host" {
-kernel.group {name = "fc", kind = "fc"}
 kernel.tiling {group = "fc", kernel = "fc", x = [[0, 2]], y = [[1, 3]]}
 fabric.rect {name = "fc", kind = "fc", x = 0, y = 0, width = 2, height = 3}
 %x = nn.input {name = "x"} : tensor<1x7xf32>
 %r = nn.reshape %x {shape = [7]} : tensor<7xf32>
 %w = nn.constant : tensor<7x9xf32>
-%y = nn.contract %r, %w {equation = "k,kn->n"} from "dense" in #kernel.site<{group = "fc", dims = [0, 1]}> : tensor<9xf32>
+%y = kernel.group @fc kind "fc" {
+  %h = nn.contract %r, %w {equation = "k,kn->n"} from "dense" attributes {dims = #kernel.dims<[0, 1]>} : tensor<9xf32>
+  kernel.yield %h : tensor<9xf32>
+}
 nn.output %y {name = "y"}

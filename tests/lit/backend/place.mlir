@@ -4,8 +4,10 @@
 // CHECK:      fabric.rect {name = "fc", kind = "fc", x = 0, y = 0, width = 3, height = 1}
 // CHECK-NEXT: kernel.tiling {group = "fc", kernel = "fc", x = [[{{[01]}}, 3]]}
 fabric.target {width = 3, height = 1}
-kernel.group {name = "fc", kind = "fc"}
 %x = nn.input {name = "x"} : tensor<200xf32>
 %w = nn.constant : tensor<200x120xf32>
-%y = nn.contract %x, %w {equation = "k,kn->n"} in #kernel.site<{group = "fc", dims = [0, 1]}> : tensor<120xf32>
+%y = kernel.group @fc kind "fc" {
+  %h = nn.contract %x, %w {equation = "k,kn->n"} attributes {dims = #kernel.dims<[0, 1]>} : tensor<120xf32>
+  kernel.yield %h : tensor<120xf32>
+}
 nn.output %y {name = "y"}

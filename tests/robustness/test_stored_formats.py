@@ -45,7 +45,7 @@ def test_every_format_version_has_a_fixture(name):
 
 
 @pytest.mark.parametrize("engine", ["fast", "tiles"])
-@pytest.mark.parametrize("name", every_version("inference", "streamed_training"))
+@pytest.mark.parametrize("name", every_version(*record.ARTIFACTS))
 def test_a_kept_artifact_gives_its_recorded_values(name, engine, tmp_path):
     program = waferc.load(record.FOLDER / name)
     program.verify()

@@ -12,6 +12,7 @@ import waferc
 from benchmarks.fuzz.cases import Arrays
 from benchmarks.random_graphs import random_case
 from estimator_api import CerebrasEstimator, EstimatorSpec, dropout, get_variable
+from wafer_model.target import resolve_target
 
 _CONVOLUTIONAL = """
 <ir_version: 9, opset_import: ["": 19]>
@@ -95,6 +96,24 @@ def inference() -> waferc.Program:
 
 def streamed_training() -> waferc.Program:
     return waferc.compile(random_case(3, "train_mlp", scale=1).module, "4x4", mode="streaming")
+
+
+def wse3() -> waferc.Program:
+    """It has flows between kernels, a spread and a reduce."""
+    target = resolve_target("wse3").model_copy(update={"width": 10, "height": 8})
+    return waferc.compile(random_case(4, "train_mlp", scale=1).module, target)
+
+
+def cbfloat16() -> waferc.Program:
+    """Its weights need more bits than the format has, so its results show the rounding."""
+    model = convolutional_model()
+    weights = np.random.default_rng(0).integers(-3000, 3000, (18, 7)).astype(np.float32)
+    model.graph.initializer[-1].CopyFrom(onnx.numpy_helper.from_array(weights, "w"))
+    return waferc.compile(model, "6x5", precision="mixed", half="cbfloat16")
+
+
+def replicated_training() -> waferc.Program:
+    return waferc.compile(random_case(1, "train_mlp", scale=1).module, "10x8", replicas=2)
 
 
 def with_a_host_op() -> waferc.Program:

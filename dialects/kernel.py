@@ -31,8 +31,6 @@ from wafer_model.program.layout import AXES, Axis, Split, even_split
 from wafer_model.target import Target
 
 WHOLE = -1
-# The stored tensor that stands for streamed code.
-CODE = "store:code"
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from estimator_api.capture.loss_scaling import read_loss_scaling
-from estimator_api.settings.compiling import EXECUTION_MODES, HALVES, PRECISIONS, read_replicas
+from passes.options import parse_option
 from wafer_model.errors import Error
-from wafer_model.spelling import chosen_word, suggestion
+from wafer_model.spelling import suggestion
 
 _CHOICES = {"framework": ("jax", "tensorflow"), "device": ("cpu", "gpu")}
 _COUNTS = (
@@ -100,10 +100,10 @@ class CSRunConfig(RunConfig):
         super().__init__(**run_config)
         self.cs_ip, self.system_name = cs_ip, system_name
         self.cs_config, self.stack_params = cs_config, stack_params
-        self.precision = _word(precision, PRECISIONS, "precision")
-        self.half = _word(half, HALVES, "half")
-        self.execution_mode = _word(execution_mode, EXECUTION_MODES, "execution_mode")
-        self.replicas = None if replicas is None else read_replicas(replicas)
+        self.precision = _option("precision", precision)
+        self.half = _option("half", half)
+        self.execution_mode = _option("mode", execution_mode, "execution_mode")
+        self.replicas = _option("replicas", replicas)
         self.multireplica = multireplica
 
     @property
@@ -123,11 +123,11 @@ class CSRunConfig(RunConfig):
         options = {**(self.stack_params or {}), **(self.cs_config or {})}
         several = self.multireplica or options.get("multireplica")
         found = self.replicas or options.get("replicas", "auto" if several else None)
-        return None if found is None else read_replicas(found)
+        return _option("replicas", found)
 
 
-def _word(value: Any, choices: Mapping[str, str], key: str) -> str | None:
-    return None if value is None else chosen_word(value, choices, key)
+def _option(name: str, value: Any, place: str | None = None) -> Any:
+    return None if value is None else parse_option(name, value, place)
 
 
 def as_cs_config(config: RunConfig | None) -> CSRunConfig:

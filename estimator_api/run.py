@@ -62,7 +62,7 @@ def main(
             _Run(estimator, options, inputs).run()
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
-        raise SystemExit(1) from None
+        raise SystemExit(getattr(error, "status", 1)) from None
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
         raise SystemExit(130) from None

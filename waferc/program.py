@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from codegen.report.data import Manner, build_report, stalled_report
+from codegen.report.data import Configuration, build_report, stalled_report
 from codegen.report.text import format_report
 from wafer_model.artifact import folder as artifact
 from wafer_model.artifact.folder import Artifact, HostStep, Interface
@@ -28,8 +28,9 @@ if TYPE_CHECKING:
 ENGINES = ("fast", "tiles", "cycle")
 
 
-def _manner_of(report: Mapping[str, Any]) -> Manner:
-    return from_plain(Manner, {key: report.get(key) for key in Manner._fields})
+def _configuration_of(report: Mapping[str, Any], mode: str) -> Configuration:
+    fields = {key: report[key] for key in Configuration._fields if key in report}
+    return from_plain(Configuration, fields | {"mode": mode})
 
 
 class Program(Machine):
@@ -42,19 +43,17 @@ class Program(Machine):
     weights_changed = False
 
     def _fed_phases(self) -> list[LoadedPhase]:
-        if not self._streams:
+        if not self.streams:
             return self.phases
         memory = self._store.begin(
             {port.name: np.zeros(port.shape, DTYPES[port.dtype]) for port in self.inputs}
         )
         return [loaded.fed(memory) for loaded in self.phases]
 
-    @property
-    def _streams(self) -> bool:
-        return self._artifact.report.get("mode") == "streaming"
-
-    def _write_report(self, manner: Manner) -> None:
-        report = build_report(self._fed_phases(), self._artifact.interface, self.target, manner)
+    def _write_report(self, configuration: Configuration) -> None:
+        report = build_report(
+            self._fed_phases(), self._artifact.interface, self.target, configuration
+        )
         self._artifact = dataclasses.replace(
             self._artifact, report=report, report_text=format_report(report)
         )
@@ -62,8 +61,8 @@ class Program(Machine):
 
     def _current(self) -> Artifact:
         """Streamed weights' zeros decide the speed, so the report follows them."""
-        if self._streams and self.weights_changed:
-            self._write_report(_manner_of(self._artifact.report))
+        if self.streams and self.weights_changed:
+            self._write_report(_configuration_of(self._artifact.report, "streaming"))
         return self._artifact
 
     @property
@@ -153,7 +152,7 @@ class Program(Machine):
             raise Error(f"steps is {steps}. Simulate one step or more.")
         engines: list[CycleEngine] = []
         # Phases, and streamed layers, take the wafer in turn: one step ends before the next begins.
-        overlap = len(self.phases) == 1 and not self._streams
+        overlap = len(self.phases) == 1 and not self.streams
         rounds, limit = (
             steps if overlap else 1,
             DEFAULT_CYCLE_LIMIT if max_cycles is None else max_cycles,
@@ -199,20 +198,18 @@ def reported(
     interface: Interface,
     loaded: Sequence[LoadedPhase],
     stored: Mapping[str, np.ndarray],
-    manner: Manner,
+    configuration: Configuration,
     may_stall: bool = False,
 ) -> Program:
     """A new Program and its report. Kernels that `may_stall` are kept even if they deadlock."""
-    bare = Artifact(
-        target, interface, tuple(x.phase for x in loaded), {"mode": manner.mode}, "", stored
-    )
+    bare = Artifact(target, interface, tuple(x.phase for x in loaded), {}, "", stored)
     program = Program(bare, loaded)
     try:
-        program._write_report(manner)
+        program._write_report(configuration)
     except Fault as deadlock:
         if not may_stall:
             raise
-        report = stalled_report(target, manner, str(deadlock))
+        report = stalled_report(target, configuration, str(deadlock))
         return Program(
             dataclasses.replace(bare, report=report, report_text=format_report(report)), loaded
         )
@@ -220,11 +217,11 @@ def reported(
 
 
 def load(folder: str | os.PathLike[str]) -> Program:
-    found = artifact.load(os.fspath(folder))
-    if found.report.get("mode") == "streaming":
+    program = Program(found := artifact.load(os.fspath(folder)))
+    if program.streams:
         try:
-            _manner_of(found.report)
+            _configuration_of(found.report, "streaming")
         except Error as error:
             path = os.path.join(folder, artifact.REPORT)
             raise Error(f"{path} is damaged ({error}). Compile the model again.") from None
-    return Program(found)
+    return program

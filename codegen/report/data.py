@@ -96,8 +96,8 @@ def _bottleneck(
     return {"kind": kind, "kernel": worst["name"], "text": f"{why} {text}"}
 
 
-class Manner(NamedTuple):
-    """How the model runs; `mode_reason` says why its weights stream."""
+class Configuration(NamedTuple):
+    """The options as the compiler settled them. `mode_reason` says why the weights stream."""
 
     mode: str = "pipelined"
     mode_reason: str = ""
@@ -107,21 +107,26 @@ class Manner(NamedTuple):
     batch: int = 1
 
 
-def _heading(target: Target, manner: Manner) -> dict[str, Any]:
+def _heading(target: Target, configuration: Configuration) -> dict[str, Any]:
     described = target.model_dump(mode="json") | {"origins": target.origins()}
-    return {"version": REPORT_VERSION, "target": described, **manner._asdict()}
+    return {"version": REPORT_VERSION, "target": described, **configuration._asdict()}
 
 
-def stalled_report(target: Target, manner: Manner, fault: str) -> dict[str, Any]:
+def stalled_report(target: Target, configuration: Configuration, fault: str) -> dict[str, Any]:
     """For hand-written kernels that can deadlock: they have no speed to estimate."""
     speeds = dict.fromkeys(("cycles_per_step", "samples_per_second"))
-    return _heading(target, manner) | speeds | {"fault": fault, "host_ops": [], "kernels": []}
+    return (
+        _heading(target, configuration) | speeds | {"fault": fault, "host_ops": [], "kernels": []}
+    )
 
 
 def build_report(
-    phases: Sequence[LoadedPhase], interface: Interface, target: Target, manner: Manner
+    phases: Sequence[LoadedPhase],
+    interface: Interface,
+    target: Target,
+    configuration: Configuration,
 ) -> dict[str, Any]:
-    batch, streams = manner.batch, manner.mode == "streaming"
+    batch, streams = configuration.batch, configuration.mode == "streaming"
     estimates: list[Estimate] = [estimate(loaded) for loaded in phases]
     kernels = [
         describe_kernel(kernel, number, work, target)
@@ -144,7 +149,7 @@ def build_report(
     moving += [found.link_cycles for found in estimates]
     work = sum(k["width"] * k["height"] * compute for k, compute in zip(kernels, computing))
     return {
-        **_heading(target, manner),
+        **_heading(target, configuration),
         "phases": len(phases),
         "cycles_per_step": cycles,
         "first_step_cycles": round(latency),

@@ -12,28 +12,28 @@ from typing import NoReturn
 
 from estimator_api.cluster import local, processes, slurm, task
 from estimator_api.cluster.container import in_container
-from estimator_api.cluster.settings import Settings, UsageError, merged, parse_flags, site_defaults
+from estimator_api.cluster.settings import Settings, merged, read_flags, site_defaults
 from wafer_model.errors import Error
 from wafer_model.server.access import AUTHORITY_VARIABLE, TOKEN_FILE_VARIABLE
+from waferc.cli.flags import Flag
 
 _SHARED_FLAGS = {
-    "mount_dirs": ("--mount-dirs A,B", "folders to mount in the container, beside the current one"),
-    "scheduler": (
-        "--scheduler auto|slurm|local",
-        "whether to call srun (default: if it is set up)",
+    "mount_dirs": Flag(["--mount-dirs"], "A,B", "Folders to mount, beside the current one."),
+    "scheduler": Flag(
+        ["--scheduler"], "auto|slurm|local", "Whether to call srun (default: if it is set up)."
     ),
-    "dry_run": ("--dry-run", "print what would run, and stop"),
+    "dry_run": Flag(["--dry-run"], "[True|False]", "Print what would run, and stop."),
 }
 _CPU_FLAGS = {
-    "alloc_node": ("--alloc-node True|False", "take a whole Slurm node, or run in place"),
+    "alloc_node": Flag(["--alloc-node"], "True|False", "Take a whole Slurm node, or run in place."),
     **_SHARED_FLAGS,
 }
 _WSE_FLAGS = {
-    "nodes": ("--nodes, --total-nodes N", "how many nodes"),
-    "tasks_per_node": ("--tasks-per-node, --tasks_per_worker N", "tasks on each of them"),
-    "cpus_per_task": ("--cpus-per-task N", "CPUs for each task"),
-    "single_task_nodes": ("--single-task-nodes N", "how many of the nodes run only one task"),
-    "cyclic": ("--cyclic", "deal tasks to nodes in turn, not in blocks"),
+    "nodes": Flag(["--nodes", "--total-nodes"], "N", "How many nodes."),
+    "tasks_per_node": Flag(["--tasks-per-node", "--tasks_per_worker"], "N", "Tasks on each node."),
+    "cpus_per_task": Flag(["--cpus-per-task"], "N", "CPUs for each task."),
+    "single_task_nodes": Flag(["--single-task-nodes"], "N", "How many nodes run only one task."),
+    "cyclic": Flag(["--cyclic"], "[True|False]", "Deal tasks to nodes in turn, not in blocks."),
     **_SHARED_FLAGS,
 }
 
@@ -57,19 +57,15 @@ def cs_input_analyzer() -> NoReturn:
 def _main(
     name: str,
     purpose: str | None,
-    known: dict[str, tuple[str, str]],
+    known: dict[str, Flag],
     launch: Callable[[Settings, Sequence[str]], int],
 ) -> NoReturn:
     try:
-        flags, command = parse_flags(sys.argv[1:], list(known))
-        if "help" in flags:
-            lines = [f"  {usage:<40}{meaning}" for usage, meaning in known.values()]
-            print(f"Usage: {name} [FLAGS] COMMAND...\n\n{purpose}\n", *lines, sep="\n")
-            sys.exit(0)
+        flags, command = read_flags(sys.argv[1:], known, name, purpose or "")
         sys.exit(launch(merged(site_defaults(), flags), command))
     except Error as error:
         processes.tell(name, str(error))
-        sys.exit(2 if isinstance(error, UsageError) else getattr(error, "status", 1))
+        sys.exit(getattr(error, "status", 1))
 
 
 def _environment(settings: Settings) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """A launcher's settings: its flags, over the site's defaults."""
 
+import itertools
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ from estimator_api.settings.limited_yaml import Limited
 from wafer_model.errors import Error
 from wafer_model.limits import MOST_SETTINGS_BYTES, read_at_most
 from wafer_model.spelling import suggestion
+from waferc.cli.flags import Flag, UsageError, parse_flags, plain_spelling
 
 SITE_VARIABLE = "CSRUN_CONFIG"
 SITE_FORMAT = "1"
@@ -25,10 +27,6 @@ _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
 
 class _Loader(Limited, yaml.BaseLoader):
     """The base loader leaves every value as text, to be read as a flag's is."""
-
-
-class UsageError(Error):
-    pass
 
 
 @dataclass(frozen=True)
@@ -106,7 +104,8 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "scheduler": _scheduler,
 }
 _OTHER_SPELLINGS = {"total_nodes": "nodes", "tasks_per_worker": "tasks_per_node"}
-_SWITCHES = ("cyclic", "dry_run")
+_SWITCHES = ("--cyclic", "--dry-run")
+_CAPITALS = ("True", "False")
 
 
 def _key(spelling: str) -> str:
@@ -121,29 +120,23 @@ def _read(key: str, value: Any, place: str) -> Any:
         raise UsageError(f"{place}: {value!r} is not understood. Give {wanted}.") from None
 
 
-def parse_flags(arguments: Sequence[str], known: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+def read_flags(
+    arguments: Sequence[str], known: Mapping[str, Flag], program: str, purpose: str
+) -> tuple[dict[str, Any], list[str]]:
     """The flags, and the command: all from the first word that is no flag, or from after `--`."""
-    flags, rest = {}, list(arguments)
-    while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
-        flag, equals, value = word.partition("=")
-        if flag in ("-h", "--help"):
-            return {"help": True}, []
-        if (key := _key(flag.removeprefix("--"))) not in known:
-            spellings = [*known, *(name for name, to in _OTHER_SPELLINGS.items() if to in known)]
-            listed = (f"--{name.replace('_', '-')}" for name in spellings)
-            raise UsageError(f"{flag} is unknown. {suggestion(flag, listed, 'See --help.')}")
-        if not equals and key in _SWITCHES:
-            # `true` and `false` are commands too, so only a capital makes one a value.
-            value = rest.pop(0) if rest[:1] in (["True"], ["False"]) else "true"
-        elif not equals and not rest:
-            raise UsageError(f"{flag} needs a value. See --help.")
-        elif not equals:
-            value = rest.pop(0)
-        value = _read(key, value, flag)
-        flags[key] = (*flags.get(key, ()), *value) if key == "mount_dirs" else value
-    if not rest:
+    # A switch may have a value. `true` and `false` are commands too, so only a capital makes one.
+    words = [
+        f"{word}=True" if plain_spelling(word) in _SWITCHES and then not in _CAPITALS else word
+        for word, then in itertools.zip_longest(arguments, arguments[1:])
+    ]
+    given, command = parse_flags(words, known, program, purpose, takes_command=True)
+    flags = {}
+    for key, texts in given.items():
+        values = [_read(key, text, known[key].spellings[0]) for text in texts]
+        flags[key] = sum(values, ()) if key == "mount_dirs" else values[-1]
+    if not command:
         raise UsageError("no command is given. Put one after the flags, such as python run.py.")
-    return flags, rest
+    return flags, list(arguments[-len(command) :])
 
 
 def site_defaults() -> dict[str, Any]:

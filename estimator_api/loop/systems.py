@@ -46,9 +46,7 @@ class LocalWafer:
             )
 
     def validate(self, step: Step, state: Arrays) -> Any:
-        known = inspect.signature(waferc.validate).parameters
-        given = {**self.options, **step.compile_options}
-        options = {name: value for name, value in given.items() if name in known}
+        options = {**self.options, **step.compile_options}
         return waferc.validate(step.module(state), **options)
 
     def load(

@@ -1,4 +1,4 @@
-"""Precision, execution mode and replicas: the words that users write, as the compiler's options."""
+"""Precision, execution mode and replicas: what params say of them, as the compiler's options."""
 
 import math
 from collections.abc import Mapping
@@ -8,18 +8,9 @@ import pydantic
 
 from estimator_api.loop.messages import log
 from estimator_api.params import checked
+from passes.options import parse_option
 from wafer_model.errors import Error
-from wafer_model.spelling import chosen_word, closest
-
-PRECISIONS = {"fp32": "fp32", "float32": "fp32", "mixed": "mixed"}
-HALVES = {
-    "fp16": "fp16", "float16": "fp16", "bfloat16": "bfloat16", "bf16": "bfloat16",
-    "cbfloat16": "cbfloat16", "cb16": "cbfloat16",
-}  # fmt: skip
-EXECUTION_MODES = {
-    "auto": "auto", "pipelined": "pipelined", "pipeline": "pipelined", "streaming": "streaming",
-    "weight_streaming": "streaming",
-}  # fmt: skip
+from wafer_model.spelling import closest
 
 
 class _Precision(pydantic.BaseModel):
@@ -38,17 +29,8 @@ def read_precision(model: Any) -> dict[str, str]:
     if found.mixed_precision is not None:
         options["precision"] = "mixed" if found.mixed_precision else "fp32"
     if found.fp16_type is not None:
-        options["half"] = chosen_word(found.fp16_type, HALVES, f"{place}: fp16_type")
+        options["half"] = parse_option("half", found.fp16_type, f"{place}: fp16_type")
     return options
-
-
-def read_replicas(value: Any) -> int | str:
-    word = str(value).strip().lower()
-    if word == "auto":
-        return word
-    if not (word.isascii() and word.isdigit() and int(word) > 0):
-        raise Error(f"replicas: {value!r} is no count. Give a whole number of 1 or more, or auto.")
-    return int(word)
 
 
 def replicas_for(replicas: int | str, batch_size: int, first_batch: bool) -> int | str:

@@ -1,6 +1,6 @@
 """The flags of a run script, merged with the `runconfig` section of params.yaml."""
 
-import argparse
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,10 @@ from estimator_api.config import CSRunConfig
 from estimator_api.loop.messages import log
 from estimator_api.optimizers import read_optimizer
 from estimator_api.params import Section, checked, read_params, sections
+from passes.options import OPTIONS
 from wafer_model.errors import Error
 from wafer_model.spelling import chosen_word, closest, suggestion
+from waferc.cli.flags import Flag, parse_flags
 
 MODES = ("train", "eval", "predict", "eval_all", "train_and_eval", "validate_only", "compile_only")
 _SECTIONS = (
@@ -25,30 +27,40 @@ _SECTIONS = (
     "eval_input",
     "predict_input",
 )
+
+
+def _flag(name: str, metavar: str, meaning: str, *short: str) -> dict[str, Flag]:
+    return {name: Flag((*short, f"--{name}"), metavar, meaning)}
+
+
+def _compile_flag(name: str, option: str, meaning: str = "") -> dict[str, Flag]:
+    facts = OPTIONS[option].metadata
+    return _flag(name, facts["metavar"], meaning or facts["help"])
+
+
 _FLAGS = {
-    "mode": f"one of {', '.join(MODES)}",
-    "params": "the YAML file of parameters",
-    "model_dir": "where checkpoints, events and results go",
-    "compile_dir": "where compiles are kept (default: model_dir)",
-    "cs_ip": "a system's HOST[:PORT]; 'local' or 0.0.0.0 for the wafer model (default: the host)",
-    "target": "the wafer to compile for: wse2, wse3, WxH or a JSON file",
-    "execution_mode": "auto, pipelined or streaming",
-    "precision": "fp32 or mixed (default: as model.mixed_precision says)",
-    "half": "the 16-bit format of mixed precision: fp16, bfloat16 or cbfloat16",
-    "replicas": "how many copies of the model share each training batch, or auto",
-    "steps": "train this many more steps",
-    "max_steps": "train until this step",
-    "eval_steps": "evaluate or predict this many batches",
-    "checkpoint_path": "the checkpoint to evaluate, predict with, or warm-start from",
-    "device": "cpu or gpu, for steps on the host",
-    "cpus": "how many CPUs to use, or which: 4 or 0-3,8",
+    **_flag("mode", "MODE", f"One of {', '.join(MODES)}.", "-m"),
+    **_flag("params", "FILE", "The YAML file of parameters.", "-p"),
+    **_flag("model_dir", "FOLDER", "Where checkpoints, events and results go.", "-o"),
+    **_flag("compile_dir", "FOLDER", "Where compiles are kept (default: model_dir)."),
+    **_flag(
+        "cs_ip", "HOST[:PORT]", "A system; local or 0.0.0.0 is the wafer model (default: the host)."
+    ),
+    **_flag("target", "wse2|wse3|WxH|FILE.json", "The wafer to compile for."),
+    **_compile_flag("execution_mode", "mode"),
+    **_compile_flag("precision", "precision", "Default: as model.mixed_precision says."),
+    **_compile_flag("half", "half"),
+    **_compile_flag("replicas", "replicas", "Copies that share each training batch."),
+    **_flag("steps", "N", "Train this many more steps."),
+    **_flag("max_steps", "N", "Train until this step."),
+    **_flag("eval_steps", "N", "Evaluate or predict this many batches."),
+    **_flag("checkpoint_path", "PATH", "What to evaluate, predict with, or warm-start from."),
+    **_flag("device", "cpu|gpu", "For steps on the host."),
+    **_flag("cpus", "N|LIST", "How many CPUs to use, or which: 4 or 0-3,8."),
+    **_flag("validate_only", "", "Check that the mode's step fits the wafer, and stop."),
+    **_flag("compile_only", "", "Compile the mode's step, and stop."),
+    **_flag("multireplica", "", "Train as many copies side by side as the compiler finds best."),
 }
-_SWITCHES = {
-    "validate_only": "check that the mode's step fits the wafer, and stop",
-    "compile_only": "compile the mode's step, and stop",
-    "multireplica": "train copies of the model side by side, as many as the compiler finds best",
-}
-_SHORT = {"mode": "-m", "params": "-p", "model_dir": "-o"}
 
 
 class RunOptions(pydantic.BaseModel):
@@ -86,30 +98,19 @@ class RunOptions(pydantic.BaseModel):
         return CSRunConfig(cs_config=options, **shared)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description="Flags override the runconfig section of the params file.",
-        usage="%(prog)s [-m MODE] [-p FILE] [-o FOLDER] [--cs_ip ADDRESS] [options]",
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
-    for name, text in (_FLAGS | _SWITCHES).items():
-        spellings = dict.fromkeys([_SHORT.get(name), f"--{name}", f"--{name.replace('_', '-')}"])
-        action = "store_true" if name in _SWITCHES else "store"
-        parser.add_argument(*filter(None, spellings), dest=name, action=action, help=text)
-    return parser
+def _given_flags(arguments: Sequence[str] | None) -> dict[str, Any]:
+    """Of a repeated flag, the last counts."""
+    words = sys.argv[1:] if arguments is None else arguments
+    purpose = "Flags override the runconfig section of the params file."
+    given, _ = parse_flags(words, _FLAGS, Path(sys.argv[0]).name, purpose)
+    return {name: value if value is True else value[-1] for name, value in given.items()}
 
 
 def read_options(
     arguments: Sequence[str] | None, default_params: Path
 ) -> tuple[RunOptions, Section]:
     """The options, and the params with the options as their `runconfig`."""
-    parser = _parser()
-    parsed, unknown = parser.parse_known_args(arguments)
-    if unknown:
-        known = [f"--{name}" for name in _FLAGS | _SWITCHES]
-        parser.error(f"{unknown[0]} is unknown. {suggestion(unknown[0].partition('=')[0], known)}")
-    flags = vars(parsed)
+    flags = _given_flags(arguments)
     params = read_params(Path(flags.pop("params", default_params)).expanduser())
     for name in params.keys() - _SECTIONS:
         if (near := closest(name, _SECTIONS, cutoff=0.85)) and near not in params:

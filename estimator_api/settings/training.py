@@ -9,6 +9,7 @@ from estimator_api.capture.update_rules import UpdateRules
 from estimator_api.config import CSRunConfig
 from estimator_api.settings.compiling import read_precision, replicas_for
 from estimator_api.spec import ModeKeys
+from passes.options import parse_option
 
 
 def _section(params: Any, name: str) -> Any:
@@ -36,6 +37,10 @@ def step_options(
     options: dict[str, Any] = {
         name: value for name, value in from_params.items() if name not in config.compile_options
     }
+    precision = (options | config.compile_options).get("precision", "fp32")
+    if parse_option("precision", precision) != "mixed":
+        # Params name a 16-bit format whether or not they use it, which deserves no warning.
+        options.pop("half", None)
     if mode == ModeKeys.TRAIN and (replicas := config.training_replicas):
         options["replicas"] = replicas_for(replicas, batch_size, first_batch)
     return options

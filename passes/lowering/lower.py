@@ -9,7 +9,7 @@ from xdsl.passes import ModulePass
 
 from dialects import nn
 from dialects.fabric import RectangleOp, TargetOp, target_of
-from dialects.kernel import CODE, TilingOp, execution_of
+from dialects.kernel import TilingOp, execution_of
 from dialects.pe import write_kernels
 from passes.analysis.graph import COPY, Edge, Node, read_graph, repeated_for, steps_overlap
 from passes.partition.precision import narrowed_view
@@ -26,6 +26,7 @@ from wafer_model.program.kernel import (
     Send,
 )
 from wafer_model.program.layout import AXES, Axis, Layout, Split, axes_of, is_partition, layout_for
+from wafer_model.runtime.store import CODE
 
 CONSTANT_PREFIX = "constant:"
 _MOST_RELAYED_ELEMENTS, _MOST_SERVED = 4096, 3

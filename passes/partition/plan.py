@@ -1,4 +1,4 @@
-"""From a simplified model to the phases that the backend compiles, for one way of running it."""
+"""From a simplified model to the phases that the backend compiles, in one mode."""
 
 from typing import Any, NamedTuple
 
@@ -6,35 +6,26 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from dialects import nn
-from dialects.kernel import CODE, Execution, ExecutionOp
+from dialects.kernel import Execution, ExecutionOp
 from passes.manager.stages import PLAN, Runner
+from passes.options import CompileOptions
 from passes.partition.phases import HostWork, split_phases
 from passes.partition.precision import MixedPrecisionPass
 from passes.partition.replicas import ReplicatePass
 from passes.partition.streaming.chunks import ChunkPass, most_elements
 from passes.partition.streaming.sides import dealing_ops, optimizer_ops, weight_ops
-from passes.partition.streaming.store import Parting
+from passes.partition.streaming.store import StoreSplit
 from passes.pipeline import run_passes, with_plugins
-from wafer_model import isa
-from wafer_model.runtime.store import StorePlan
+from wafer_model.runtime.store import CODE, StorePlan
 from wafer_model.target import Target
 
 _MOST_OVERLAY, _OVERLAY_SHARE = 128, 12
 
 
-class Way(NamedTuple):
-    streaming: bool = False
-    half: isa.Half | None = None
-    replicas: int = 1
-
-    def __str__(self) -> str:
-        return "streaming" if self.streaming else f"{self.replicas} replicas" * (self.replicas > 1)
-
-
-class Plan(NamedTuple):
+class Partition(NamedTuple):
     """`modules` are the phases. The rest is what the host does before, between and after them."""
 
-    way: Way
+    options: CompileOptions
     modules: list[ModuleOp]
     host_work: list[HostWork]
     store: StorePlan
@@ -42,37 +33,40 @@ class Plan(NamedTuple):
     results: tuple[str, ...]
 
 
-def make_plan(
-    simplified: ModuleOp, target: Target, way: Way, batch: int = 0, runner: Runner | None = None
-) -> Plan:
-    """`simplified` is left as it is."""
+def partition(
+    simplified: ModuleOp, target: Target, options: CompileOptions, runner: Runner | None = None
+) -> Partition:
+    """`simplified` is left as it is. In `options`, auto stands for one pipelined replica."""
+    streaming, replicas = options.mode == "streaming", options.least_replicas
     runner = runner or Runner()
-    runner.way, runner.phase, runner.attempt = str(way), 0, 0
-    passes: list[Any] = [MixedPrecisionPass(way.half)] if way.half else []
-    passes += [ReplicatePass(way.replicas, batch)] * (way.replicas > 1)
-    passes += [ChunkPass(most_elements(target))] * way.streaming
+    runner.way = "streaming" if streaming else f"{replicas} replicas" * (replicas > 1)
+    runner.phase, runner.attempt = 0, 0
+    passes: list[Any] = [MixedPrecisionPass(half)] if (half := options.mixed_format) else []
+    passes += [ReplicatePass(replicas, options.batch or 0)] * (replicas > 1)
+    passes += [ChunkPass(most_elements(target))] * streaming
     module = simplified.clone() if passes else simplified
     run_passes(with_plugins(passes), module, runner)
-    return runner.stage(PLAN, module, lambda: _parted(module, target, way))
+    return runner.stage(PLAN, module, lambda: _split(module, target, options))
 
 
-def _parted(module: ModuleOp, target: Target, way: Way) -> Plan:
-    hosted = dealing_ops(module) if way.replicas > 1 else set()
-    if way.streaming:
+def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partition:
+    streaming, half = options.mode == "streaming", options.mixed_format
+    hosted = dealing_ops(module) if options.least_replicas > 1 else set()
+    if streaming:
         hosted = weight_ops(module) | optimizer_ops(module)
-    parting = Parting(module, hosted)
-    phases = split_phases(parting.wafer, target)
-    store, stored, results = parting.store(phases.results)
-    execution = Execution(way.half)
-    if way.streaming:
+    split = StoreSplit(module, hosted)
+    phases = split_phases(split.wafer, target)
+    store, stored, results = split.store(phases.results)
+    execution = Execution(half)
+    if streaming:
         overlay = target.sram_bytes // _OVERLAY_SHARE // max(target.instruction_bytes, 1)
         overlay = min(max(overlay, 2), _MOST_OVERLAY)
-        execution = Execution(way.half, overlay, parting.streamed)
+        execution = Execution(half, overlay, split.streamed)
         # No engine reads these words; they stand for the code's time and memory.
         stored[CODE] = np.zeros(execution.code_words(target), np.uint32)
     for phase in phases.modules:
         phase.body.block.add_op(ExecutionOp(execution))
-    return Plan(way, phases.modules, phases.host_work, store, stored, results)
+    return Partition(options, phases.modules, phases.host_work, store, stored, results)
 
 
 def has_weights(module: ModuleOp) -> bool:

@@ -103,7 +103,7 @@ def test_a_container_gets_the_mounts(launch, site, tmp_path):
         ("csrun_cpu --nodes=2 true", "", 2, "--nodes is unknown"),
         ("csrun_wse --nodes 0 true", "", 2, "--nodes: '0' is not understood"),
         ("csrun_wse --nodes python run.py", "", 2, "Give a whole number"),
-        ("csrun_wse --nodes", "", 2, "--nodes needs a value"),
+        ("csrun_wse --nodes", "", 2, "'--nodes' requires an argument"),
         ("csrun_wse --nodes 2", "", 2, "no command is given"),
         ("csrun_wse --single-task-nodes 2 true", "", 2, "only 1 node"),
         ("csrun_cpu --alloc-node maybe true", "", 2, "Give True or False"),

@@ -61,9 +61,9 @@ def test_the_compiler_picks_a_count_that_gains(kind):
     ("settings", "message"),
     [
         ({"replicas": 5}, "replicas: 5 replicas cannot share a batch of 12"),
-        ({"replicas": 0}, "replicas is 0"),
+        ({"replicas": 0}, "replicas: 0 is no count"),
         ({"replicas": 2, "mode": "streaming"}, "replicas: a streamed model"),
-        ({"precision": "mixed", "half": "fp8"}, "half 'fp8' is unknown"),
+        ({"precision": "mixed", "half": "fp8"}, "half: 'fp8' is unknown"),
     ],
 )
 def test_an_impossible_setting_is_refused_by_its_key(settings, message):

@@ -25,7 +25,7 @@ VALUES = {"--scheduler": "local", "--mount-dirs": "."}
 
 
 def _parsed(text):
-    """The positional names, the keyword-only ones, each default, and which of * and ** there are."""
+    """The positional names, the keyword-only ones, each default, and any * and **."""
     found = ast.parse(f"def f{text}: pass").body[0].args
     placed, named = ([a.arg for a in x] for x in (found.posonlyargs + found.args, found.kwonlyargs))
     pairs = [*zip(placed[::-1], found.defaults[::-1]), *zip(named, found.kw_defaults)]

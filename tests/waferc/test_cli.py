@@ -57,7 +57,7 @@ def test_a_moved_artifact_matches_onnxruntime_without_its_model(
         ("compile model.onnx -o out", ["batch", "--dim"]),
         ("compile model.onnx -o out --dim batch", ["--dim batch=8"]),
         ("compile model.onnx -o out --dim batch=2 --target wse7", ["wse7", "Use wse2"]),
-        ("compile model.onnx -o out --dim batch=2 --mode fast", ["mode 'fast'"]),
+        ("compile model.onnx -o out --dim batch=2 --mode fast", ["mode: 'fast'"]),
         (
             "compile model.onnx -o out --dim batch=13 --target 2x2 --mode pipelined",
             ["layer 'dense0': needs", "49,152 bytes are available", "larger --target"],

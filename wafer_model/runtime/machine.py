@@ -12,7 +12,7 @@ from wafer_model.loader.phase import BufferKey, LoadedPhase
 from wafer_model.program.kernel import Send
 from wafer_model.program.layout import from_tiles
 from wafer_model.runtime.feeds import checked_feeds, narrowed, widened
-from wafer_model.runtime.store import Store
+from wafer_model.runtime.store import CODE, Store
 from wafer_model.target import Target
 
 if TYPE_CHECKING:
@@ -52,6 +52,11 @@ class Machine:
     @property
     def outputs(self) -> tuple[Port, ...]:
         return self._artifact.interface.outputs
+
+    @property
+    def streams(self) -> bool:
+        """Whether the host's store streams weights and code to the wafer."""
+        return CODE in self._artifact.stored
 
     def verify(self) -> None:
         """Adds to the checks of loading the proof that no order of events can deadlock."""

@@ -18,6 +18,8 @@ from wafer_model.program.kernel import TaggedCompute
 
 Tensors = dict[str, Any]
 STATE_PREFIX = "state:"
+# The words that stand for a streamed model's code. No other model's store has them.
+CODE = "store:code"
 
 
 @dataclass(frozen=True)

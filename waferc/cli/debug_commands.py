@@ -10,17 +10,11 @@ import typer
 
 import waferc
 from waferc.cli.options import (
-    AllowHost,
     Dims,
-    Effort,
-    HalfFormat,
-    Mode,
-    Precision,
-    Replicas,
-    Seed,
     Shapes,
     TargetName,
     given_options,
+    with_compile_flags,
 )
 
 if TYPE_CHECKING:
@@ -56,6 +50,7 @@ def _engines(names: list[str] | None) -> list[str] | None:
     return [name.lower() for name in names] if names else None
 
 
+@with_compile_flags()
 def bisect(
     context: typer.Context,
     model: Subject,
@@ -67,13 +62,7 @@ def bisect(
     target: TargetName = None,
     dim: Dims = None,
     shape: Shapes = None,
-    precision: Precision = "fp32",
-    half: HalfFormat = "fp16",
-    mode: Mode = "auto",
-    replicas: Replicas = "1",
-    allow_host: AllowHost = False,
-    effort: Effort = None,
-    seed: Seed = 0,
+    **_: Any,
 ) -> None:
     """Run a model after every stage, and name the first pass and op that break it."""
     from waferc import debug
@@ -104,6 +93,7 @@ def _passes_test(command: str, case: "Reduction") -> bool:
     return done.returncode == 0
 
 
+@with_compile_flags()
 def reduce(
     context: typer.Context,
     model: Subject,
@@ -121,13 +111,7 @@ def reduce(
     target: TargetName = None,
     dim: Dims = None,
     shape: Shapes = None,
-    precision: Precision = "fp32",
-    half: HalfFormat = "fp16",
-    mode: Mode = "auto",
-    replicas: Replicas = "1",
-    allow_host: AllowHost = False,
-    effort: Effort = None,
-    seed: Seed = 0,
+    **_: Any,
 ) -> None:
     """Shrink a failing model to a few ops that fail alike."""
     from waferc import debug

@@ -4,30 +4,24 @@ import os
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import waferc
 from wafer_model.server.access import is_in_process
 from waferc.cli import debug_commands, report_commands
+from waferc.cli.flags import new_app
 from waferc.cli.options import (
-    AllowHost,
     Diff,
     Dims,
     DumpFolder,
-    Effort,
     Folder,
-    HalfFormat,
     Inputs,
-    Mode,
     Model,
     Output,
-    Precision,
     PrintAfter,
     PrintBefore,
-    Replicas,
-    Seed,
     Shapes,
     StopAfter,
     SystemAddress,
@@ -35,21 +29,12 @@ from waferc.cli.options import (
     TimePasses,
     VerifyEach,
     given_options,
+    with_compile_flags,
 )
 from waferc.cli.place_command import place
 from waferc.cli.serve_command import serve
 
-app = typer.Typer(
-    help="Compile a neural network for a wafer, and run it on a model of that wafer.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={
-        "help_option_names": ["-h", "--help"],
-        "token_normalize_func": lambda word: word.replace("_", "-"),
-    },
-)
+app = new_app()
 
 
 def _print_version(asked: bool) -> None:
@@ -58,13 +43,13 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
+@app.callback(no_args_is_help=True)
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    pass
+    """Compile a neural network for a wafer, and run it on a model of that wafer."""
 
 
 def _writable(output: Path | None) -> Path:
@@ -92,6 +77,7 @@ def _stopped(stage: str, output: Path | None) -> None:
 
 
 @app.command("compile")
+@with_compile_flags()
 def compile_model(
     context: typer.Context,
     model: Model,
@@ -103,13 +89,7 @@ def compile_model(
     ] = False,
     dim: Dims = None,
     shape: Shapes = None,
-    precision: Precision = "fp32",
-    half: HalfFormat = "fp16",
-    mode: Mode = "auto",
-    replicas: Replicas = "1",
-    allow_host: AllowHost = False,
-    effort: Effort = None,
-    seed: Seed = 0,
+    *,
     dump_ir: DumpFolder = None,
     print_before: PrintBefore = None,
     print_after: PrintAfter = None,
@@ -117,6 +97,7 @@ def compile_model(
     time_passes: TimePasses = False,
     verify_each: VerifyEach = False,
     stop_after: StopAfter = None,
+    **_: Any,
 ) -> None:
     """Validate, place and route a model, and write its artifact."""
     from waferc.debug.flags import instruments_for
@@ -130,8 +111,7 @@ def compile_model(
     with instruments_for(context.params) as instruments:
         options["instruments"] = instruments
         if validate_only:
-            unplaced = {key: x for key, x in options.items() if key not in ("effort", "seed")}
-            print(waferc.validate(model, **unplaced))
+            print(waferc.validate(model, **options))
         elif stop_after is not None:
             waferc.debug.stop_after(stop_after, model, _snapshot_path(output), **options)
             _stopped(stop_after, output)

@@ -1,12 +1,16 @@
 """The arguments and flags that several commands share."""
 
+import inspect
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import waferc
+from passes.options import OPTIONS
+from waferc.signatures import F, keyword, with_keywords
 
 Model = Annotated[
     Path, typer.Argument(metavar="MODEL", help="An .onnx or .keras file, or a SavedModel.")
@@ -27,22 +31,6 @@ Dims = Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="Fix a na
 Shapes = Annotated[
     list[str] | None, typer.Option(metavar="INPUT=1x3x224x224", help="Fix an input's shape.")
 ]
-Precision = Annotated[
-    str, typer.Option(metavar="fp32|mixed", help="mixed: 16-bit operands and flows.")
-]
-HalfFormat = Annotated[
-    str, typer.Option(metavar="fp16|bfloat16|cbfloat16", help="The format of mixed.")
-]
-Mode = Annotated[
-    str,
-    typer.Option(metavar="auto|pipelined|streaming", help="auto streams weights that do not fit."),
-]
-Replicas = Annotated[str, typer.Option(metavar="N|auto", help="Copies that share the batch.")]
-AllowHost = Annotated[
-    bool, typer.Option("--allow-host", help="Run on the host what cannot be placed.")
-]
-Effort = Annotated[int | None, typer.Option(min=0, help="How hard the placer searches.")]
-Seed = Annotated[int, typer.Option(min=0, help="Seeds the placer.")]
 
 DumpFolder = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Write the IR after each stage here.")
@@ -59,7 +47,22 @@ VerifyEach = Annotated[bool, typer.Option("--verify-each", help="Check the IR af
 StopAfter = Annotated[
     str | None, typer.Option(metavar="STAGE", help="Write a snapshot for `waferc resume` instead.")
 ]
-_OF_COMPILE = ("target", "precision", "half", "mode", "replicas", "allow_host", "effort", "seed")
+
+
+def _flag(name: str) -> inspect.Parameter:
+    """Its value stays text, for the option's own parser."""
+    field, spelling = OPTIONS[name], f"--{name.replace('_', '-')}"
+    meaning = field.metadata["help"]
+    if isinstance(field.default, bool):
+        return keyword(name, Annotated[bool, typer.Option(spelling, help=meaning)], field.default)
+    option = typer.Option(spelling, metavar=field.metadata["metavar"], help=meaning)
+    return keyword(name, Annotated[str, option], str(field.default))
+
+
+def with_compile_flags(*but: str) -> Callable[[F], F]:
+    """Gives a command a flag for each compile option. `given_options` reads them."""
+    # `--batch` would seem to set the batch, which only --dim and --shape do.
+    return with_keywords(_flag(name) for name in OPTIONS if name not in (*but, "batch"))
 
 
 def _assignments(
@@ -78,7 +81,7 @@ def _assignments(
     return found
 
 
-def pinned_sizes(dim: list[str] | None, shape: list[str] | None) -> dict[str, Any]:
+def _pinned_sizes(dim: list[str] | None, shape: list[str] | None) -> dict[str, Any]:
     """The `dims` and `shapes` of `waferc.compile`."""
     dims = _assignments("--dim", dim, r"\d{1,18}", "batch=8")
     sizes = r"\d{1,18}(?:\s*[xX,]\s*\d{1,18})*|"
@@ -88,9 +91,9 @@ def pinned_sizes(dim: list[str] | None, shape: list[str] | None) -> dict[str, An
     }
 
 
-def given_options(context: typer.Context) -> dict[str, Any]:
+def given_options(context: typer.Context, *but: str) -> dict[str, Any]:
     """The keywords of `waferc.compile` for the flags that were typed, and for no default."""
-    sources = {name: context.get_parameter_source(name) for name in _OF_COMPILE}
+    flags, names = context.params, [name for name in ("target", *OPTIONS) if name not in but]
+    sources = {name: context.get_parameter_source(name) for name in names}
     typed = [name for name, source in sources.items() if source and source.name != "DEFAULT"]
-    flags = context.params
-    return {name: flags[name] for name in typed} | pinned_sizes(flags["dim"], flags["shape"])
+    return {name: flags[name] for name in typed} | _pinned_sizes(flags["dim"], flags["shape"])

@@ -9,16 +9,15 @@ import typer
 
 import waferc
 from waferc.cli.options import (
-    AllowHost,
     Dims,
     Folder,
-    HalfFormat,
     Model,
-    Replicas,
     Shapes,
-    pinned_sizes,
+    given_options,
+    with_compile_flags,
 )
 
+_SWEPT = ("batch", "precision", "mode", "target")
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 
@@ -68,7 +67,9 @@ def _values(given: list[str] | None) -> list[str]:
     return [value.strip() for values in parts for value in values]
 
 
+@with_compile_flags(*_SWEPT)
 def sweep(
+    context: typer.Context,
     model: Model,
     batch: Annotated[
         list[str] | None, typer.Option(metavar="N,...", help="Default: the model's own.")
@@ -89,11 +90,7 @@ def sweep(
     as_json: AsJson = False,
     dim: Dims = None,
     shape: Shapes = None,
-    half: HalfFormat = "fp16",
-    replicas: Replicas = "1",
-    allow_host: AllowHost = False,
-    effort: Annotated[int | None, typer.Option(min=0, help="How hard the placer searches.")] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Seeds the placer.")] = 0,
+    **_: Any,
 ) -> None:
     """Compile a model for each batch, precision, mode and target, and compare the results."""
     from waferc.tools.destinations import check_destinations
@@ -104,10 +101,9 @@ def sweep(
         check_destinations([plot], [model])
     lists = {"batches": batch, "precisions": precision, "modes": mode, "targets": target}
     options: dict[str, Any] = {key: _values(given) for key, given in lists.items() if given}
-    options |= pinned_sizes(dim, shape) | ({} if effort is None else {"effort": effort})
+    options |= given_options(context, *_SWEPT)
     if sys.stderr.isatty():
         options["progress"] = lambda doing: print(doing, file=sys.stderr)
-    options |= {"half": half, "replicas": replicas, "allow_host": allow_host, "seed": seed}
     found = waferc.sweep(model, smallest=smallest, **options)
     print(json.dumps(found.to_json(), indent=1) if as_json else found)
     if plot:

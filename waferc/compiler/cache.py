@@ -20,7 +20,7 @@ from dialects import nn
 from dialects.fabric import target_of
 from dialects.kernel import execution_of
 from passes.lowering.lower import CONSTANT_PREFIX
-from passes.partition.plan import Plan
+from passes.partition.plan import Partition
 from passes.pipeline import installed_plugins
 from wafer_model.artifact import folder as artifact
 from wafer_model.errors import Error
@@ -65,20 +65,20 @@ def _values(module: ModuleOp) -> dict[str, np.ndarray]:
     }
 
 
-def _reuse(folder: Path, plan: Plan) -> Program:
+def _reuse(folder: Path, partition: Partition) -> Program:
     kept = artifact.load(folder)
     phases = tuple(
         dataclasses.replace(phase, tiles=resident_tiles(phase.kernels, _values(module)))
-        for phase, module in zip(kept.phases, plan.modules)
+        for phase, module in zip(kept.phases, partition.modules)
     )
-    program = Program(dataclasses.replace(kept, phases=phases, stored=plan.stored))
+    program = Program(dataclasses.replace(kept, phases=phases, stored=partition.stored))
     program.cached = program.weights_changed = True
     return program
 
 
-def _keeps_weights(program: Program, plan: Plan) -> bool:
-    """Reuse loads the plan's own weights, which is wrong if a plugin has changed them since."""
-    for loaded, module in zip(program.phases, plan.modules):
+def _keeps_weights(program: Program, partition: Partition) -> bool:
+    """Reuse loads the partition's weights, which is wrong if a plugin has changed them since."""
+    for loaded, module in zip(program.phases, partition.modules):
         planned = resident_tiles(loaded.kernels, _values(module))
         for key, tiles in loaded.phase.tiles.items():
             if key not in planned or planned[key].tobytes() != tiles.tobytes():
@@ -86,9 +86,11 @@ def _keeps_weights(program: Program, plan: Plan) -> bool:
     return True
 
 
-def fetch(root: Path, plan: Plan, settings: object, build: Callable[[], Program]) -> Program:
+def fetch(
+    root: Path, partition: Partition, settings: object, build: Callable[[], Program]
+) -> Program:
     """Jobs that want the same entry take turns, so only the first of them builds it."""
-    folder = root / f"cs_{structure_key(plan.modules, settings)}"
+    folder = root / f"cs_{structure_key(partition.modules, settings)}"
     try:
         root.mkdir(parents=True, exist_ok=True)
         lock = open(root / f".{folder.name}.lock", "a")  # noqa: SIM115
@@ -100,10 +102,10 @@ def fetch(root: Path, plan: Plan, settings: object, build: Callable[[], Program]
         fcntl.flock(lock, fcntl.LOCK_EX)
         if folder.exists():
             try:
-                return _reuse(folder, plan)
+                return _reuse(folder, partition)
             except Error as error:
                 _log.warning("Compiling again, for the cached artifact is unusable: %s", error)
         program = build()
-        if not installed_plugins() or _keeps_weights(program, plan):
+        if not installed_plugins() or _keeps_weights(program, partition):
             program.save(folder)
         return program

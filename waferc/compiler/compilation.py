@@ -1,5 +1,6 @@
-"""One model on its way to one target: which way it runs, whether it fits, and its Program."""
+"""One model on its way to one target: its mode, whether it fits, and its Program."""
 
+import dataclasses
 import functools
 import itertools
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from codegen.emit import emit_phase
-from codegen.report.data import Manner
+from codegen.report.data import Configuration
 from dialects import nn
 from dialects.diagnostics import Problem, ValidationError
 from passes.analysis.validate import ValidatePass, model_problems
@@ -16,7 +17,8 @@ from passes.lowering.allocate import OutOfMemory
 from passes.lowering.balance import BalancePass
 from passes.manager.retries import run_backend
 from passes.manager.stages import EMIT, REPORT, Runner
-from passes.partition.plan import Plan, Way, has_weights, make_plan
+from passes.options import CompileOptions
+from passes.partition.plan import Partition, has_weights, partition
 from passes.partition.replicas import batch_of
 from passes.pipeline import BACKEND, run_passes, with_plugins
 from passes.placement.place import PlacePass
@@ -27,7 +29,6 @@ from passes.sizing.verdict import Verdict, judge
 from wafer_model.artifact.folder import HostStep, Interface, Port
 from wafer_model.target import Target
 from waferc.compiler import cache
-from waferc.compiler.settings import Settings
 from waferc.program import Program, reported
 
 _NO_ROOM = (ValidationError, OutOfMemory, OutOfColors)
@@ -40,7 +41,7 @@ def _port(name: str, value: Any, declared: str | None = None) -> Port:
     return Port(name, spec.shape, spec.dtype, declared)
 
 
-def model_interface(module: ModuleOp, plan: Plan) -> Interface:
+def model_interface(module: ModuleOp, parts: Partition) -> Interface:
     def ports(kind: type[nn.InputOp | nn.OutputOp]) -> tuple[Port, ...]:
         ops = (op for op in module.ops if isinstance(op, kind))
         return tuple(
@@ -48,12 +49,20 @@ def model_interface(module: ModuleOp, plan: Plan) -> Interface:
         )
 
     steps = []
-    for op, before, inputs, outputs in plan.host_work:
+    for op, before, inputs, outputs in parts.host_work:
         call, made = op.record, tuple(map(_port, outputs, op.results))
         steps.append(
             HostStep(before, op.layer, call.op_type, call.reason, call.model, inputs, made)
         )
-    return Interface(ports(nn.InputOp), ports(nn.OutputOp), plan.results, tuple(steps), plan.store)
+    return Interface(
+        ports(nn.InputOp), ports(nn.OutputOp), parts.results, tuple(steps), parts.store
+    )
+
+
+def _configuration(options: CompileOptions, reason: str) -> Configuration:
+    """A field of the report's that has an option's name shows that option."""
+    shown = {name: x for name, x in vars(options).items() if name in Configuration._fields}
+    return Configuration(**shown)._replace(half=options.mixed_format, mode_reason=reason)
 
 
 def _problems(verdicts: list[Verdict]) -> list[Problem]:
@@ -64,42 +73,45 @@ class Compilation:
     """Simplifies `module` in place. A model with other problems is still judged for memory."""
 
     def __init__(
-        self, module: ModuleOp, target: Target, settings: Settings, runner: Runner
+        self, module: ModuleOp, target: Target, options: CompileOptions, runner: Runner
     ) -> None:
-        self.module, self.target, self.settings, self._runner = module, target, settings, runner
-        problems = model_problems(module, settings.allow_host)
+        self.module, self.target, self._runner = module, target, runner
+        problems = model_problems(module, options.allow_host)
         front = with_plugins((ValidatePass(), *SIMPLIFY))
         run_passes([step for step in front if not isinstance(step, ValidatePass)], module, runner)
-        self.batch = settings.batch or batch_of(module)
-        self._may_stream = settings.mode == "auto" and settings.count == 1 and has_weights(module)
+        self.options, self.batch = options, options.batch or batch_of(module)
+        alone = options.least_replicas == 1
+        self._may_stream = options.mode == "auto" and alone and has_weights(module)
         if problems:
             raise ValidationError(problems + _problems(self.verdicts()[1]))
 
-    def _plan(self, streaming: bool, replicas: int) -> Plan:
-        way = Way(streaming, self.settings.half, replicas)
-        return make_plan(self.module, self.target, way, self.batch, self._runner)
+    def _partition(self, streaming: bool, replicas: int) -> Partition:
+        mode = "streaming" if streaming else "pipelined"
+        settled = dataclasses.replace(self.options, mode=mode, replicas=replicas, batch=self.batch)
+        return partition(self.module, self.target, settled, self._runner)
 
-    def verdicts(self) -> tuple[Plan, list[Verdict]]:
-        """The way that a compile would take, and a verdict on the memory of each of its phases."""
+    def verdicts(self) -> tuple[Partition, list[Verdict]]:
+        """The partition that a compile would take, and a verdict on each phase's memory."""
         backend = with_plugins(BACKEND)
         matching = list(itertools.takewhile(lambda step: not isinstance(step, PlacePass), backend))
 
-        def judged(plan: Plan) -> tuple[Plan, list[Verdict]]:
-            for self._runner.phase, module in enumerate(plan.modules):
+        def judged(streaming: bool, replicas: int) -> tuple[Partition, list[Verdict]]:
+            parts = self._partition(streaming, replicas)
+            for self._runner.phase, module in enumerate(parts.modules):
                 run_passes(matching, module, self._runner)
-            return plan, [judge(size_groups(module)) for module in plan.modules]
+            return parts, [judge(size_groups(module)) for module in parts.modules]
 
-        found = judged(self._plan(self.settings.mode == "streaming", self.settings.count))
-        return judged(self._plan(True, 1)) if self._may_stream and _problems(found[1]) else found
+        found = judged(self.options.mode == "streaming", self.options.least_replicas)
+        return judged(True, 1) if self._may_stream and _problems(found[1]) else found
 
-    def program(self, place: PlacePass, cache_dir: Path | None) -> Program:
+    def program(self, cache_dir: Path | None) -> Program:
         def build(streaming: bool, replicas: int, reason: str = "") -> Program:
-            return self._build(self._plan(streaming, replicas), reason, place, cache_dir)
+            return self._build(self._partition(streaming, replicas), reason, cache_dir)
 
-        if self.settings.mode == "streaming":
+        if self.options.mode == "streaming":
             return build(True, 1, "it was asked for")
         try:
-            best = build(False, count := self.settings.count)
+            best = build(False, count := self.options.least_replicas)
         except _NO_ROOM as error:
             if not self._may_stream:
                 raise
@@ -107,7 +119,7 @@ class Compilation:
             return build(
                 True, 1, f"they cannot stay on the fabric: {cause.rpartition('. Use ')[0]}"
             )
-        tries = self.settings.replicas == "auto" and not best.report["host_ops"]
+        tries = self.options.replicas == "auto" and not best.report["host_ops"]
         while tries and (count := 2 * count) <= _MOST_REPLICAS and self.batch % count == 0:
             try:
                 more = build(False, count)
@@ -118,27 +130,27 @@ class Compilation:
             best = more
         return best
 
-    def _build(self, plan: Plan, reason: str, place: PlacePass, cache_dir: Path | None) -> Program:
-        interface, way = model_interface(self.module, plan), plan.way
-        mode = "streaming" if way.streaming else "pipelined"
-        manner = Manner(
-            mode, reason, "mixed" if way.half else "fp32", way.half, way.replicas, self.batch
-        )
+    def _build(self, parts: Partition, reason: str, cache_dir: Path | None) -> Program:
+        interface, options = model_interface(self.module, parts), parts.options
+        configuration = _configuration(options, reason)
+        place = PlacePass(effort=options.effort, seed=options.seed)
         passes = [place if isinstance(step, PlacePass) else step for step in with_plugins(BACKEND)]
-        if len(plan.modules) > 1:
+        if len(parts.modules) > 1:
             # Steps never overlap then, so there is nothing to balance.
             passes = [step for step in passes if not isinstance(step, BalancePass)]
 
         def build() -> Program:
             runner, loaded = self._runner, []
-            for runner.phase, phase in enumerate(plan.modules):
+            for runner.phase, phase in enumerate(parts.modules):
                 placed = run_backend(passes, phase, runner)
                 loaded.append(runner.stage(EMIT, placed, functools.partial(emit_phase, placed)))
             runner.phase = runner.attempt = 0
             return runner.stage(
-                REPORT, None, lambda: reported(self.target, interface, loaded, plan.stored, manner)
+                REPORT,
+                None,
+                lambda: reported(self.target, interface, loaded, parts.stored, configuration),
             )
 
         if cache_dir is None:
             return build()
-        return cache.fetch(cache_dir, plan, (interface, place, manner), build)
+        return cache.fetch(cache_dir, parts, (interface, options, reason), build)

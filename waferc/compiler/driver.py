@@ -10,20 +10,20 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from codegen.emit import emit_phase, interface_of
-from codegen.report.data import Manner
+from codegen.report.data import Configuration
 from dialects.diagnostics import ValidationError
 from dialects.pe import ProgramOp
 from dialects.text import read_module
 from passes.lowering.allocate import AllocatePass
 from passes.manager.stages import Instrument
 from passes.pipeline import run_passes
-from passes.placement.place import PlacePass
 from wafer_model.errors import Error
 from wafer_model.target import Target, resolve_target
 from waferc.compiler.job import Job
 from waferc.compiler.models import import_model
 from waferc.debug.reproducer import leaving_reproducer
 from waferc.program import Program, reported
+from waferc.signatures import with_compile_options
 
 TargetLike = str | Path | Target
 
@@ -52,6 +52,7 @@ class Validation:
         )
 
 
+@with_compile_options()
 def validate(
     model: Any,
     target: TargetLike = "wse2",
@@ -59,27 +60,23 @@ def validate(
     example_inputs: Sequence[Any] | None = None,
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
-    mode: str = "auto",
-    precision: str = "fp32",
-    half: str = "fp16",
-    replicas: int | str = 1,
-    allow_host: bool = False,
-    batch: int | None = None,
     instruments: Sequence[Instrument] = (),
+    **options: Any,
 ) -> Validation:
     """Checks a model without placing it. A ValidationError lists every problem found."""
-    job = Job(resolve_target(target), mode, precision, half, replicas, allow_host, batch)
+    job = Job(resolve_target(target)).updated(options)
     source = functools.partial(import_model, model, example_inputs, dims, shapes)
     with leaving_reproducer(job, source):
-        plan, verdicts = job.verdicts(source, instruments)
+        parts, verdicts = job.verdicts(source, instruments)
     if problems := [problem for verdict in verdicts for problem in verdict.problems]:
         raise ValidationError(problems)
-    weights = sum(v.weight_bytes for v in verdicts) + sum(x.nbytes for x in plan.stored.values())
-    hosted = tuple(work.op.layer for work in plan.host_work)
+    weights = sum(v.weight_bytes for v in verdicts) + sum(x.nbytes for x in parts.stored.values())
+    hosted = tuple(work.op.layer for work in parts.host_work)
     certain = all(verdict.certain for verdict in verdicts)
-    return Validation(job.target, certain, weights, hosted, plan.way.streaming)
+    return Validation(job.target, certain, weights, hosted, parts.options.mode == "streaming")
 
 
+@with_compile_options()
 def compile(
     model: Any,
     target: TargetLike = "wse2",
@@ -87,27 +84,17 @@ def compile(
     example_inputs: Sequence[Any] | None = None,
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
-    mode: str = "auto",
-    precision: str = "fp32",
-    half: str = "fp16",
-    replicas: int | str = 1,
-    allow_host: bool = False,
-    batch: int | None = None,
-    effort: int = PlacePass.effort,
-    seed: int = 0,
     cache_dir: str | os.PathLike[str] | None = None,
     instruments: Sequence[Instrument] = (),
+    **options: Any,
 ) -> Program:
     """Compiles an ONNX model or file, a JAX or TensorFlow function, or a Keras or torch model.
 
-    `half` is the 16-bit format of mixed precision. `batch` is the number of samples in a step, by
-    default the first input's first dimension. With `cache_dir`, a model of the same structure is
-    placed only once, whatever its floats. `instruments`, such as those of `waferc.debug`, watch
-    every stage, so with them the cache is not used.
+    docs/usage.md describes the options. With `cache_dir`, a model of the same structure is placed
+    only once, whatever its floats. `instruments`, such as those of `waferc.debug`, watch every
+    stage, so with them the cache is not used.
     """
-    job = Job(
-        resolve_target(target), mode, precision, half, replicas, allow_host, batch, effort, seed
-    )
+    job = Job(resolve_target(target)).updated(options)
     source = functools.partial(import_model, model, example_inputs, dims, shapes)
     folder = None if cache_dir is None or instruments else Path(cache_dir)
     with leaving_reproducer(job, source):
@@ -124,5 +111,5 @@ def assemble(ir: str | os.PathLike[str] | ModuleOp) -> Program:
     run_passes([AllocatePass()], module)
     loaded = emit_phase(module)
     return reported(
-        loaded.target, interface_of(loaded.phase), [loaded], {}, Manner(), may_stall=True
+        loaded.target, interface_of(loaded.phase), [loaded], {}, Configuration(), may_stall=True
     )

@@ -1,26 +1,31 @@
 """All that decides a compile besides the model, and the compile itself."""
 
-from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
 from passes.manager.stages import EMIT, IMPORT, REPORT, Instrument, Runner, Stage, T
-from passes.partition.plan import Plan
+from passes.options import CompileOptions
+from passes.partition.plan import Partition
 from passes.pipeline import BACKEND
-from passes.placement.place import PlacePass
 from passes.sizing.verdict import Verdict
-from wafer_model.target import Target
+from wafer_model.errors import Error
+from wafer_model.spelling import suggestion
+from wafer_model.target import Target, resolve_target
 from waferc.compiler.compilation import Compilation
-from waferc.compiler.settings import Settings, checked_settings
 from waferc.program import Program
 from waferc.tools.progress import Update, progress_bar
 
 # Gives a new module each time, which the compile may change.
 Source = Callable[[], ModuleOp]
 _MILESTONES = (IMPORT, *(step.name for step in BACKEND), EMIT, REPORT)
+_log = logging.getLogger("waferc")
 
 
 class _Progress(Instrument):
@@ -35,37 +40,33 @@ class _Progress(Instrument):
 
 
 @dataclass(frozen=True)
-class Job:
-    """The keywords of `waferc.compile`."""
-
+class Job(CompileOptions):
     target: Target
-    mode: str = "auto"
-    precision: str = "fp32"
-    half: str = "fp16"
-    replicas: int | str = 1
-    allow_host: bool = False
-    batch: int | None = None
-    effort: int = PlacePass.effort
-    seed: int = 0
 
-    @property
-    def settings(self) -> Settings:
-        return checked_settings(
-            self.mode, self.precision, self.half, self.replicas, self.allow_host, self.batch
-        )
+    def updated(self, given: Mapping[str, Any]) -> "Job":
+        """With the options that a user gave, and perhaps another `target`."""
+        for name in sorted(given.keys() - vars(self)):
+            raise Error(f"the compiler has no option {name!r}. {suggestion(name, vars(self))}")
+        target = resolve_target(given.get("target", self.target))
+        job = dataclasses.replace(self, **{**given, "target": target})
+        if "half" in given and not job.mixed_format:
+            _log.warning(
+                "half %s has no effect, because the precision is fp32. Add --precision mixed.",
+                job.half,
+            )
+        return job
 
     @contextmanager
     def _simplified(
         self, source: Source, instruments: Sequence[Instrument], milestones: int | None
     ) -> Iterator[Compilation]:
-        settings = self.settings
         with progress_bar(milestones) as show:
             runner = Runner([_Progress(show), *instruments])
-            yield Compilation(runner.stage(IMPORT, None, source), self.target, settings, runner)
+            yield Compilation(runner.stage(IMPORT, None, source), self.target, self, runner)
 
     def verdicts(
         self, source: Source, instruments: Sequence[Instrument] = ()
-    ) -> tuple[Plan, list[Verdict]]:
+    ) -> tuple[Partition, list[Verdict]]:
         with self._simplified(source, instruments, None) as compilation:
             return compilation.verdicts()
 
@@ -73,4 +74,4 @@ class Job:
         self, source: Source, instruments: Sequence[Instrument] = (), cache_dir: Path | None = None
     ) -> Program:
         with self._simplified(source, instruments, len(_MILESTONES)) as compilation:
-            return compilation.program(PlacePass(effort=self.effort, seed=self.seed), cache_dir)
+            return compilation.program(cache_dir)

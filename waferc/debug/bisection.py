@@ -11,16 +11,17 @@ from xdsl.dialects.builtin import ModuleOp
 
 from dialects import nn
 from dialects.diagnostics import ValidationError
-from dialects.kernel import CODE, ExecutionOp
+from dialects.kernel import ExecutionOp
 from passes.analysis.validate import model_problems
 from passes.manager.stages import IMPORT, PLAN, Instrument, Stage, T
-from passes.partition.plan import Plan
+from passes.partition.plan import Partition
 from passes.partition.precision import MixedPrecisionPass
 from wafer_model import isa
 from wafer_model.artifact.folder import Port
 from wafer_model.errors import Error, Fault, ShapeError
 from wafer_model.loader.phase import LoadedPhase
 from wafer_model.runtime.feeds import narrowed
+from wafer_model.runtime.store import CODE
 from waferc.compiler.compilation import model_interface
 from waferc.compiler.job import Job, Source
 from waferc.debug.blame import Trace, op_at_hand, wrong_op
@@ -205,7 +206,7 @@ class _Judge(Instrument):
     def _executable(self, stage: Stage, module: ModuleOp, result: object) -> Executable:
         if isinstance(result, LoadedPhase):
             return Programs.of(result)
-        if not isinstance(result, Plan):
+        if not isinstance(result, Partition):
             return executable(module, stage.name)
         phases = [executable(phase, PLAN) for phase in result.modules]
         interface, self._phase_trials = model_interface(module, result), [[] for _ in phases]
@@ -231,7 +232,7 @@ class _Judge(Instrument):
         if isinstance(stage.step, MixedPrecisionPass):
             return _Run.of(before.step, before.trials, HalfProducts(stage.step.half))
         lowers = isinstance(after.step, Programs) and not isinstance(before.step, Programs)
-        if lowers and self._job.settings.half:
+        if lowers and self._job.mixed_format:
             return _Run.of(before.step, before.trials, HalfFlows())
         return before
 

@@ -13,14 +13,14 @@ from xdsl.dialects.builtin import ModuleOp
 
 from dialects.text import module_text
 from passes.manager.stages import Instrument, Stage, T
-from passes.partition.plan import Plan
+from passes.partition.plan import Partition
 from wafer_model.errors import Error
 from waferc.debug.selection import Selection, stage_names
 
 
 def modules_after(stage: Stage, result: object) -> list[ModuleOp]:
     """The IR that a stage leaves: one module, one for each phase of a plan, or none."""
-    if isinstance(result, Plan):
+    if isinstance(result, Partition):
         return result.modules
     module = stage.module if stage.step else result
     return [module] if isinstance(module, ModuleOp) else []

@@ -199,7 +199,7 @@ def reduce(
         module = source()
     if problems := model_problems(module, job.allow_host):
         raise ValidationError(problems)
-    if job.settings.replicas != 1:
+    if job.replicas != 1:
         # The first input, which gives the batch, may be cut away.
         job = dataclasses.replace(job, batch=job.batch or batch_of(module))
     feeds = feeds_for(module, (saved or None) if feeds is None else feeds, job.seed)

@@ -1,6 +1,5 @@
 """The model that a tool works on, with the settings and inputs that a snapshot brings along."""
 
-import dataclasses
 import functools
 import os
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wafer_model.errors import Error
-from wafer_model.target import WSE2, resolve_target
+from wafer_model.target import WSE2
 from waferc.compiler.job import Job, Source
 from waferc.compiler.models import import_model
 from waferc.debug.snapshot import is_snapshot, read_snapshot
@@ -26,7 +25,8 @@ class Subject(NamedTuple):
 
 def saved_options(model: Path) -> dict[str, Any]:
     """A snapshot's settings, as keywords of `waferc.compile`. Other models have none."""
-    return dict(vars(read_snapshot(model).job)) if is_snapshot(model) else {}
+    saved = vars(read_snapshot(model).job) if is_snapshot(model) else {}
+    return {name: x for name, x in saved.items() if x != getattr(Job, name, None)}
 
 
 def subject_of(model: Any, options: Mapping[str, Any], examples: Any = None) -> Subject:
@@ -41,8 +41,7 @@ def subject_of(model: Any, options: Mapping[str, Any], examples: Any = None) -> 
         snapshot = read_snapshot(Path(model))
         job, feeds, model = snapshot.job, snapshot.feeds, snapshot.model()
     given = {key: value for key, value in options.items() if key not in _OF_IMPORT}
-    given["target"] = resolve_target(given.get("target", job.target))
     if options.get("example_inputs") is None and not (options.get("dims") or options.get("shapes")):
         options = {**options, "example_inputs": examples}
     source = functools.partial(import_model, model, *map(options.get, _OF_IMPORT))
-    return Subject(dataclasses.replace(job, **given), source, feeds)
+    return Subject(job.updated(given), source, feeds)

@@ -1,4 +1,4 @@
-"""Parts a module into what the wafer computes and what the host's store does around it."""
+"""Splits a module into what the wafer computes and what the host's store does around it."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from wafer_model.program.kernel import Compute
 from wafer_model.runtime.store import STATE_PREFIX, StorePlan, StoreProgram
 
 
-class Parting:
+class StoreSplit:
     """`wafer` has the rest of the ops, with an input or output wherever a tensor changes sides."""
 
     def __init__(self, module: ModuleOp, hosted: set[Operation]) -> None:

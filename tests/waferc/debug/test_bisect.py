@@ -11,7 +11,7 @@ from dialects.fabric import RoutesOp
 from dialects.nn import isa
 from passes.partition import precision
 from passes.partition import replicas as replicate
-from passes.partition.streaming.store import Parting
+from passes.partition.streaming.store import StoreSplit
 from passes.placement import place
 from passes.routing import RoutePass
 from wafer_model.isa import xla
@@ -104,13 +104,13 @@ def test_a_fault_in_one_replica_is_found(adam_step, monkeypatch):
 
 
 def test_a_store_that_drops_an_update_is_found(adam_step, monkeypatch):
-    right = Parting.store
+    right = StoreSplit.store
 
     def drops_one(self, returned):
         plan, *rest = right(self, returned)
         return dataclasses.replace(plan, updates=plan.updates[1:]), *rest
 
-    monkeypatch.setattr(Parting, "store", drops_one)
+    monkeypatch.setattr(StoreSplit, "store", drops_one)
     found = debug.bisect(adam_step, mode="streaming", **QUICK).finding
     assert found.stage == "plan" and "state 'w/moment' differs" in found.detail
 

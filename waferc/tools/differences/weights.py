@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from codegen.report.page.listing import shape_text
-from dialects.kernel import CODE
 from wafer_model.artifact.folder import Artifact
 from wafer_model.isa.halves import Half, decode
 from wafer_model.program.kernel import Compute, Kernel
 from wafer_model.program.layout import from_tiles
-from wafer_model.runtime.store import STATE_PREFIX
+from wafer_model.runtime.store import CODE, STATE_PREFIX
 
 Weights = dict[str, np.ndarray]
 # Each artifact's 16-bit format.

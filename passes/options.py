@@ -1,0 +1,119 @@
+"""The options of a compile. A field here is a keyword of `waferc.compile`, `validate` and `sweep`,
+a flag of the commands that compile, a key of an estimator's `cs_config`, and part of the cache key.
+
+This module stays light, because `waferc --help` reads it.
+"""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
+
+from wafer_model.errors import Error
+from wafer_model.spelling import chosen_word
+
+if TYPE_CHECKING:
+    from wafer_model.isa import Half
+
+T = TypeVar("T")
+# Gives the plain form of a value as a user wrote it. The second argument names it in errors.
+Parser = Callable[[Any, str], Any]
+
+
+def _option(default: T, parse: Parser, metavar: str, meaning: str) -> T:
+    facts = {"parse": parse, "metavar": metavar, "help": meaning}
+    return dataclasses.field(default=default, metadata=facts)
+
+
+def _choice(meaning: str, *words: str, **other_spellings: str) -> Any:
+    """One of `words`, by default the first."""
+    choices = {word: word for word in words} | other_spellings
+
+    def parse(value: Any, place: str) -> str:
+        return chosen_word(value, choices, place)
+
+    return _option(words[0], parse, "|".join(words), meaning)
+
+
+def _switch(meaning: str) -> bool:
+    return _option(False, lambda value, _: bool(value), "", meaning)
+
+
+def _count(least: int, other: str = "") -> Parser:
+    """A whole number, or the word `other`."""
+
+    def parse(value: Any, place: str) -> int | str:
+        word = str(value).strip().lower()
+        if other and word == other:
+            return other
+        if isinstance(value, numbers.Real):
+            word = word.removesuffix(".0")
+        if not (word.isdecimal() and len(word) < 100 and int(word) >= least):
+            remedy = f"Use a whole number of {least} or more{f', or {other}' * bool(other)}."
+            raise Error(f"{place}: {value!r} is no count. {remedy}")
+        return int(word)
+
+    return parse
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompileOptions:
+    """Any accepted spelling may be given. The fields then hold the plain one."""
+
+    mode: Literal["auto", "pipelined", "streaming"] = _choice(
+        "auto streams weights that do not fit.",
+        *("auto", "pipelined", "streaming"),
+        pipeline="pipelined",
+        weight_streaming="streaming",
+    )
+    precision: Literal["fp32", "mixed"] = _choice(
+        "mixed: 16-bit operands and flows.", "fp32", "mixed", float32="fp32"
+    )
+    half: str = _choice(
+        "The 16-bit format of mixed precision.",
+        *("fp16", "bfloat16", "cbfloat16"),
+        float16="fp16",
+        bf16="bfloat16",
+        cb16="cbfloat16",
+    )
+    replicas: int | Literal["auto"] = _option(
+        1, _count(1, "auto"), "N|auto", "Copies that share the batch."
+    )
+    allow_host: bool = _switch("Run on the host what cannot be placed.")
+    batch: int | None = _option(
+        None, _count(1), "N", "The samples in a step (default: the first input's first dimension)."
+    )
+    effort: int = _option(1, _count(0), "N", "How hard the placer searches.")
+    seed: int = _option(0, _count(0), "N", "Seeds the placer.")
+
+    def __post_init__(self) -> None:
+        for name in OPTIONS:
+            object.__setattr__(self, name, parse_option(name, getattr(self, name)))
+        if self.mode == "streaming" and self.least_replicas > 1:
+            raise Error(
+                "replicas: a streamed model has the whole fabric. Use one replica, or mode "
+                "pipelined."
+            )
+
+    @property
+    def mixed_format(self) -> "Half | None":
+        """`half`, or None in fp32."""
+        return cast("Half", self.half) if self.precision == "mixed" else None
+
+    @property
+    def least_replicas(self) -> int:
+        return 1 if self.replicas == "auto" else self.replicas
+
+
+OPTIONS: Mapping[str, dataclasses.Field[Any]] = {
+    field.name: field for field in dataclasses.fields(CompileOptions)
+}
+
+
+def parse_option(name: str, value: Any, place: str | None = None) -> Any:
+    """The plain form of one option's value. `place` is what the user calls the option."""
+    field = OPTIONS[name]
+    if value is None and field.default is None:
+        return None
+    return field.metadata["parse"](value, place or name)

@@ -24,6 +24,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from dialects import nn
 from dialects.nn.regions import Inline
+from dialects.properties import FieldsOp, fields_op_definition
 from dialects.syntax import RecordData, RecordOp, parse_attributes
 from wafer_model.isa import Half, View
 from wafer_model.program.kernel import WORD_BYTES
@@ -286,8 +287,8 @@ class Execution:
         return max(-(-self.overlay * target.instruction_bytes // WORD_BYTES), 1)
 
 
-@irdl_op_definition
-class ExecutionOp(RecordOp[Execution]):
+@fields_op_definition
+class ExecutionOp(FieldsOp[Execution]):
     name = "kernel.execution"
     RECORD: ClassVar[type] = Execution
 

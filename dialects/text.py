@@ -19,7 +19,7 @@ from dialects.pe import PE
 from dialects.syntax import TextParser
 from dialects.upgrade import UnversionedParser
 
-DIALECTS = (Builtin, NN, KERNEL, FABRIC, PE)
+DIALECTS = (NN, KERNEL, FABRIC, PE)
 # Text that states no version is of version 1, or was written by hand: see `dialects.upgrade`.
 VERSION, _VERSION_KEY = 2, "waferc.version"
 _MOST_QUOTED = 1000
@@ -32,7 +32,7 @@ _TOKENS = re.compile(
 
 def make_context() -> Context:
     context = Context()
-    for dialect in DIALECTS:
+    for dialect in (Builtin, *DIALECTS):
         context.load_dialect(dialect)
     return context
 
@@ -71,7 +71,8 @@ def module_text(module: ModuleOp, generic: bool = False) -> str:
     text = io.StringIO()
     module.attributes[_VERSION_KEY] = IntegerAttr(VERSION, 64)
     try:
-        Printer(text, print_generic_format=generic).print_op(module)
+        # The generic form has no place for a layer's name but the location.
+        Printer(text, print_generic_format=generic, print_debuginfo=generic).print_op(module)
     finally:
         del module.attributes[_VERSION_KEY]
     return text.getvalue() + "\n"

@@ -4,15 +4,19 @@ Today's forms are accepted beside them, so that text written by hand needs no ve
 """
 
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from xdsl.dialects.builtin import DictionaryAttr, ModuleOp
 from xdsl.ir import Operation
 from xdsl.irdl import irdl_attr_definition, irdl_op_definition
 
-from dialects.diagnostics import Error
-from dialects.kernel import Group, GroupOp, Site, write_groups
-from dialects.syntax import RecordData, RecordOp, TextParser
+from dialects import nn
+from dialects.diagnostics import Error, Problem
+from dialects.kernel import Execution, Group, GroupOp, Site, write_groups
+from dialects.properties import FieldsOp
+from dialects.syntax import RecordAttr, RecordData, RecordOp, TextParser, register_records
+
+register_records(nn.Boundary, nn.HostCall, Problem, Execution, *nn.isa.OPERATIONS.values())
 
 
 @irdl_attr_definition
@@ -33,6 +37,9 @@ class UnversionedParser(TextParser):
     def parse_module(self, allow_implicit_module: bool = True) -> ModuleOp:
         self.ctx.load_attr_or_type(_SiteAttr)
         module = super().parse_module(allow_implicit_module)
+        for op in module.ops:
+            if isinstance(op, FieldsOp):
+                _unpack_records(op)
         _draw_regions(module)
         return module
 
@@ -51,6 +58,17 @@ class UnversionedParser(TextParser):
         if self.parse_optional_keyword("in"):
             return DictionaryAttr({"site": self.parse_attribute()})
         return super().parse_optional_attr_dict_with_keyword(reserved_attr_names)
+
+
+def _unpack_records(op: FieldsOp[Any]) -> None:
+    """The generic form held all of an op's fields in one record, and its layer in another."""
+    fields, source = op.properties.get("fields"), op.properties.get("source")
+    if isinstance(op, nn.NnOp) and isinstance(source, RecordAttr):
+        del op.properties["source"]
+        op.layer, op.replica = source.data.name, source.data.replica
+    if isinstance(fields, RecordAttr):
+        del op.properties["fields"]
+        op.record = fields.data
 
 
 def _draw_regions(module: ModuleOp) -> None:

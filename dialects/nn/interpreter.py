@@ -35,6 +35,50 @@ def apply_jax(op: ops.ComputeOp, operands: Sequence[Any]) -> Any:
         return lower(op.record, *operands)
 
 
+def _as_it_is(op: ops.DataOp, array: Any) -> Any:
+    return array
+
+
+def _refuse(op: ops.HostOp, operands: Sequence[Any]) -> Sequence[Any]:
+    raise Error(f"{op.layer}: {op.record.reason}, so only a compiled program can run it.")
+
+
+def run_ops(
+    module: ModuleOp,
+    inputs: Mapping[str, Any],
+    state: Mapping[str, Any],
+    apply: Apply,
+    load: Callable[[ops.DataOp, Any], Any] = _as_it_is,
+    on_host: Callable[[ops.HostOp, Sequence[Any]], Sequence[Any]] = _refuse,
+) -> tuple[dict[str, Any], dict[ops.StateOp, Any]]:
+    """The outputs, and each state op's next value. The callbacks decide what a value is."""
+    values: dict[SSAValue, Any] = {}
+    outputs, states = {}, {}
+    reads = {op: list(map(origin, op.operands)) for op in flat_ops(module)}
+    last_use = {operand: op for op in reads for operand in reads[op]}
+    for op, read in reads.items():
+        operands = [values[operand] for operand in read]
+        if isinstance(op, ops.ComputeOp):
+            values[op.result] = apply(op, operands)
+        elif isinstance(op, ops.HostOp):
+            values |= zip(op.results, on_host(op, operands))
+        elif isinstance(op, ops.InputOp):
+            values[op.result] = inputs[op.record.name]
+        elif isinstance(op, ops.ConstantOp):
+            values[op.result] = load(op, op.weight.values())
+        elif isinstance(op, ops.StateOp):
+            start = state[op.record.name] if op.record.name in state else op.weight.values()
+            values[op.result] = states[op] = load(op, start)
+        elif isinstance(op, ops.UpdateOp):
+            states[read[0].owner] = operands[1]
+        elif isinstance(op, ops.OutputOp):
+            outputs[op.record.name] = operands[0]
+        for operand in read:
+            if last_use[operand] is op:
+                values.pop(operand, None)
+    return outputs, states
+
+
 def interpret(
     module: ModuleOp,
     inputs: Mapping[str, Any],
@@ -44,31 +88,5 @@ def interpret(
     """One step. Tensors have the types that PEs hold; a state left out has its initial value."""
     if problems := [op.record for op in module.ops if isinstance(op, ops.ProblemOp)]:
         raise ValidationError(problems)
-    values: dict[SSAValue, Any] = {}
-    step = Step({}, {})
-    reads = {op: list(map(origin, op.operands)) for op in flat_ops(module)}
-    last_use = {operand: op for op in reads for operand in reads[op]}
-    for op in reads:
-        operands = [values[operand] for operand in reads[op]]
-        if isinstance(op, ops.ComputeOp):
-            values[op.result] = apply(op, operands)
-        elif isinstance(op, ops.InputOp):
-            values[op.result] = inputs[op.record.name]
-        elif isinstance(op, ops.ConstantOp):
-            values[op.result] = op.weight.values()
-        elif isinstance(op, ops.StateOp):
-            name = op.record.name
-            value = state[name] if state and name in state else op.weight.values()
-            values[op.result] = step.state[name] = value
-        elif isinstance(op, ops.UpdateOp):
-            owner = reads[op][0].owner
-            assert isinstance(owner, ops.StateOp)
-            step.state[owner.record.name] = operands[1]
-        elif isinstance(op, ops.OutputOp):
-            step.outputs[op.record.name] = operands[0]
-        elif isinstance(op, ops.HostOp):
-            raise Error(f"{op.layer}: {op.record.reason}, so only a compiled program can run it.")
-        for operand in reads[op]:
-            if last_use[operand] is op:
-                values.pop(operand, None)
-    return step
+    outputs, states = run_ops(module, inputs, state or {}, apply)
+    return Step(outputs, {op.record.name: value for op, value in states.items()})

@@ -1,37 +1,52 @@
-"""The nn dialect's ops. A model is one flat block of them, in dependency order."""
+"""The nn dialect's ops. A model is one block of them, in dependency order."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, TypeVar
 
-from xdsl.ir import Attribute, Dialect, SSAValue
+from xdsl import ir
+from xdsl.dialects.builtin import (
+    I64,
+    IntegerAttr,
+    ModuleOp,
+    NameLoc,
+    NoneAttr,
+    StringAttr,
+    TensorType,
+    UnknownLoc,
+    i64,
+)
+from xdsl.ir import Dialect, SSAValue
 from xdsl.irdl import (
-    IRDLOperation,
-    irdl_op_definition,
+    operand_def,
     opt_prop_def,
     prop_def,
+    result_def,
+    traits_def,
     var_operand_def,
     var_result_def,
 )
 from xdsl.parser import Parser, UnresolvedOperand
+from xdsl.pattern_rewriter import RewritePattern
 from xdsl.printer import Printer
+from xdsl.traits import Commutative, HasCanonicalizationPatternsTrait, Pure
 from xdsl.utils.exceptions import VerifyException
 
 from dialects.diagnostics import Problem
 from dialects.nn.regions import origin
 from dialects.nn.types import Weight, WeightAttr, spec_of, tensor_type, weight_from_plain
+from dialects.properties import FieldsOp, fields_op_definition
 from dialects.syntax import (
-    Holding,
     RecordAttr,
-    RecordOp,
     parse_attributes,
     parse_plain,
     print_plain,
     register_records,
 )
+from wafer_model import isa
 from wafer_model.errors import Error
-from wafer_model.isa import OPERATIONS, Operation, TensorSpec, make_operation
-from wafer_model.records import from_plain, to_plain
+from wafer_model.isa import Operation, TensorSpec
 
 T = TypeVar("T")
 
@@ -49,18 +64,18 @@ def _defined(parser: Parser, operand: UnresolvedOperand) -> SSAValue:
     return values[operand.index]
 
 
-class NnOp(IRDLOperation, Holding[T]):
-    """`%y = nn.NAME %a, %b {fields} from "layer" : type`; passes may add `attributes`."""
+@functools.lru_cache(maxsize=4096)
+def _location(layer: str) -> NameLoc | UnknownLoc:
+    return NameLoc(StringAttr(layer), NoneAttr()) if layer else UnknownLoc()
 
-    RECORD: ClassVar[type]
-    # How many operands and results the op has; None is any number.
-    ARITY: ClassVar[tuple[int | None, int | None]]
 
-    args = var_operand_def()
-    outs = var_result_def()
-    fields = prop_def(RecordAttr)
-    source = prop_def(RecordAttr)
-    data = opt_prop_def(WeightAttr)
+class NnOp(FieldsOp[T]):
+    """`%y = nn.NAME %a, %b {fields} from "layer" : type`; passes may add `attributes`.
+
+    The layer is the op's location, so it does not keep equal ops apart. The replica does.
+    """
+
+    replica_number = opt_prop_def(IntegerAttr[I64], prop_name="replica")
 
     def __init__(
         self,
@@ -70,47 +85,46 @@ class NnOp(IRDLOperation, Holding[T]):
         layer: str = "",
         weight: Weight | None = None,
     ) -> None:
-        properties: dict[str, Attribute | None] = {
-            "fields": RecordAttr(record),
-            "source": RecordAttr(Named(layer)),
-            "data": WeightAttr(weight) if weight else None,
-        }
-        types = [tensor_type(spec) for spec in results]
-        super().__init__(operands=[operands], result_types=[types], properties=properties)
-
-    @property
-    def record(self) -> T:
-        return self.fields.data
+        ir.Operation.__init__(
+            self,
+            operands=operands,
+            result_types=[tensor_type(spec) for spec in results],
+            properties={"data": WeightAttr(weight)} if weight else {},
+            location=_location(layer),
+        )
+        self.record = record
 
     @property
     def layer(self) -> str:
         """The name that the source model gives to the layer or node that this op came from."""
-        return self.source.data.name
+        return self.location.desc.data if isinstance(self.location, NameLoc) else ""
+
+    @layer.setter
+    def layer(self, name: str) -> None:
+        self.location = _location(name)
 
     @property
     def replica(self) -> int:
-        return self.source.data.replica
+        number = self.replica_number
+        return 0 if number is None else number.value.data
 
     @replica.setter
     def replica(self, number: int) -> None:
-        self.source = RecordAttr(Named(self.layer, number))
+        self.replica_number = IntegerAttr(number, i64) if number else None
+
+    @property
+    def source(self) -> Named:
+        return Named(self.layer, self.replica)
 
     @property
     def result(self) -> SSAValue:
         return self.results[0]
 
     @classmethod
-    def _record_from(cls, plain: dict[str, Any]) -> T:
-        return from_plain(cls.RECORD, plain)
-
-    def _plain(self) -> dict[str, Any]:
-        return to_plain(self.record)
-
-    @classmethod
     def parse(cls, parser: Parser) -> Self:
         start = parser.pos
         operands = []
-        if cls.ARITY[0] != 0:
+        if cls.get_irdl_definition().operands:
             while (operand := parser.parse_optional_unresolved_operand()) is not None:
                 operands.append(_defined(parser, operand))
                 if not parser.parse_optional_punctuation(","):
@@ -122,25 +136,21 @@ class NnOp(IRDLOperation, Holding[T]):
         types = []
         if parser.parse_optional_punctuation(":"):
             types = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
-        values = plain.pop("values", None)
+        op = cls.create(operands=operands, result_types=types, attributes=attributes)
         try:
-            properties = {
-                "fields": RecordAttr(cls._record_from(plain)),
-                "source": RecordAttr(Named(layer, replica)),
-            }
-            op = cls.create(operands=operands, result_types=types, properties=properties)
+            values = plain.pop("values", None)
+            op.layer, op.replica, op.record = layer, replica, cls.record_from(plain)
             if isinstance(op, DataOp) and types:
                 op.data = WeightAttr(weight_from_plain(spec_of(op.result), values))
         except (Error, VerifyException, ValueError, TypeError) as error:
             parser.raise_error(str(error), start)
-        op.attributes = attributes
         return op
 
     def print(self, printer: Printer) -> None:
         if self.operands:
             printer.print_string(" ")
             printer.print_list(self.operands, printer.print_ssa_value)
-        if plain := self._plain() | (self.data.data.plain_values() if self.data else {}):
+        if plain := self.plain_fields():
             printer.print_string(" ")
             print_plain(printer, plain)
         if self.layer:
@@ -154,9 +164,7 @@ class NnOp(IRDLOperation, Holding[T]):
             printer.print_list(self.result_types, printer.print_attribute)
 
     def verify_(self) -> None:
-        for wanted, found, what in zip(self.ARITY, (self.args, self.outs), ("operand", "result")):
-            if wanted is not None and len(found) != wanted:
-                raise VerifyException(f"{self.name} needs {wanted} {what}(s), not {len(found)}")
+        super().verify_()
         for result in self.results:
             spec_of(result)
 
@@ -164,14 +172,7 @@ class NnOp(IRDLOperation, Holding[T]):
 class ComputeOp(NnOp[Operation]):
     """One operation of the instruction set, on whole tensors."""
 
-    ARITY: ClassVar[tuple[int | None, int | None]] = (None, 1)
-
-    @classmethod
-    def _record_from(cls, plain: dict[str, Any]) -> Operation:
-        return make_operation(cls.name.removeprefix("nn."), plain)
-
-    def _plain(self) -> dict[str, Any]:
-        return self.record.attributes
+    out = result_def(TensorType)
 
     def verify_(self) -> None:
         super().verify_()
@@ -183,10 +184,53 @@ class ComputeOp(NnOp[Operation]):
             raise VerifyException(f"{self.name} gives {inferred}, not {spec_of(self.result)}")
 
 
-COMPUTE_OPS: dict[str, type[ComputeOp]] = {
-    name: irdl_op_definition(type(f"{name.title()}Op", (ComputeOp,), {"name": f"nn.{name}"}))
-    for name in OPERATIONS
+class _Folds(HasCanonicalizationPatternsTrait):
+    @classmethod
+    def get_canonicalization_patterns(cls) -> tuple[RewritePattern, ...]:
+        from dialects.nn.rewriter import Rewriter, RulePattern  # It builds these ops.
+
+        return (RulePattern(Rewriter(ModuleOp([]))),)
+
+
+# An operation that is not listed takes any number of operands, which its `infer` then checks.
+_OPERANDS: dict[type, tuple[str, ...]] = {
+    **dict.fromkeys((isa.View, isa.Broadcast, isa.Convert, isa.Bitcast), ("operand",)),
+    **dict.fromkeys((isa.Narrow, isa.Widen, isa.Reduce, isa.Pool), ("operand",)),
+    **dict.fromkeys((isa.Patches, isa.Cumulative, isa.Argsort), ("operand",)),
+    isa.Iota: (),
+    isa.Contract: ("lhs", "rhs"),
+    isa.Conv: ("image", "filters"),
+    isa.Gather: ("table", "indices"),
+    isa.Scatter: ("table", "indices", "updates"),
 }
+_COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor", "eq", "ne"})
+
+
+def _operand_names(name: str, kind: type) -> Sequence[str] | None:
+    if kind is not isa.Map:
+        return next((_OPERANDS[base] for base in kind.__mro__ if base in _OPERANDS), None)
+    arity = isa.FUNCTIONS[name].arity
+    return {1: ["operand"], 2: ["lhs", "rhs"]}.get(arity, [f"operand{n}" for n in range(arity)])
+
+
+def _define(name: str, kind: type[Operation]) -> type[ComputeOp]:
+    names = _operand_names(name, kind)
+    operands = (
+        {"inputs": var_operand_def(TensorType)}
+        if names is None
+        else {operand: operand_def(TensorType) for operand in names}
+    )
+    members = {
+        "name": f"nn.{name}",
+        "__annotations__": dict.fromkeys(("RECORD", "FIXED"), ClassVar[Any]),
+        "RECORD": kind,
+        "FIXED": {"function": name} if kind is isa.Map else {},
+        "traits": traits_def(Pure(), _Folds(), *[Commutative()] * (name in _COMMUTATIVE)),
+    }
+    return fields_op_definition(type(f"{name.title()}Op", (ComputeOp,), members | operands))
+
+
+COMPUTE_OPS = {name: _define(name, kind) for name, kind in isa.OPERATIONS.items()}
 
 
 def compute_op(operation: Operation, operands: Sequence[SSAValue], layer: str) -> ComputeOp:
@@ -213,78 +257,85 @@ class HostCall:
 
 class DataOp(NnOp[Named]):
     RECORD: ClassVar[type] = Named
-    ARITY: ClassVar[tuple[int | None, int | None]] = (0, 1)
+    data = prop_def(WeightAttr)
+    out = result_def(TensorType)
 
     @property
     def weight(self) -> Weight:
-        assert self.data is not None
         return self.data.data
+
+    def plain_fields(self) -> dict[str, Any]:
+        return super().plain_fields() | self.weight.plain_values()
 
     def verify_(self) -> None:
         super().verify_()
-        if self.data is None or self.weight.spec != spec_of(self.result):
+        if self.weight.spec != spec_of(self.result):
             raise VerifyException(f"{self.name} needs a weight of type {spec_of(self.result)}")
 
 
-@irdl_op_definition
+@fields_op_definition
 class ConstantOp(DataOp):
     name = "nn.constant"
+    traits = traits_def(Pure())
 
 
-@irdl_op_definition
+@fields_op_definition
 class StateOp(DataOp):
     """A tensor that lasts from step to step, as it stands when the step begins."""
 
     name = "nn.state"
 
 
-@irdl_op_definition
+@fields_op_definition
 class UpdateOp(NnOp[Named]):
-    """Gives a state (the first operand) its value for the next step (the second)."""
+    """Gives a state its value for the next step."""
 
     name = "nn.update"
     RECORD: ClassVar[type] = Named
-    ARITY: ClassVar[tuple[int | None, int | None]] = (2, 0)
+    state = operand_def(TensorType)
+    value = operand_def(TensorType)
 
     def verify_(self) -> None:
         super().verify_()
-        state, value = self.operands
-        if not isinstance(origin(state).owner, StateOp) or state.type != value.type:
+        if not isinstance(origin(self.state).owner, StateOp) or self.state.type != self.value.type:
             raise VerifyException("nn.update needs an nn.state and a value of the same type")
 
 
-@irdl_op_definition
+@fields_op_definition
 class InputOp(NnOp[Boundary]):
+    """Not pure: an input that nothing reads is still part of the model's interface."""
+
     name = "nn.input"
     RECORD: ClassVar[type] = Boundary
-    ARITY: ClassVar[tuple[int | None, int | None]] = (0, 1)
+    out = result_def(TensorType)
 
 
-@irdl_op_definition
+@fields_op_definition
 class OutputOp(NnOp[Boundary]):
     name = "nn.output"
     RECORD: ClassVar[type] = Boundary
-    ARITY: ClassVar[tuple[int | None, int | None]] = (1, 0)
+    value = operand_def(TensorType)
 
 
-@irdl_op_definition
+@fields_op_definition
 class HostOp(NnOp[HostCall]):
     """An op that only the host can run. Validation refuses it unless the user allows that."""
 
     name = "nn.host"
     RECORD: ClassVar[type] = HostCall
-    ARITY: ClassVar[tuple[int | None, int | None]] = (None, None)
+    inputs = var_operand_def(TensorType)
+    outs = var_result_def(TensorType)
 
 
-@irdl_op_definition
-class ProblemOp(RecordOp[Problem]):
+@fields_op_definition
+class ProblemOp(FieldsOp[Problem]):
     """Something that a frontend could not import. Validation reports it with all the others."""
 
     name = "nn.problem"
     RECORD: ClassVar[type] = Problem
 
 
-register_records(Named, Boundary, HostCall, *OPERATIONS.values())
+register_records(Named)
 
 NN = Dialect(
     "nn",

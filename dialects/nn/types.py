@@ -1,6 +1,7 @@
 """Tensor types and the weights that stand beside the IR."""
 
 import functools
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -28,6 +29,7 @@ _ELEMENT_TYPES: dict[str, Attribute] = {
 }
 _DTYPE_NAMES = {element: name for name, element in _ELEMENT_TYPES.items()}
 MOST_PRINTED_ELEMENTS = 64
+_MOST_COMPARED_ELEMENTS = 1024
 
 
 @functools.lru_cache(maxsize=4096)
@@ -94,7 +96,21 @@ def _parse_weight(plain: Any) -> Weight:
 
 @irdl_attr_definition
 class WeightAttr(Data[Weight]):
+    """Equal only to itself, but for small integer tables: floats are data, and never compared."""
+
     name = "nn.weight"
+
+    def _identity(self) -> Hashable:
+        spec, array = self.data.spec, self.data.array
+        if array is None or spec.dtype in FLOATS or spec.size > _MOST_COMPARED_ELEMENTS:
+            return self.data
+        return spec, array.tobytes()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, WeightAttr) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
 
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> Weight:

@@ -14,13 +14,13 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
+from xdsl.transforms.dead_code_elimination import region_dce
 
 from dialects import nn
 from dialects.diagnostics import Error
 from dialects.nn import Value
 from passes.analysis.graph import COPY
 from passes.partition.cutting import apply_part, axis_of, can_cut, sliced
-from passes.simplify.rewriter import erase_unused
 from wafer_model import isa
 
 
@@ -45,7 +45,7 @@ class ReplicatePass(ModulePass):
                 "Use a count that divides the batch."
             )
         built = _Replicas(op, self.count, batch).module
-        erase_unused(list(built.ops))
+        region_dce(built.body)
         op.body.erase_block(0, safe_erase=False)
         built.body.move_blocks(op.body)
 

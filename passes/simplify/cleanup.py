@@ -7,23 +7,18 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
+from xdsl.traits import Commutative
+from xdsl.transforms.dead_code_elimination import DeadCodeElimination
 
 from dialects import nn
-from dialects.nn import isa
-from dialects.nn.builder import MOST_FOLDED_ELEMENTS
-from passes.simplify.rewriter import Rewriter, erase_unused, no_rule
-
-_COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor", "eq", "ne"})
+from passes.simplify.rewriter import Rewriter, no_rule
 
 
 @dataclass(frozen=True)
-class RemoveDeadCode(ModulePass):
-    """Removes the computations and constants that no output, update or host op depends on."""
+class RemoveDeadCode(DeadCodeElimination):
+    """xDSL's `dce`, under the name that this stage has in snapshots and plugins."""
 
     name = "nn-remove-dead-code"
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        erase_unused(list(op.ops))
 
 
 @dataclass(frozen=True)
@@ -38,7 +33,10 @@ class FoldConstants(ModulePass):
 
 @dataclass(frozen=True)
 class ShareSubexpressions(ModulePass):
-    """Computes each value once. Float constants stay apart even when they are equal."""
+    """Computes each value once. Float constants stay apart even when they are equal.
+
+    Beyond xDSL's `cse`, it knows that `a + b` is `b + a`, and disregards the names of constants.
+    """
 
     name = "nn-share-subexpressions"
 
@@ -55,11 +53,8 @@ class ShareSubexpressions(ModulePass):
 
 def _identity(op: Operation) -> Hashable | None:
     if isinstance(op, nn.ComputeOp):
-        operands = frozenset(op.operands) if op.record.name in _COMMUTATIVE else tuple(op.operands)
-        # The text tells a padding of -0.0 from one of 0.0, which == does not.
-        return repr(op.record), operands
-    if isinstance(op, nn.ConstantOp) and op.weight.array is not None:
-        spec = op.weight.spec
-        if spec.dtype not in isa.FLOATS and spec.size <= MOST_FOLDED_ELEMENTS:
-            return spec, op.weight.array.tobytes()
+        operands = frozenset(op.operands) if op.has_trait(Commutative) else tuple(op.operands)
+        return op.name, frozenset(op.properties.items()), operands
+    if isinstance(op, nn.ConstantOp) and op.weight.spec.dtype not in nn.isa.FLOATS:
+        return op.data
     return None

@@ -1,21 +1,13 @@
-import io
-
 import numpy as np
 import pytest
-from xdsl.printer import Printer
+from xdsl.dialects.builtin import FloatAttr
 
 import waferc
 from benchmarks.random_graphs import random_case
 from dialects import nn
 from dialects.fabric import TargetOp
-from dialects.text import parse_module, verify
+from dialects.text import module_text, parse_module, verify
 from passes.pipeline import PIPELINE, run_passes
-
-
-def generic(module):
-    text = io.StringIO()
-    Printer(text, print_generic_format=True).print_op(module)
-    return text.getvalue()
 
 
 @pytest.mark.parametrize("kind", ["train_conv", "attention"])
@@ -28,7 +20,9 @@ def test_the_text_round_trips_and_can_resume_after_every_pass(kind):
         verify(module)
         if not step.name.startswith("nn-"):
             run_passes([step], resumed)
-            assert str(resumed) == str(module) == str(parse_module(generic(module))), step.name
+            assert (
+                str(resumed) == str(module) == str(parse_module(module_text(module, generic=True)))
+            ), step.name
     assert "pe.program" in str(module)
 
 
@@ -50,11 +44,33 @@ HALVES = f'pe.buffer {{name = "a", shape = [4], {SPLITS}, kind = "constant"}}'
 NEGATE = 'pe.compute {operation = {op = "neg"}, inputs = ["a"], output = "b"}'
 
 
+def generic(name, properties):
+    kind = "tensor<4xf32>"
+    return f'%y = "nn.{name}"(%x, %x) <{{{properties}}}> : ({kind}, {kind}) -> {kind}'
+
+
+def test_an_op_follows_its_properties():
+    module = parse_module(
+        X + "%y = nn.pad %x {low = [1], high = [0], interior = [0]} : tensor<5xf32>"
+    )
+    pad = module.body.block.last_op
+    assert pad.operand.type.get_shape() == (4,)
+    pad.properties["value"] = FloatAttr(-0.0, 64)
+    for each in (module, module.clone(), parse_module(module_text(module))):
+        assert repr(each.body.block.last_op.record.value) == "-0.0"
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         (X + "%y = nn.exp %x : tensor<5xf32>", r"gives float32\[4\], not float32\[5\]"),
         (X + "%y = nn.add %x : tensor<4xf32>", "2 operand"),
+        (X + generic("mul", 'function = "add"'), "property 'function' is not defined"),
+        (X + generic("mul", 'fields = #nn.record<Map {function = "add"}>'), "nn.mul cannot hold"),
+        (X + generic("contract", "equation = 3"), "should be .* string"),
+        (X + generic("contract", ""), "equation"),
+        (X + generic("contract", 'equation = "a,a->a", half = "fp8"'), "half: input should be"),
+        (X + f"%y = nn.transpose %x {{perm = [{2**70}]}} : tensor<4xf32>", "fit in 64 bits"),
         ("%y = nn.exp %x : tensor<4xf32>\n" + X, "before its definition"),
         ('%x = nn.input {name = "x"} : tensor<?xf32>', "static shape"),
         ("%c = nn.constant {values = [1, 2]} : tensor<1000xf32>", "needs 1000 values, not 2"),

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
 
 from dialects import nn
-from dialects.nn.regions import flat_ops, origin
+from dialects.nn.interpreter import run_ops
 from wafer_model import isa
 from wafer_model.artifact.folder import Interface
 from wafer_model.loader.phase import BufferKey, LoadedPhase, StepKey
@@ -93,32 +92,19 @@ def fed(arithmetic: Arithmetic, feeds: Arrays) -> Tensors:
 
 
 def run_module(module: ModuleOp, arithmetic: Arithmetic, inputs: Tensors, state: Arrays) -> Outcome:
-    ops = {op: list(map(origin, op.operands)) for op in flat_ops(module) if isinstance(op, nn.NnOp)}
-    last_use = {operand: op for op in ops for operand in ops[op]}
-    values: dict[SSAValue, Tensor] = {}
-    outcome, states = Outcome(), {}
-    for op in ops:
-        operands = [values[operand] for operand in ops[op]]
-        if isinstance(op, nn.ComputeOp):
-            work = Work(op.record.name, op.layer, op.record, op)
-            values[op.result] = arithmetic.apply(work, operands)
-        elif isinstance(op, nn.HostOp):
-            values |= zip(op.results, arithmetic.on_host(op.record, op.layer, operands))
-        elif isinstance(op, nn.InputOp):
-            values[op.result] = inputs[op.record.name]
-        elif isinstance(op, nn.ConstantOp):
-            values[op.result] = arithmetic.made(Work("constant", op.layer), op.weight.values())
-        elif isinstance(op, nn.StateOp):
-            name = op.record.name
-            start = state[name] if name in state else op.weight.values()
-            values[op.result] = states[op] = arithmetic.made(Work(f"state {name!r}"), start)
-        elif isinstance(op, nn.UpdateOp):
-            states[ops[op][0].owner] = operands[1]
-        elif isinstance(op, nn.OutputOp):
-            outcome.outputs[op.record.name] = operands[0]
-        for operand in ops[op]:
-            if last_use[operand] is op:
-                values.pop(operand, None)
+    def apply(op: nn.ComputeOp, operands: Sequence[Tensor]) -> Tensor:
+        return arithmetic.apply(Work(op.record.name, op.layer, op.record, op), operands)
+
+    def load(op: nn.DataOp, array: np.ndarray) -> Tensor:
+        if isinstance(op, nn.StateOp):
+            return arithmetic.made(Work(f"state {op.record.name!r}"), array)
+        return arithmetic.made(Work("constant", op.layer), array)
+
+    def on_host(op: nn.HostOp, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        return arithmetic.on_host(op.record, op.layer, operands)
+
+    outputs, states = run_ops(module, inputs, state, apply, load, on_host)
+    outcome = Outcome(outputs)
     for op, value in states.items():
         outcome.state.setdefault(op.record.name, []).append(value)
     return outcome

@@ -115,7 +115,7 @@ def reduce(
 ) -> None:
     """Shrink a failing model to a few ops that fail alike."""
     from waferc import debug
-    from waferc.debug.snapshot import check_writable
+    from waferc.compiler.snapshot import check_writable
 
     if output.resolve() == model.resolve():
         raise waferc.Error(f"{output} is the model itself. Name another place with -o.")

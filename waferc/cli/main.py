@@ -100,8 +100,8 @@ def compile_model(
     **_: Any,
 ) -> None:
     """Validate, place and route a model, and write its artifact."""
-    from waferc.debug.flags import instruments_for
-    from waferc.debug.subject import saved_options
+    from waferc.cli.instruments import instruments_for
+    from waferc.compiler.snapshot import saved_options
 
     options = saved_options(model) | given_options(context)
     if not is_in_process(cs_ip):
@@ -136,7 +136,7 @@ def resume(
     stop_after: StopAfter = None,
 ) -> None:
     """Finish a stopped compile, or replay a reproducer."""
-    from waferc.debug.flags import instruments_for
+    from waferc.cli.instruments import instruments_for
 
     with instruments_for(context.params) as instruments:
         if stop_after is not None:

@@ -14,8 +14,8 @@ from dialects.text import module_text, parse_module, read_module, verify
 from passes.manager.stages import IMPORT, Runner
 from passes.pipeline import PIPELINE, every_pass, with_plugins
 from wafer_model.errors import Error
-from waferc.debug.flags import instruments_for
-from waferc.debug.snapshot import IR, is_snapshot, read_snapshot
+from waferc.cli.instruments import instruments_for
+from waferc.compiler.snapshot import IR, is_snapshot, read_snapshot
 
 # For a pass that builds on others: those, in order, each with an op that it leaves.
 _NEEDS = {

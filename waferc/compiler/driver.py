@@ -21,7 +21,7 @@ from wafer_model.errors import Error
 from wafer_model.target import Target, resolve_target
 from waferc.compiler.job import Job
 from waferc.compiler.models import import_model
-from waferc.debug.reproducer import leaving_reproducer
+from waferc.compiler.reproducer import leaving_reproducer
 from waferc.program import Program, reported
 from waferc.signatures import with_compile_options
 

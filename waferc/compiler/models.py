@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from dialects.text import read_module
 from wafer_model.errors import Error
-from waferc.debug.snapshot import is_snapshot, read_snapshot
+from waferc.compiler.snapshot import is_snapshot, read_snapshot
 
 _OTHER_FORMATS = {
     **dict.fromkeys(

@@ -7,11 +7,11 @@ if TYPE_CHECKING:
     from passes.manager.stages import Instrument, Stage
     from waferc.debug.bisection import Bisection, Finding, bisect
     from waferc.debug.dumps import DumpIR, PrintIR
-    from waferc.debug.legality import IllegalIR, VerifyEach
     from waferc.debug.nan_trap import NanError
     from waferc.debug.reduction import Reduction, reduce
     from waferc.debug.resuming import SaveModel, advance, resume, stop_after
     from waferc.debug.timing import TimePasses
+    from waferc.debug.verification import IllegalIR, VerifyEach
 
 __all__ = [
     "Bisection", "DumpIR", "Finding", "IllegalIR", "Instrument", "NanError", "PrintIR", "Reduction",
@@ -24,7 +24,7 @@ _HOMES = {
     **dict.fromkeys(("Instrument", "Stage"), "passes.manager.stages"),
     **dict.fromkeys(("Bisection", "Finding", "bisect"), "waferc.debug.bisection"),
     **dict.fromkeys(("DumpIR", "PrintIR"), "waferc.debug.dumps"),
-    **dict.fromkeys(("IllegalIR", "VerifyEach"), "waferc.debug.legality"),
+    **dict.fromkeys(("IllegalIR", "VerifyEach"), "waferc.debug.verification"),
     "NanError": "waferc.debug.nan_trap",
     **dict.fromkeys(("Reduction", "reduce"), "waferc.debug.reduction"),
     **dict.fromkeys(("SaveModel", "advance", "resume", "stop_after"), "waferc.debug.resuming"),

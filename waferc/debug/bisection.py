@@ -24,6 +24,7 @@ from wafer_model.runtime.feeds import narrowed
 from wafer_model.runtime.store import CODE
 from waferc.compiler.compilation import model_interface
 from waferc.compiler.job import Job, Source
+from waferc.compiler.reproducer import summary
 from waferc.debug.blame import Trace, op_at_hand, wrong_op
 from waferc.debug.comparison import Noisy, compare
 from waferc.debug.execution import (
@@ -38,7 +39,6 @@ from waferc.debug.execution import (
     Work,
 )
 from waferc.debug.meanings import HalfFlows, HalfProducts, InTiles, InXla, executable
-from waferc.debug.reproducer import summary
 from waferc.debug.subject import subject_of
 from waferc.debug.trials import Trial, feeds_for, holds_nan, trials_for
 from waferc.program import ENGINES, Program

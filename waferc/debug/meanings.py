@@ -7,20 +7,21 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
+from codegen.emit import emit_phase
 from dialects.pe import read_kernels
 from passes.analysis.graph import read_graph
+from passes.manager.legality import LOWERED, check_legal, flow_order, level_of
 from wafer_model import isa
 from wafer_model.isa.halves import decode, encode
 from wafer_model.isa.operation import COMBINERS, Tile
 from wafer_model.program.kernel import Compute
 from wafer_model.program.layout import box_at, box_shape
 from waferc.debug.execution import Arithmetic, Executable, Programs, Work, run_module
-from waferc.debug.legality import LOWERED, check_legal, flow_order, level_of
 
 
 def executable(module: ModuleOp, stage_name: str) -> Executable:
     """The module as it stands now. Raises an Error if it is illegal after that stage."""
-    loaded = check_legal(module, stage_name)
+    loaded = check_legal(module, stage_name, emit_phase)
     if level_of(module, stage_name) < LOWERED:
         return functools.partial(run_module, module.clone())
     kernels, weights = read_kernels(module)

@@ -22,10 +22,10 @@ from passes.analysis.validate import model_problems
 from passes.partition.replicas import batch_of
 from wafer_model.errors import Error
 from waferc.compiler.job import Job
+from waferc.compiler.reproducer import leaving_reproducer
+from waferc.compiler.snapshot import IR, Snapshot, write_snapshot
 from waferc.debug.bisection import Finding, bisect_job
 from waferc.debug.execution import Arithmetic, Arrays, Tensor, Work, fed, run_module
-from waferc.debug.reproducer import leaving_reproducer
-from waferc.debug.snapshot import IR, Snapshot, write_snapshot
 from waferc.debug.subject import subject_of
 from waferc.debug.trials import feeds_for
 

@@ -17,10 +17,8 @@ from passes.placement.place import PlacePass
 from wafer_model.errors import Error
 from wafer_model.target import WSE2
 from waferc.compiler.job import Job, Source
-from waferc.debug.dumps import modules_after
-from waferc.debug.reproducer import leaving_reproducer
-from waferc.debug.selection import Selection
-from waferc.debug.snapshot import (
+from waferc.compiler.reproducer import leaving_reproducer
+from waferc.compiler.snapshot import (
     IR,
     PLACED,
     SIMPLIFIED,
@@ -30,6 +28,8 @@ from waferc.debug.snapshot import (
     read_snapshot,
     write_snapshot,
 )
+from waferc.debug.dumps import modules_after
+from waferc.debug.selection import Selection
 from waferc.debug.subject import subject_of
 from waferc.program import Program
 

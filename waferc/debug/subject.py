@@ -12,7 +12,7 @@ from wafer_model.errors import Error
 from wafer_model.target import WSE2
 from waferc.compiler.job import Job, Source
 from waferc.compiler.models import import_model
-from waferc.debug.snapshot import is_snapshot, read_snapshot
+from waferc.compiler.snapshot import is_snapshot, read_snapshot
 
 _OF_IMPORT = ("example_inputs", "dims", "shapes")
 
@@ -21,12 +21,6 @@ class Subject(NamedTuple):
     job: Job
     source: Source
     feeds: Mapping[str, np.ndarray]
-
-
-def saved_options(model: Path) -> dict[str, Any]:
-    """A snapshot's settings, as keywords of `waferc.compile`. Other models have none."""
-    saved = vars(read_snapshot(model).job) if is_snapshot(model) else {}
-    return {name: x for name, x in saved.items() if x != getattr(Job, name, None)}
 
 
 def subject_of(model: Any, options: Mapping[str, Any], examples: Any = None) -> Subject:

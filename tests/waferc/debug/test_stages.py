@@ -162,3 +162,15 @@ def test_help_imports_neither_the_compiler_nor_its_tools():
         "import sys, waferc.cli.main; print(*{'xdsl', 'numpy', 'waferc.debug'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_an_ordinary_compile_does_not_import_the_debugger(tmp_path):
+    (tmp_path / "model.mlir").write_text(
+        '%x = nn.input {name = "x"} : tensor<4xf32>\n%y = nn.exp %x : tensor<4xf32>\n'
+        'nn.output %y {name = "y"}\n'
+    )
+    code = "import atexit, sys, waferc.cli.main as cli; "
+    code += "atexit.register(lambda: print('waferc.debug' in sys.modules)); cli.main()"
+    line = [sys.executable, "-c", code, "compile", "model.mlir", "-o", "out", "--effort", "0"]
+    assert subprocess.check_output(line, cwd=tmp_path, text=True).split()[-1] == "False"
+    assert waferc.load(tmp_path / "out").outputs[0].name == "y"

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import waferc
 from passes.manager.stages import Instrument
-from waferc import debug
 
 
 @contextmanager
@@ -17,10 +17,10 @@ def instruments_for(flags: Mapping[str, Any]) -> Iterator[list[Instrument]]:
     if diff and not (folder or after):
         after = "all"
     # The verifier is outermost, so that IR which it refuses has been shown.
-    instruments: list[Instrument] = [debug.VerifyEach()] if flags["verify_each"] else []
-    instruments += [debug.DumpIR(folder, diff)] if folder else []
-    instruments += [debug.PrintIR(before, after, diff)] if before or after else []
-    timer = debug.TimePasses() if flags["time_passes"] else None
+    instruments: list[Instrument] = [waferc.debug.VerifyEach()] if flags["verify_each"] else []
+    instruments += [waferc.debug.DumpIR(folder, diff)] if folder else []
+    instruments += [waferc.debug.PrintIR(before, after, diff)] if before or after else []
+    timer = waferc.debug.TimePasses() if flags["time_passes"] else None
     try:
         yield [*instruments, timer] if timer else instruments
     finally:

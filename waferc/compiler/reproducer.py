@@ -11,7 +11,7 @@ from passes.manager.stages import Runner, Stage
 from passes.pipeline import installed_plugins
 from wafer_model.errors import Error
 from waferc.compiler.job import Job, Source
-from waferc.debug.snapshot import IR, Snapshot, write_snapshot
+from waferc.compiler.snapshot import IR, Snapshot, write_snapshot
 
 
 def summary(error: BaseException) -> str:

@@ -8,7 +8,6 @@ import networkx as nx
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from codegen.emit import emit_phase
 from dialects import nn
 from dialects.fabric import RectangleOp, RoutesOp, TargetOp, target_of
 from dialects.kernel import GroupOp, TilingOp
@@ -16,15 +15,15 @@ from dialects.nn.types import WeightAttr
 from dialects.pe import BufferOp, ProgramOp, read_kernels, write_kernels
 from dialects.text import verify
 from passes.analysis.graph import read_graph
-from passes.manager.stages import Instrument, Stage, T
 from wafer_model import isa
-from wafer_model.errors import Error, Fault
+from wafer_model.errors import Fault
 from wafer_model.loader.checks.space import check_rectangles
 from wafer_model.loader.phase import LoadedPhase, StepKey
 from wafer_model.program.kernel import Kernel, Recv, Send, word_aligned
 from wafer_model.target import Target
-from waferc.debug.dumps import modules_after
 
+# `codegen.emit.emit_phase`, which passes may not import.
+Emit = Callable[[ModuleOp], LoadedPhase]
 MODEL, MATCHED, PLACED, LOWERED, ROUTED, ALLOCATED = range(6)
 _REACHED_BY = {
     "match": MATCHED,
@@ -35,14 +34,6 @@ _REACHED_BY = {
     "allocate": ALLOCATED,
 }
 _SHOWN_BY = {GroupOp: MATCHED, TilingOp: PLACED, ProgramOp: LOWERED, RoutesOp: ROUTED}
-
-
-class IllegalIR(Error):
-    """A stage left IR that breaks a rule."""
-
-    def __init__(self, stage: Stage, cause: str) -> None:
-        super().__init__(f"{stage} left illegal IR: {cause.rstrip('.')}. Mend that stage.")
-        self.cause = cause
 
 
 def level_of(module: ModuleOp, stage_name: str = "") -> int:
@@ -108,7 +99,7 @@ def _check_arrival(kernel: Kernel, index: int, sent: isa.TensorSpec) -> None:
         raise Fault(f"{kernel.place_of(index)}: {recv.flow!r} brings {sent}, not {wanted}")
 
 
-def load_routed(module: ModuleOp, allocated: bool) -> LoadedPhase:
+def _load_routed(module: ModuleOp, allocated: bool, emit: Emit) -> LoadedPhase:
     """Loads the IR as a wafer would. Until it has addresses, the wafer has room for anything."""
     module = module.clone()
     for op in module.walk():
@@ -121,7 +112,7 @@ def load_routed(module: ModuleOp, allocated: bool) -> LoadedPhase:
         write_kernels(module, [_spread_out(kernel, target) for kernel in kernels], weights)
         roomy = TargetOp(target.model_copy(update={"sram_bytes": 1 << 60}))
         module.body.block.insert_op_before(roomy, next(iter(module.ops)))
-    loaded = emit_phase(module)
+    loaded = emit(module)
     loaded.check_liveness()
     return loaded
 
@@ -133,7 +124,7 @@ def _spread_out(kernel: Kernel, target: Target) -> Kernel:
     return kernel.with_contents(buffers, kernel.program)
 
 
-def check_legal(module: ModuleOp, stage_name: str = "") -> LoadedPhase | None:
+def check_legal(module: ModuleOp, stage_name: str, emit: Emit) -> LoadedPhase | None:
     """Raises an Error that says what is wrong. Routed IR is checked by loading it."""
     verify(module)
     level = level_of(module, stage_name)
@@ -145,17 +136,4 @@ def check_legal(module: ModuleOp, stage_name: str = "") -> LoadedPhase | None:
         raise Fault(f"{left.name} from {left.layer!r} was not lowered")
     if level == LOWERED:
         flow_order(read_kernels(module)[0])
-    return load_routed(module, level == ALLOCATED) if level >= ROUTED else None
-
-
-class VerifyEach(Instrument):
-    """Raises IllegalIR after the first stage that breaks a rule."""
-
-    def around(self, stage: Stage, proceed: Callable[[], T]) -> T:
-        result = proceed()
-        for module in modules_after(stage, result):
-            try:
-                check_legal(module, stage.name)
-            except Error as error:
-                raise IllegalIR(stage, str(error)) from None
-        return result
+    return _load_routed(module, level == ALLOCATED, emit) if level >= ROUTED else None

@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -184,3 +185,9 @@ def read_snapshot(path: Path) -> Snapshot:
         except (OSError, zipfile.BadZipFile) as error:
             raise Error(f"{path} is unusable ({error}). Make the snapshot again.") from None
         return _read_folder(Path(scratch), path)
+
+
+def saved_options(model: Path) -> dict[str, Any]:
+    """A snapshot's settings, as keywords of `waferc.compile`. Other models have none."""
+    saved = vars(read_snapshot(model).job) if is_snapshot(model) else {}
+    return {name: x for name, x in saved.items() if x != getattr(Job, name, None)}

@@ -16,7 +16,7 @@ from wafer_model.isa import DTYPES
 from wafer_model.loader.phase import LoadedPhase
 from wafer_model.program.layout import to_tiles
 from wafer_model.records import from_plain
-from wafer_model.runtime.feeds import checked_feeds, narrowed
+from wafer_model.runtime.feeds import checked_feeds, to_wafer_dtype
 from wafer_model.runtime.machine import Machine, Tensors
 from wafer_model.target import Target
 from waferc.tools.progress import progress_bar
@@ -189,7 +189,8 @@ class Program(Machine):
             dataclasses.replace(p, declared=x.dtype.name) for p, x in zip(step.outputs, results)
         )
         return {
-            port.name: narrowed(x, port, "the host's result") for port, x in zip(ports, results)
+            port.name: to_wafer_dtype(x, port, "the host's result")
+            for port, x in zip(ports, results)
         }
 
 

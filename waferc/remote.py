@@ -12,7 +12,7 @@ from wafer_model.errors import Error
 from wafer_model.runtime.feeds import checked_feeds
 from wafer_model.server.access import Address, Credentials, parse_address
 from wafer_model.server.admission import FILE_NAMES, check_fabric
-from wafer_model.server.line import Line
+from wafer_model.server.connection import Connection
 from wafer_model.target import Target, resolve_target
 from waferc.program import Program
 
@@ -22,8 +22,8 @@ _log = logging.getLogger("waferc")
 class RemoteSystem:
     def __init__(self, address: Address, credentials: Credentials) -> None:
         self.address, self._credentials = address, credentials
-        with self.open_line() as line:
-            fabric = line.ask("describe").need("target", dict)
+        with self.open_connection() as connection:
+            fabric = connection.ask("describe").need("target", dict)
         try:
             self.target = Target(**fabric)
         except ValueError:
@@ -34,8 +34,8 @@ class RemoteSystem:
     def __str__(self) -> str:
         return f"the system at {self.address}"
 
-    def open_line(self, topic: str = "Job") -> Line:
-        return Line(self.address, topic, self._credentials, str(self))
+    def open_connection(self, topic: str = "Job") -> Connection:
+        return Connection(self.address, topic, self._credentials, str(self))
 
     def check(self, target: Target) -> None:
         """Refuses a program's target unless it is this system's fabric."""
@@ -62,16 +62,16 @@ class RemoteSystem:
 
 class Job:
     def __init__(self, system: RemoteSystem, log: logging.Logger) -> None:
-        self._system, self._line = system, system.open_line()
+        self._system, self._connection = system, system.open_connection()
         told = 0
-        while ahead := self._line.ask("acquire").need("ahead", int):
+        while ahead := self._connection.ask("acquire").need("ahead", int):
             if ahead != told:
                 log.warning("Waiting for %s: %d job(s) ahead", system, ahead)
             told = ahead
 
     @property
     def closed(self) -> bool:
-        return self._line.closed
+        return self._connection.closed
 
     def load(self, program: Program) -> "RemoteProgram":
         """Sends the program with its state as it now stands."""
@@ -79,15 +79,15 @@ class Job:
         with tempfile.TemporaryDirectory(prefix="waferc-") as scratch:
             program.save(folder := Path(scratch, "artifact"))
             files = {name: np.fromfile(folder / name, np.uint8) for name in FILE_NAMES}
-        number = self._line.ask("load", files).need("program", int)
-        return RemoteProgram(self._line, number, program)
+        number = self._connection.ask("load", files).need("program", int)
+        return RemoteProgram(self._connection, number, program)
 
     def open_inbox(self) -> str:
         """The key with which input workers deliver batches for `RemoteProgram.run_delivered`."""
-        return self._line.ask("open_inbox").need("inbox", str)
+        return self._connection.ask("open_inbox").need("inbox", str)
 
     def close(self) -> None:
-        self._line.close()
+        self._connection.close()
 
     def __enter__(self) -> Self:
         return self
@@ -99,8 +99,8 @@ class Job:
 class RemoteProgram:
     """A program on a system. Its state stays there between steps."""
 
-    def __init__(self, line: Line, number: int, program: Program) -> None:
-        self._line, self._number = line, number
+    def __init__(self, connection: Connection, number: int, program: Program) -> None:
+        self._connection, self._number = connection, number
         self.inputs, self.outputs, self.cached = program.inputs, program.outputs, program.cached
         self.report, self.report_text = program.report, program.report_text
 
@@ -123,9 +123,11 @@ class RemoteProgram:
     def _ask(
         self, op: str, arrays: Mapping[str, Any] | None = None, **fields: int
     ) -> dict[str, np.ndarray]:
-        if self._line.closed:
-            raise Error(f"{self._line.peer}: the job has ended. Load the program in a new job.")
-        reply = self._line.ask(op, arrays, program=self._number, **fields)
+        if self._connection.closed:
+            raise Error(
+                f"{self._connection.peer}: the job has ended. Load the program in a new job."
+            )
+        reply = self._connection.ask(op, arrays, program=self._number, **fields)
         return {name: array.copy() for name, array in reply.arrays.items()}
 
 

@@ -55,7 +55,7 @@ class Chief:
         one_node = task.nodes == 1
         self._listener = Listener(
             Address(LOOPBACK if one_node else "0.0.0.0", 0),
-            {TOPIC: lambda _: _WorkerLine(self)},
+            {TOPIC: lambda _: _WorkerConversation(self)},
             task.token,
             _MOST_MESSAGE_BYTES,
             4 * task.count,
@@ -162,7 +162,7 @@ class Chief:
             self._left.add(worker)
 
 
-class _WorkerLine:
+class _WorkerConversation:
     def __init__(self, chief: Chief) -> None:
         self._chief = chief
         self._watcher: int | None = None

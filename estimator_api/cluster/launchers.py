@@ -93,7 +93,7 @@ def _on_one_node(settings: Settings, command: Sequence[str]) -> int:
 
 
 def _as_job(settings: Settings, command: Sequence[str]) -> int:
-    plan = None if slurm.uses_slurm(settings) else local.LocalPlan.of(settings)
+    plan = None if slurm.uses_slurm(settings) else local.LocalAllocation.of(settings)
     tasks = plan.tasks if plan else settings.tasks
     # Under Slurm the folder must be one that every node sees.
     parent = settings.job_dir or (tempfile.gettempdir() if plan else ".")

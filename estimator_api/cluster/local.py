@@ -40,7 +40,7 @@ def _own_cpus() -> list[int]:
 
 
 @dataclass(frozen=True)
-class LocalPlan:
+class LocalAllocation:
     """The job as this machine can hold it."""
 
     tasks: int
@@ -48,7 +48,7 @@ class LocalPlan:
     notice: str
 
     @staticmethod
-    def of(settings: Settings) -> "LocalPlan":
+    def of(settings: Settings) -> "LocalAllocation":
         room = max(available_memory() // (settings.memory_per_task_mib * 2**20), 1)
         tasks = min(settings.tasks, room)
         cpus = settings.cpus_per_task and min(settings.cpus_per_task, len(_own_cpus()))
@@ -63,7 +63,7 @@ class LocalPlan:
             changes.append(
                 f"a task gets this machine's {cpus} CPU(s), not {settings.cpus_per_task}"
             )
-        return LocalPlan(tasks, cpus, "; ".join(changes))
+        return LocalAllocation(tasks, cpus, "; ".join(changes))
 
     def cpus_of(self, index: int) -> set[int] | None:
         if self.cpus_per_task is None:
@@ -76,18 +76,20 @@ class LocalPlan:
         return thread_environment(self.cpus_per_task) if self.cpus_per_task else {}
 
 
-def run_tasks(plan: LocalPlan, command: Sequence[str], environment: Mapping[str, str]) -> int:
+def run_tasks(
+    allocation: LocalAllocation, command: Sequence[str], environment: Mapping[str, str]
+) -> int:
     """The exit status of the first task to fail, which ends the others."""
     job = _Job()
     with processes.catching_signals(job.pass_on):
         try:
-            for index in range(plan.tasks):
+            for index in range(allocation.tasks):
                 if not job.stopped_by:
                     own = {**environment, task.INDEX: str(index)}
                     stdin = subprocess.DEVNULL if index else None
                     job.tasks.append(
                         processes.start(
-                            command, own, signal.SIGKILL, plan.cpus_of(index), stdin=stdin
+                            command, own, signal.SIGKILL, allocation.cpus_of(index), stdin=stdin
                         )
                     )
             return job.supervise()

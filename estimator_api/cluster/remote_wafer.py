@@ -14,13 +14,13 @@ from waferc.remote import Job, RemoteProgram, RemoteSystem
 
 
 @dataclass
-class _Hold:
+class _Lease:
     job: Job
     users: int = 0
 
 
 # A hook may evaluate in the middle of training. As a job of its own it would wait for ever.
-_holds: dict[tuple[Address, int], _Hold] = {}
+_leases: dict[tuple[Address, int], _Lease] = {}
 
 
 class RemoteWafer:
@@ -28,7 +28,7 @@ class RemoteWafer:
 
     def __init__(self, system: RemoteSystem, compile: Callable[[Step, Arrays], Program]) -> None:
         self._system, self._compile = system, compile
-        self._hold: _Hold | None = None
+        self._lease: _Lease | None = None
         self._programs: list[RemoteProgram] = []
 
     def load(self, step: Step, state: Arrays) -> RemoteProgram:
@@ -41,21 +41,21 @@ class RemoteWafer:
         return self._system.address, self._job().open_inbox()
 
     def close(self) -> None:
-        if (hold := self._hold) is None:
+        if (lease := self._lease) is None:
             return
-        self._hold = None
-        hold.users -= 1
-        if not hold.users:
-            hold.job.close()
-        for program in () if hold.job.closed else self._programs:
+        self._lease = None
+        lease.users -= 1
+        if not lease.users:
+            lease.job.close()
+        for program in () if lease.job.closed else self._programs:
             with contextlib.suppress(Error):
                 program.unload()
 
     def _job(self) -> Job:
-        if self._hold is None:
+        if self._lease is None:
             key = self._system.address, threading.get_ident()
-            if key not in _holds or _holds[key].job.closed:
-                _holds[key] = _Hold(self._system.job(log))
-            self._hold = _holds[key]
-            self._hold.users += 1
-        return self._hold.job
+            if key not in _leases or _leases[key].job.closed:
+                _leases[key] = _Lease(self._system.job(log))
+            self._lease = _leases[key]
+            self._lease.users += 1
+        return self._lease.job

@@ -20,7 +20,7 @@ from estimator_api.cluster.task import Task, task_name
 from estimator_api.loop.input_function import InputFunction
 from wafer_model.errors import Error
 from wafer_model.server.access import Address, Credentials, parse_address
-from wafer_model.server.line import Line, PeerLost
+from wafer_model.server.connection import Connection, PeerLost
 from wafer_model.server.messages import Message
 
 # How long a worker may stay in input_fn or in the script after the job is over.
@@ -35,7 +35,7 @@ class Worker:
         self._news: Mapping[str, Any] = {"over": False, "call": 0, "pass": 0}
         self._calls = self._last_pass = 0
         self._leaving = False
-        self._watch_line, self._line = self._join()
+        self._watch_connection, self._connection = self._join()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
         atexit.register(self._leave)
@@ -48,7 +48,7 @@ class Worker:
         self._calls += 1
         self._serve(functions, self._calls, self._calls)
         try:
-            return self._line.ask("result", worker=self._index, call=self._calls)
+            return self._connection.ask("result", worker=self._index, call=self._calls)
         except PeerLost:
             self._await_the_end()
             raise SystemExit(0) from None
@@ -79,7 +79,7 @@ class Worker:
                 self._await_the_end()
 
     def _await_the_end(self) -> None:
-        """The watcher says what the loss of the chief means, unless only the feeding line broke."""
+        """The watcher says what the loss of the chief means, unless only the feeding broke."""
         with self._changed:
             if not self._changed.wait_for(lambda: self._news["over"], _VERDICT_SECONDS):
                 self._abandon(f"its connection to {task_name(0)} is lost, so this task ends.")
@@ -87,13 +87,13 @@ class Worker:
     def _feed(self, functions: Mapping[str, InputFunction], order: Order) -> None:
         def put(item: Message) -> Mapping[str, Any]:
             whose = {"worker": self._index, "in_pass": self._last_pass}
-            return self._line.ask("put", item.arrays, **item.fields, **whose).fields
+            return self._connection.ask("put", item.arrays, **item.fields, **whose).fields
 
         reply: Mapping[str, Any] = {}
-        with contextlib.closing(_Courier(self._index)) as courier:
+        with contextlib.closing(_DirectFeed(self._index)) as feed:
             try:
                 for item in self._stream(functions, order):
-                    if not (reply := put(courier.deliver(item, reply)))["more"]:
+                    if not (reply := put(feed.deliver(item, reply)))["more"]:
                         return
             except PeerLost:
                 raise
@@ -112,7 +112,7 @@ class Worker:
             torch.manual_seed(order.seed)
         return stream_of(functions[order.mode], order, self._index)
 
-    def _join(self) -> tuple[Line, Line]:
+    def _join(self) -> tuple[Connection, Connection]:
         deadline, failure = time.monotonic() + JOIN_SECONDS, None
         # The chief can end just as a worker dials it, so a failure is tried once more.
         for _ in range(2):
@@ -124,7 +124,9 @@ class Worker:
                 self._abandon(f"the chief has not started. Do all nodes see {self._task.folder}?")
             address, token = Address(notice["host"], notice["port"]), Credentials(self._task.token)
             try:
-                return Line(address, TOPIC, token, "chief"), Line(address, TOPIC, token, "chief")
+                return Connection(address, TOPIC, token, "chief"), Connection(
+                    address, TOPIC, token, "chief"
+                )
             except Error:
                 failure = f"{task_name(0)} cannot be reached at {address}."
         self._abandon(f"{failure} Check that it runs, and that the nodes reach one another.")
@@ -140,7 +142,9 @@ class Worker:
     def _watch(self) -> None:
         while not self._news["over"]:
             try:
-                news = self._watch_line.ask("watch", worker=self._index, known=self._news).fields
+                news = self._watch_connection.ask(
+                    "watch", worker=self._index, known=self._news
+                ).fields
             except Error:
                 if self._leaving:
                     return
@@ -150,7 +154,7 @@ class Worker:
             with self._changed:
                 self._news = news
                 self._changed.notify_all()
-        self._watch_line.close()
+        self._watch_connection.close()
         with self._changed:
             if not self._changed.wait_for(lambda: self._leaving, _LEAVING_SECONDS):
                 os._exit(0)
@@ -159,8 +163,8 @@ class Worker:
         with self._changed:
             self._leaving = True
             self._changed.notify_all()
-        self._watch_line.close()
-        self._line.close()
+        self._watch_connection.close()
+        self._connection.close()
         self._watcher.join(_LEAVING_SECONDS)
 
     def _abandon(self, cause: str) -> NoReturn:
@@ -169,12 +173,12 @@ class Worker:
         os._exit(1)
 
 
-class _Courier:
+class _DirectFeed:
     """Takes a batch's arrays straight to the system. What it cannot deliver goes by the chief."""
 
     def __init__(self, worker: int) -> None:
         self._worker = worker
-        self._line: Line | None = None
+        self._connection: Connection | None = None
         self._given_up = False
         self._shapes: set[str] = set()
 
@@ -188,13 +192,13 @@ class _Courier:
             return item
         ticket = {"worker": self._worker, "number": item.fields["number"]}
         try:
-            self._line = self._line or Line(
+            self._connection = self._connection or Connection(
                 parse_address(directions["system"]),
                 "Feed",
                 Credentials.from_environment(),
                 "system",
             )
-            reply = self._line.ask("put", item.arrays, inbox=directions["inbox"], **ticket)
+            reply = self._connection.ask("put", item.arrays, inbox=directions["inbox"], **ticket)
         except Error:
             # If the system is at fault, the chief meets the same fault and reports it once.
             self._given_up = True
@@ -202,5 +206,5 @@ class _Courier:
         return Message({**item.fields, "delivered": table}) if reply.fields["stored"] else item
 
     def close(self) -> None:
-        if self._line:
-            self._line.close()
+        if self._connection:
+            self._connection.close()

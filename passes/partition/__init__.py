@@ -1,1 +1,1 @@
-"""Divides a model for one way of running it: precision, replicas, streaming and phases."""
+"""Divides a model by precision, replicas, streaming and phases."""

@@ -13,7 +13,7 @@ from passes.partition.phases import HostWork, split_phases
 from passes.partition.precision import MixedPrecisionPass
 from passes.partition.replicas import ReplicatePass
 from passes.partition.streaming.chunks import ChunkPass, most_elements
-from passes.partition.streaming.sides import dealing_ops, optimizer_ops, weight_ops
+from passes.partition.streaming.sides import batch_split_ops, optimizer_ops, weight_ops
 from passes.partition.streaming.store import StoreSplit
 from passes.pipeline import run_passes, with_plugins
 from wafer_model.runtime.store import CODE, StorePlan
@@ -51,7 +51,7 @@ def partition(
 
 def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partition:
     streaming, half = options.mode == "streaming", options.mixed_format
-    hosted = dealing_ops(module) if options.least_replicas > 1 else set()
+    hosted = batch_split_ops(module) if options.least_replicas > 1 else set()
     if streaming:
         hosted = weight_ops(module) | optimizer_ops(module)
     split = StoreSplit(module, hosted)

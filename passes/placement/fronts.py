@@ -23,7 +23,7 @@ class Front(NamedTuple):
         return Front(self.shapes[keep], self.widths[keep], self.heights[keep])
 
 
-class Menu:
+class ShapeList:
     """A kernel's shapes that fit in one of the free rectangles, sorted for taking fronts."""
 
     def __init__(self, kernel: Shapes, free: np.ndarray) -> None:

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from passes.placement.fronts import Menu
+from passes.placement.fronts import ShapeList
 from passes.placement.problem import Problem
 
 
@@ -18,27 +18,31 @@ class Ladder:
     The last rung allows every shape.
     """
 
-    def __init__(self, problem: Problem, menus: list[Menu]) -> None:
-        self._fastest = np.array([menu.times.min() for menu in menus])
+    def __init__(self, problem: Problem, shape_lists: list[ShapeList]) -> None:
+        self._fastest = np.array([shape_list.times.min() for shape_list in shape_lists])
         self._shared = problem.time == "max"
         if self._shared:
-            uses = Counter(menus)
-            times = np.unique(np.concatenate([menu.every_time for menu in uses]))
+            uses = Counter(shape_lists)
+            times = np.unique(np.concatenate([shape_list.every_time for shape_list in uses]))
             self.times = times[times >= self._fastest.max()]
             changes = np.zeros(len(self.times), np.int64)
-            for menu, count in uses.items():
-                areas, bought = (values[::-1] for values in menu.tradeoff)
+            for shape_list, count in uses.items():
+                areas, bought = (values[::-1] for values in shape_list.tradeoff)
                 rungs = np.searchsorted(self.times, bought)
                 np.add.at(changes, rungs, count * np.diff(areas, prepend=0))
             self.areas = np.cumsum(changes)
             return
-        slowdowns = {menu: _slowdowns(menu) for menu in dict.fromkeys(menus)}
-        steps = np.concatenate([slowdowns[menu] for menu in menus])
-        kernels = np.repeat(np.arange(len(menus)), [len(slowdowns[menu]) for menu in menus])
+        slowdowns = {
+            shape_list: _slowdowns(shape_list) for shape_list in dict.fromkeys(shape_lists)
+        }
+        steps = np.concatenate([slowdowns[shape_list] for shape_list in shape_lists])
+        kernels = np.repeat(
+            np.arange(len(shape_lists)), [len(slowdowns[shape_list]) for shape_list in shape_lists]
+        )
         order = np.argsort(steps[:, 0], kind="stable")
         self._kernels = kernels[order]
         _, self._limits, delays, savings = steps[order].T
-        largest = sum(menu.tradeoff[0][-1] for menu in menus)
+        largest = sum(shape_list.tradeoff[0][-1] for shape_list in shape_lists)
         self.times = self._fastest.sum() + np.concatenate(([0.0], np.cumsum(delays)))
         self.areas = largest - np.concatenate(([0.0], np.cumsum(savings)))
 
@@ -58,12 +62,12 @@ class Ladder:
         return len(self.times) - 1
 
 
-def _slowdowns(menu: Menu) -> np.ndarray:
+def _slowdowns(shape_list: ShapeList) -> np.ndarray:
     """(price of area, new time, added time, saved area) for each step to a slower, smaller shape.
 
     Steps under one edge of the convex hull share its price, so no useful shape is skipped.
     """
-    areas, times = (values[::-1].tolist() for values in menu.tradeoff)
+    areas, times = (values[::-1].tolist() for values in shape_list.tradeoff)
 
     def price(start: int, end: int) -> float:
         return (times[end] - times[start]) / (areas[start] - areas[end])
@@ -83,7 +87,7 @@ def _slowdowns(menu: Menu) -> np.ndarray:
         for start, end in pairwise(hull)
         for point in range(start + 1, end + 1)
     ]
-    slowest = float(menu.every_time[-1])
+    slowest = float(shape_list.every_time[-1])
     if slowest > times[-1]:
         # A shape that is neither small nor fast may still be the only one that fits a gap.
         steps.append((np.inf, slowest, slowest - times[-1], 0))

@@ -4,7 +4,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from passes.placement.fronts import Front, Menu
+from passes.placement.fronts import Front, ShapeList
 from passes.placement.gaps import free_space, pack_gaps
 from passes.placement.limits import Ladder
 from passes.placement.objective import cost, overlaps
@@ -24,15 +24,15 @@ class SimplePlacer:
         self.problem = problem
         self.free = free_space(problem)
         distinct = {id(kernel): kernel for kernel in problem.kernels}
-        menus = {key: Menu(kernel, self.free) for key, kernel in distinct.items()}
-        self.menus = [menus[id(kernel)] for kernel in problem.kernels]
+        shape_lists = {key: ShapeList(kernel, self.free) for key, kernel in distinct.items()}
+        self.shape_lists = [shape_lists[id(kernel)] for kernel in problem.kernels]
 
     @cached_property
     def ladder(self) -> Ladder:
-        return Ladder(self.problem, self.menus)
+        return Ladder(self.problem, self.shape_lists)
 
     def place(self) -> Placement | None:
-        if not all(menu.shapes.size for menu in self.menus):
+        if not all(shape_list.shapes.size for shape_list in self.shape_lists):
             return None
         problem, ladder = self.problem, self.ladder
 
@@ -66,8 +66,11 @@ class SimplePlacer:
         return packed(thrifty if total(thrifty) <= allowed else best)
 
     def fronts(self, limits: np.ndarray) -> list[Front]:
-        front_of = cache(Menu.front)
-        return [front_of(menu, limit) for menu, limit in zip(self.menus, limits.tolist())]
+        front_of = cache(ShapeList.front)
+        return [
+            front_of(shape_list, limit)
+            for shape_list, limit in zip(self.shape_lists, limits.tolist())
+        ]
 
     def pack(self, limits: np.ndarray, thorough: bool = False) -> Placement | None:
         problem = self.problem

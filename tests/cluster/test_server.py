@@ -22,7 +22,7 @@ from wafer_model import isa
 from wafer_model.program.kernel import Compute
 from wafer_model.records import to_plain
 from wafer_model.runtime.store import StorePlan, StoreProgram
-from wafer_model.server import line as line_module
+from wafer_model.server import connection as connection_module
 from wafer_model.server.access import Address, Credentials, parse_address, read_token
 from wafer_model.server.inbox import BATCHES_PER_WORKER, Inbox
 from wafer_model.server.listener import Certificate
@@ -109,8 +109,11 @@ def test_jobs_take_the_wafer_in_the_order_that_they_ask(serve, wait_until):
         for waiting, thread in enumerate(threads, 2):
             thread.start()
             wait_until(lambda waiting=waiting: len(system.queue) == waiting)
-        with remote.open_line() as line, pytest.raises(waferc.Error, match="not have the wafer"):
-            line.ask("step", program=0)
+        with (
+            remote.open_connection() as connection,
+            pytest.raises(waferc.Error, match="not have the wafer"),
+        ):
+            connection.ask("step", program=0)
         assert not order
     for thread in threads:
         thread.join()
@@ -142,7 +145,7 @@ def test_a_closed_line_leaves_no_thread_to_hang_the_exit(serve_command):
 def test_workers_deliver_to_the_running_job_only(serve, program, wait_until):
     system = serve()
     remote = waferc.connect(str(system.address))
-    with remote.open_line("Feed") as feed:
+    with remote.open_connection("Feed") as feed:
         with remote.job() as job:
             loaded, key = job.load(program), job.open_inbox()
             for worker in (2, 0, 1):
@@ -216,10 +219,10 @@ def test_bad_messages_are_refused_and_the_server_goes_on(serve, assert_serves):
                 list(call(iter([frame]), metadata=[("waferc-protocol", version)]))
             assert refusal.value.code().name == code, frame[:60]
     with (
-        waferc.connect(str(address)).open_line() as line,
+        waferc.connect(str(address)).open_connection() as connection,
         pytest.raises(waferc.Error, match=r"refused a message: it has 8,.* the limit is 1,048,576"),
     ):
-        line.ask("load", {"x": np.zeros(2**23, np.uint8)})
+        connection.ask("load", {"x": np.zeros(2**23, np.uint8)})
     assert_serves(address)
 
 
@@ -283,12 +286,12 @@ def test_the_server_checks_each_artifact(serve, program, assert_serves, tmp_path
         (folder / "compile_report.txt").write_text("edited")
     files = {path.name: np.fromfile(path, np.uint8) for path in folder.iterdir()}
     address = serve(limits=Limits(job_bytes=2**30)).address
-    with waferc.connect(str(address)).open_line() as line:
-        line.ask("acquire")
+    with waferc.connect(str(address)).open_connection() as connection:
+        connection.ask("acquire")
         with pytest.raises(waferc.Error, match=message):
-            line.ask("load", files)
+            connection.ask("load", files)
         with pytest.raises(waferc.Error, match="Send those and no others"):
-            line.ask("load", files | {"extra": files["manifest.json"]})
+            connection.ask("load", files | {"extra": files["manifest.json"]})
     assert_serves(address)
 
 
@@ -346,7 +349,7 @@ def test_the_serve_command(serve_command, run, assert_serves):
 
 
 def test_an_unreachable_system_is_named(monkeypatch):
-    assert line_module.CONNECT_SECONDS < 10
+    assert connection_module.CONNECT_SECONDS < 10
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{port.getsockname()[1]}"
@@ -354,6 +357,6 @@ def test_an_unreachable_system_is_named(monkeypatch):
             waferc.connect(address)
         # Now the port takes connections, and never answers.
         port.listen()
-        monkeypatch.setattr(line_module, "CONNECT_SECONDS", 0.2)
+        monkeypatch.setattr(connection_module, "CONNECT_SECONDS", 0.2)
         with pytest.raises(waferc.Error, match=r"no answer in 0\.2 s"):
             waferc.connect(address)

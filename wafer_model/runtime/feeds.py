@@ -14,7 +14,7 @@ def _describe(port: Port) -> str:
     return f"{port.declared or port.dtype}{list(port.shape)}"
 
 
-def narrowed(value: Any, port: Port, role: str = "input") -> Any:
+def to_wafer_dtype(value: Any, port: Port, role: str = "input") -> Any:
     """A value in the type that the wafer holds. An array must come in the model's type or that."""
     held, place = DTYPES[port.dtype], f"{role} {port.name!r}"
     if not hasattr(value, "dtype"):
@@ -69,8 +69,8 @@ def checked_feeds(feeds: Mapping[str, Any], ports: Sequence[Port]) -> dict[str, 
         causes += [f"{name!r} is not an input" for name in feeds if name not in names]
         wanted = ", ".join(f"{port.name!r} as {_describe(port)}" for port in ports) or "nothing"
         raise Error(f"{'; '.join(causes)}. Feed {wanted}.")
-    return {port.name: narrowed(feeds[port.name], port) for port in ports}
+    return {port.name: to_wafer_dtype(feeds[port.name], port) for port in ports}
 
 
-def widened(value: Any, port: Port) -> np.ndarray:
+def to_model_dtype(value: Any, port: Port) -> np.ndarray:
     return np.array(value, port.declared)

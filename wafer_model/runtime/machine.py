@@ -11,7 +11,7 @@ from wafer_model.loader.checks.interface import check_interface
 from wafer_model.loader.phase import BufferKey, LoadedPhase
 from wafer_model.program.kernel import Send
 from wafer_model.program.layout import from_tiles
-from wafer_model.runtime.feeds import checked_feeds, narrowed, widened
+from wafer_model.runtime.feeds import checked_feeds, to_model_dtype, to_wafer_dtype
 from wafer_model.runtime.store import CODE, Store
 from wafer_model.target import Target
 
@@ -83,7 +83,7 @@ class Machine:
         if unknown := sorted(set(values) - {port.name for *_, port in slots}):
             raise Error(f"the program has no state {unknown[0]!r}. `get_state` shows the names.")
         given = [slot for slot in slots if slot[2].name in values]
-        checked = [np.array(narrowed(values[port.name], port, "state")) for *_, port in given]
+        checked = [np.array(to_wafer_dtype(values[port.name], port, "state")) for *_, port in given]
         for (state, key, _), value in zip(given, checked):
             if state is stored:
                 stored[key][...] = value
@@ -105,7 +105,7 @@ class Machine:
         return {port.name: value for port, value in zip(interface.outputs, results)}
 
     def _as_declared(self, outputs: Tensors) -> dict[str, np.ndarray]:
-        return {port.name: widened(outputs[port.name], port) for port in self.outputs}
+        return {port.name: to_model_dtype(outputs[port.name], port) for port in self.outputs}
 
     def _run_fast(self, number: int, inputs: Tensors) -> Tensors:
         if number not in self._fast:

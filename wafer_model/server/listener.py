@@ -16,7 +16,7 @@ import grpc
 
 from wafer_model.errors import Error
 from wafer_model.server.access import Address, read_credential
-from wafer_model.server.line import CHANNEL_OPTIONS, SERVICE, TOKEN_KEY, VERSION_KEY
+from wafer_model.server.connection import CHANNEL_OPTIONS, SERVICE, TOKEN_KEY, VERSION_KEY
 from wafer_model.server.messages import (
     PROTOCOL_VERSION,
     Malformed,

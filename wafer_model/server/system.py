@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from wafer_model.errors import Error
-from wafer_model.runtime.feeds import narrowed
+from wafer_model.runtime.feeds import to_wafer_dtype
 from wafer_model.runtime.machine import Machine
 from wafer_model.server.access import LOOPBACK, Address
 from wafer_model.server.admission import admit
@@ -177,5 +177,7 @@ def _as_inputs(batch: Mapping[str, np.ndarray], machine: Machine) -> dict[str, n
     feeds = dict(batch)
     for port in machine.inputs:
         if port.name in feeds and (wide := feeds[port.name].dtype.name) == _WIDE.get(port.dtype):
-            feeds[port.name] = narrowed(feeds[port.name], dataclasses.replace(port, declared=wide))
+            feeds[port.name] = to_wafer_dtype(
+                feeds[port.name], dataclasses.replace(port, declared=wide)
+            )
     return feeds

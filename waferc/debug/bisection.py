@@ -20,7 +20,7 @@ from wafer_model import isa
 from wafer_model.artifact.folder import Port
 from wafer_model.errors import Error, Fault, ShapeError
 from wafer_model.loader.phase import LoadedPhase
-from wafer_model.runtime.feeds import narrowed
+from wafer_model.runtime.feeds import to_wafer_dtype
 from wafer_model.runtime.store import CODE
 from waferc.compiler.compilation import model_interface
 from waferc.compiler.job import Job, Source
@@ -186,7 +186,7 @@ class _Judge(Instrument):
                 raise Error(f"{name!r} is not an output. Expect some of {list(own.outputs)}.")
             spec, declared = isa.spec_of_array(own.outputs[name].array), np.asarray(value).dtype
             port = Port(name, spec.shape, spec.dtype, declared.name)
-            given.outputs[name] = Tensor(narrowed(np.asarray(value), port, "expected output"))
+            given.outputs[name] = Tensor(to_wafer_dtype(np.asarray(value), port, "expected output"))
 
         def rerun(seed: int, sign: int) -> Outcome:
             return trial.run(run.step, Noisy(run.arithmetic, seed, sign))

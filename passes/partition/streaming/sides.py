@@ -68,7 +68,7 @@ def optimizer_ops(module: ModuleOp) -> set[Operation]:
     return found
 
 
-def dealing_ops(module: ModuleOp) -> set[Operation]:
+def batch_split_ops(module: ModuleOp) -> set[Operation]:
     """With replicas: the slices that deal out an input, and the joins that make an output."""
     found: set[Operation] = set()
     for op in module.ops:

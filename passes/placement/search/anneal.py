@@ -15,7 +15,7 @@ from passes.placement.search.arrays import (
     STATE_ROWS,
     WIDTH,
     Board,
-    Stock,
+    ShapeTable,
     inlined,
     inner,
 )
@@ -48,15 +48,15 @@ def _copy(source: np.ndarray, target: np.ndarray, rows: int) -> None:
 
 
 @inner
-def _dress(board: Board, stock: Stock, state: np.ndarray, hints: np.ndarray) -> None:
+def _dress(board: Board, table: ShapeTable, state: np.ndarray, hints: np.ndarray) -> None:
     """Give kernels the shapes nearest to their hints (height, code), or else fill the rows."""
     for kernel in range(state.shape[1]):
         kind = board.kinds[kernel]
         height = hints[kernel, 0] if len(hints) else board.height
-        shape = stock.thinnest[kind, WIDTH, -1]
+        shape = table.thinnest[kind, WIDTH, -1]
         for shared in range(board.keys + 1 if len(hints) else 0):
             found = thinnest_matching(
-                board, stock, kind, height < 0, height, hints[kernel, 1], shared
+                board, table, kind, height < 0, height, hints[kernel, 1], shared
             )
             if found != NO_SHAPE:
                 shape = found
@@ -64,15 +64,17 @@ def _dress(board: Board, stock: Stock, state: np.ndarray, hints: np.ndarray) -> 
     position = len(hints)
     while position < state.shape[1]:
         start, position = row_at(state, position)
-        height = least_height(board, stock, state, start, position, board.width)
-        refit(board, stock, state, start, position, height, 0 * height)
+        height = least_height(board, table, state, start, position, board.width)
+        refit(board, table, state, start, position, height, 0 * height)
 
 
 @inlined
-def _run(board: Board, stock: Stock, states: np.ndarray, plan: Schedule) -> tuple[float, float]:
+def _run(
+    board: Board, table: ShapeTable, states: np.ndarray, plan: Schedule
+) -> tuple[float, float]:
     """Leave the best layout in states[0], and return its cost and overflow."""
     best, now, trial = states[0], states[1], states[2]
-    cost, overflow, slack = lay_out(board, stock, best)
+    cost, overflow, slack = lay_out(board, table, best)
     _copy(best, now, now.shape[0])
     best_cost, least_overflow = cost, overflow
     count = now.shape[1]
@@ -84,12 +86,12 @@ def _run(board: Board, stock: Stock, states: np.ndarray, plan: Schedule) -> tupl
         price = price * 1.1 if overflow else max(price / 1.1, plan.price)
         while work < plan.work * stage // _STAGES:
             _copy(now, trial, min(now.shape[0], SHAPE + 1))
-            spent = move(board, stock, now, trial, slack)
+            spent = move(board, table, now, trial, slack)
             work += spent + _OVERHEAD
             if spent == 0:
                 continue
             work += layout_work
-            new_cost, new_overflow, new_slack = lay_out(board, stock, trial)
+            new_cost, new_overflow, new_slack = lay_out(board, table, trial)
             if new_overflow < least_overflow or (
                 new_overflow == least_overflow and new_cost < best_cost
             ):
@@ -102,7 +104,7 @@ def _run(board: Board, stock: Stock, states: np.ndarray, plan: Schedule) -> tupl
     return best_cost, least_overflow
 
 
-_Anneal = Callable[[Board, Stock, np.ndarray, np.ndarray, Schedule], tuple[float, float]]
+_Anneal = Callable[[Board, ShapeTable, np.ndarray, np.ndarray, Schedule], tuple[float, float]]
 
 
 def _compile() -> _Anneal:
@@ -112,11 +114,11 @@ def _compile() -> _Anneal:
     digest = int(hashlib.sha256(sources).hexdigest()[:8], 16)
 
     def run(
-        board: Board, stock: Stock, states: np.ndarray, hints: np.ndarray, plan: Schedule
+        board: Board, table: ShapeTable, states: np.ndarray, hints: np.ndarray, plan: Schedule
     ) -> tuple[float, float]:
         np.random.seed(plan.seed + 0 * digest)
-        _dress(board, stock, states[0], hints)
-        return _run(board, stock, states, plan)
+        _dress(board, table, states[0], hints)
+        return _run(board, table, states, plan)
 
     return numba.njit(cache=True, **JIT_OPTIONS)(run)
 
@@ -125,11 +127,11 @@ _anneal = _compile()
 
 
 def anneal(
-    board: Board, stock: Stock, structure: np.ndarray, hints: np.ndarray | None, plan: Schedule
+    board: Board, table: ShapeTable, structure: np.ndarray, hints: np.ndarray | None, plan: Schedule
 ) -> tuple[np.ndarray, float, float]:
     """The best state found from `structure` (its order and cuts), with its cost and overflow."""
     states = np.zeros((3, STATE_ROWS, structure.shape[1]), np.int64)
     states[0, :SHAPE] = structure[:SHAPE]
     hints = np.zeros((0, 2), np.int64) if hints is None else np.ascontiguousarray(hints)
-    cost, overflow = _anneal(board, stock, states, hints, plan)
+    cost, overflow = _anneal(board, table, states, hints, plan)
     return states[0].copy(), cost, overflow

@@ -27,7 +27,7 @@ STATE_ROWS = 10
 # What a position starts: the next place in a stack, a new column or a new row.
 STACK, COLUMN, ROW = 0, 1, 2
 
-# The columns of `Stock.shapes`. The two codes are adapter keys, packed first key highest.
+# The columns of `ShapeTable.shapes`. The two codes are adapter keys, packed first key highest.
 WIDTH, HEIGHT, IN_CODE, OUT_CODE = 0, 1, 2, 3
 
 NO_SHAPE = -1
@@ -53,8 +53,8 @@ class Board(NamedTuple):
     key_bits: int
 
 
-class Stock(NamedTuple):
-    """The shapes on offer under one set of time limits, sorted by kind, then by IN_CODE.
+class ShapeTable(NamedTuple):
+    """The shapes worth trying under one set of time limits, sorted by kind, then by IN_CODE.
 
     `thinnest[kind, axis, size]` is the shape that is at most `size` along `axis` and least along
     the other, and `thickness` is its length along the other. The shapes of one height start at

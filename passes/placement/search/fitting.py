@@ -16,7 +16,7 @@ from passes.placement.search.arrays import (
     WIDTH,
     Array,
     Board,
-    Stock,
+    ShapeTable,
     below,
     inner,
     mostly_small,
@@ -48,10 +48,10 @@ def row_at(state: Array, position: int) -> tuple[int, int]:
 
 
 @inner
-def _first_code(stock: Stock, low: int, high: int, code: int) -> int:
+def _first_code(table: ShapeTable, low: int, high: int, code: int) -> int:
     while low < high:
         middle = (low + high) >> 1
-        if stock.shapes[middle, IN_CODE] < code:
+        if table.shapes[middle, IN_CODE] < code:
             low = middle + 1
         else:
             high = middle
@@ -60,7 +60,7 @@ def _first_code(stock: Stock, low: int, high: int, code: int) -> int:
 
 @inner
 def thinnest_matching(
-    board: Board, stock: Stock, kind: int, stacked: bool, room: int, code: int, shared: int
+    board: Board, table: ShapeTable, kind: int, stacked: bool, room: int, code: int, shared: int
 ) -> int:
     """The thinnest shape within `room` whose first `shared` keys are those of `code`.
 
@@ -68,20 +68,20 @@ def thinnest_matching(
     counts as a random amount of thickness.
     """
     axis = WIDTH if stacked else HEIGHT
-    room = min(room, stock.thinnest.shape[2] - 1)
+    room = min(room, table.thinnest.shape[2] - 1)
     if shared == 0:
-        return int(stock.thinnest[kind, axis, room])
+        return int(table.thinnest[kind, axis, room])
     free_bits = (board.keys - shared) * board.key_bits
-    lowest, end = code >> free_bits << free_bits, stock.starts[kind + 1]
-    first = _first_code(stock, stock.starts[kind], end, lowest)
+    lowest, end = code >> free_bits << free_bits, table.starts[kind + 1]
+    first = _first_code(table, table.starts[kind], end, lowest)
     best, least = NO_SHAPE, np.inf
     toll = 0.01 + 2 * np.random.random() ** 2
     for shape in range(first, min(end, first + _LONGEST_SCAN)):
-        difference = stock.shapes[shape, IN_CODE] ^ code
+        difference = table.shapes[shape, IN_CODE] ^ code
         if difference >> free_bits:
             break
-        if stock.shapes[shape, axis] <= room and stock.times[shape] <= stock.limits[kind]:
-            thickness = stock.shapes[shape, 1 - axis]
+        if table.shapes[shape, axis] <= room and table.times[shape] <= table.limits[kind]:
+            thickness = table.shapes[shape, 1 - axis]
             if thickness < least:
                 price = thickness + toll * differing_keys(board, difference)
                 if price < least:
@@ -90,33 +90,33 @@ def thinnest_matching(
 
 
 @inner
-def random_shape(stock: Stock, kind: int, height: int, width: int) -> int:
+def random_shape(table: ShapeTable, kind: int, height: int, width: int) -> int:
     """One of the tallest shapes within `height`, and of several tries the nearest to `width`."""
-    height = min(max(height, 1), stock.height_starts.shape[1] - 2)
-    first = stock.starts[kind]
-    end = max(stock.height_starts[kind, height + 1], first + 1)
-    lower = stock.height_starts[kind, height + 1 - mostly_small(height // 2 + 1)]
+    height = min(max(height, 1), table.height_starts.shape[1] - 2)
+    first = table.starts[kind]
+    end = max(table.height_starts[kind, height + 1], first + 1)
+    lower = table.height_starts[kind, height + 1 - mostly_small(height // 2 + 1)]
     first = max(first, min(lower, end - 2))
     best, least = NO_SHAPE, TOO_LONG
     for _ in range(mostly_small(min(end - first, 24))):
-        shape = stock.by_height[first + below(end - first)]
-        if abs(stock.shapes[shape, WIDTH] - width) < least:
-            best, least = shape, abs(stock.shapes[shape, WIDTH] - width)
+        shape = table.by_height[first + below(end - first)]
+        if abs(table.shapes[shape, WIDTH] - width) < least:
+            best, least = shape, abs(table.shapes[shape, WIDTH] - width)
     return best
 
 
 @inner
 def _column_width(
-    board: Board, stock: Stock, state: Array, start: int, end: int, height: int
+    board: Board, table: ShapeTable, state: Array, start: int, end: int, height: int
 ) -> int:
     """The least width at which a column is no taller than `height`."""
     if end == start + 1:
-        return int(stock.thickness[board.kinds[state[ORDER, start]], HEIGHT, height])
+        return int(table.thickness[board.kinds[state[ORDER, start]], HEIGHT, height])
     low, high = 0, board.width + 1
     while high - low > 1:
         middle, needed = (low + high) >> 1, 0
         for position in range(start, end):
-            needed += stock.thickness[board.kinds[state[ORDER, position]], WIDTH, middle]
+            needed += table.thickness[board.kinds[state[ORDER, position]], WIDTH, middle]
         if needed <= height:
             high = middle
         else:
@@ -125,7 +125,9 @@ def _column_width(
 
 
 @inner
-def least_height(board: Board, stock: Stock, state: Array, start: int, end: int, width: int) -> int:
+def least_height(
+    board: Board, table: ShapeTable, state: Array, start: int, end: int, width: int
+) -> int:
     """The least height at which a row is no wider than `width`, or else the fabric's."""
     low, high = 0, board.height
     while high - low > 1:
@@ -134,7 +136,7 @@ def least_height(board: Board, stock: Stock, state: Array, start: int, end: int,
             after = position + 1
             while after < end and state[CUT, after] == STACK:
                 after += 1
-            needed += _column_width(board, stock, state, position, after, middle)
+            needed += _column_width(board, table, state, position, after, middle)
             position = after
         if needed <= width:
             high = middle
@@ -145,7 +147,7 @@ def least_height(board: Board, stock: Stock, state: Array, start: int, end: int,
 
 @inner
 def refit(
-    board: Board, stock: Stock, state: Array, start: int, end: int, height: int, shared: int
+    board: Board, table: ShapeTable, state: Array, start: int, end: int, height: int, shared: int
 ) -> int:
     """Make the columns from `start` to `end` as narrow as `height` allows; returns the work done.
 
@@ -157,16 +159,16 @@ def refit(
     while position < end:
         first, after = column_at(state, position)
         stacked = after > first + 1
-        room = _column_width(board, stock, state, first, after, height) if stacked else height
+        room = _column_width(board, table, state, first, after, height) if stacked else height
         for member in range(first, after):
             kernel = state[ORDER, member]
             kind = board.kinds[kernel]
             before = state[SHAPE, state[ORDER, max(member - 1, 0)]]
-            code = stock.shapes[state[SHAPE, kernel], IN_CODE] & ~free
-            code |= stock.shapes[before, OUT_CODE] & free
-            shape = thinnest_matching(board, stock, kind, stacked, room, code, shared)
+            code = table.shapes[state[SHAPE, kernel], IN_CODE] & ~free
+            code |= table.shapes[before, OUT_CODE] & free
+            shape = thinnest_matching(board, table, kind, stacked, room, code, shared)
             if shape == NO_SHAPE:
-                shape = thinnest_matching(board, stock, kind, stacked, room, code, 0 * shared)
+                shape = thinnest_matching(board, table, kind, stacked, room, code, 0 * shared)
             if shape != NO_SHAPE:
                 state[SHAPE, kernel] = shape
         position = after

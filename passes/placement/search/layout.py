@@ -19,16 +19,16 @@ from passes.placement.search.arrays import (
     WIDTH,
     Array,
     Board,
-    Stock,
+    ShapeTable,
     inner,
 )
 
 
 @inner
-def lay_out(board: Board, stock: Stock, state: Array) -> tuple[float, float, int]:
+def lay_out(board: Board, table: ShapeTable, state: Array) -> tuple[float, float, int]:
     """The cost, the overflow as a share of the fabric, and the height left unused."""
-    cost, strip, height = _measure(board, stock, state)
-    overflow = _position(board, stock, state, strip) + max(height - board.height, 0) / board.height
+    cost, strip, height = _measure(board, table, state)
+    overflow = _position(board, table, state, strip) + max(height - board.height, 0) / board.height
     wirelength, adapters = 0.0, 0
     for edge in range(len(board.weights)):
         source, sink = board.ends[edge, 0], board.ends[edge, 1]
@@ -36,8 +36,8 @@ def lay_out(board: Board, stock: Stock, state: Array) -> tuple[float, float, int
         down = abs(state[CENTRE_Y, source] - state[CENTRE_Y, sink])
         wirelength += board.weights[edge] * (across + down)
         if board.keys and board.ends[edge, 2]:
-            given = stock.shapes[state[SHAPE, source], OUT_CODE]
-            adapters += differing_keys(board, given ^ stock.shapes[state[SHAPE, sink], IN_CODE])
+            given = table.shapes[state[SHAPE, source], OUT_CODE]
+            adapters += differing_keys(board, given ^ table.shapes[state[SHAPE, sink], IN_CODE])
     cost += board.wire_weight * wirelength / 2 + board.adapter_weight * adapters
     return cost, overflow, board.height - height
 
@@ -52,17 +52,17 @@ def differing_keys(board: Board, difference: int) -> int:
 
 
 @inner
-def _measure(board: Board, stock: Stock, state: Array) -> tuple[float, int, int]:
+def _measure(board: Board, table: ShapeTable, state: Array) -> tuple[float, int, int]:
     """Size the columns and rows. Returns the cost of time and area, and the layout's size."""
     slowest = total = 0.0
     area = strip = height = row_width = row_height = column_width = column_height = 0
     for position in range(state.shape[1] - 1, -1, -1):
         shape = state[SHAPE, state[ORDER, position]]
-        slowest = max(slowest, stock.times[shape])
-        total += stock.times[shape]
-        area += stock.shapes[shape, WIDTH] * stock.shapes[shape, HEIGHT]
-        column_width = max(column_width, stock.shapes[shape, WIDTH])
-        column_height += stock.shapes[shape, HEIGHT]
+        slowest = max(slowest, table.times[shape])
+        total += table.times[shape]
+        area += table.shapes[shape, WIDTH] * table.shapes[shape, HEIGHT]
+        column_width = max(column_width, table.shapes[shape, WIDTH])
+        column_height += table.shapes[shape, HEIGHT]
         if state[CUT, position] != STACK:
             state[COLUMN_WIDTH, position] = column_width
             state[COLUMN_HEIGHT, position] = column_height
@@ -80,7 +80,7 @@ def _measure(board: Board, stock: Stock, state: Array) -> tuple[float, int, int]
 
 
 @inner
-def _position(board: Board, stock: Stock, state: Array, strip: int) -> float:
+def _position(board: Board, table: ShapeTable, state: Array, strip: int) -> float:
     """Set the centres, and return the share of the fabric that sticks out at the sides.
 
     `along` measures from the side at which the current row starts. A row starts under the end of
@@ -114,8 +114,8 @@ def _position(board: Board, stock: Stock, state: Array, strip: int) -> float:
             along += column_width
         kernel = state[ORDER, position]
         shape = state[SHAPE, kernel]
-        height = stock.shapes[shape, HEIGHT]
-        x = middle - (column_width - stock.shapes[shape, WIDTH]) % 2
+        height = table.shapes[shape, HEIGHT]
+        x = middle - (column_width - table.shapes[shape, WIDTH]) % 2
         state[CENTRE_X, kernel] = x if eastward else 2 * strip - x
         state[CENTRE_Y, kernel] = 2 * y + height
         state[ROW_HEIGHT, position] = row_height

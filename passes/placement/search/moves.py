@@ -18,7 +18,7 @@ from passes.placement.search.arrays import (
     WIDTH,
     Array,
     Board,
-    Stock,
+    ShapeTable,
     below,
     chance,
     inlined,
@@ -36,19 +36,19 @@ from passes.placement.search.fitting import (
 
 
 @inlined
-def move(board: Board, stock: Stock, before: Array, state: Array, slack: int) -> int:
+def move(board: Board, table: ShapeTable, before: Array, state: Array, slack: int) -> int:
     """Change `state`, a copy of the layout `before`, which leaves `slack` of the height unused."""
     position = below(state.shape[1])
     if board.keys and chance(0.45):
-        return _spread_keys(board, stock, before, state, position, slack)
+        return _spread_keys(board, table, before, state, position, slack)
     if chance(0.5 if board.summed else 0.15):
-        return _reshape(board, stock, before, state, position, slack)
+        return _reshape(board, table, before, state, position, slack)
     if chance(0.12):
-        return _resize_row(board, stock, before, state, position, slack)
+        return _resize_row(board, table, before, state, position, slack)
     first, last = _reorder(state, position) if chance(0.6) else _recut(state, position)
     if first > last:
         return 0
-    return 1 + _mend(board, stock, before, state, first, last, slack)
+    return 1 + _mend(board, table, before, state, first, last, slack)
 
 
 @inner
@@ -63,22 +63,22 @@ def _room(before: Array, position: int, slack: int) -> int:
 
 @inner
 def _reshape(
-    board: Board, stock: Stock, before: Array, state: Array, position: int, slack: int
+    board: Board, table: ShapeTable, before: Array, state: Array, position: int, slack: int
 ) -> int:
     kernel = state[ORDER, position]
     old = state[SHAPE, kernel]
     height, width = _room(before, position, slack), 0
     if chance(0.5):
-        width = stock.shapes[old, WIDTH] + below(5) - 2
+        width = table.shapes[old, WIDTH] + below(5) - 2
         if chance(0.5):
-            height = stock.shapes[old, HEIGHT] + mostly_small(height) // 2
-    state[SHAPE, kernel] = random_shape(stock, board.kinds[kernel], height, width)
+            height = table.shapes[old, HEIGHT] + mostly_small(height) // 2
+    state[SHAPE, kernel] = random_shape(table, board.kinds[kernel], height, width)
     return 0 if state[SHAPE, kernel] == old else 10
 
 
 @inner
 def _spread_keys(
-    board: Board, stock: Stock, before: Array, state: Array, position: int, slack: int
+    board: Board, table: ShapeTable, before: Array, state: Array, position: int, slack: int
 ) -> int:
     """Give a run of kernels one tiling: a neighbour's, or a new one that suits one of them."""
     count = state.shape[1]
@@ -91,11 +91,11 @@ def _spread_keys(
     else:
         # The kernels that agree already must change together, or to one side of this one.
         free_bits = (board.keys - shared) * board.key_bits
-        own, sides = _code_at(stock, state, position) >> free_bits, below(3)
-        while sides != 0 and first > 0 and _code_at(stock, state, first - 1) >> free_bits == own:
+        own, sides = _code_at(table, state, position) >> free_bits, below(3)
+        while sides != 0 and first > 0 and _code_at(table, state, first - 1) >> free_bits == own:
             first -= 1
         while (
-            sides != 1 and last + 1 < count and _code_at(stock, state, last + 1) >> free_bits == own
+            sides != 1 and last + 1 < count and _code_at(table, state, last + 1) >> free_bits == own
         ):
             last += 1
     extra = max(slack, 0) if chance(0.5) else 0
@@ -104,35 +104,35 @@ def _spread_keys(
     kind = board.kinds[state[ORDER, position]]
     source = np.random.random()
     if source < 0.2 and first > 0:
-        code = stock.shapes[state[SHAPE, state[ORDER, first - 1]], OUT_CODE]
+        code = table.shapes[state[SHAPE, state[ORDER, first - 1]], OUT_CODE]
     elif source < 0.4 and last + 1 < count:
-        code = _code_at(stock, state, last + 1)
+        code = _code_at(table, state, last + 1)
     elif source < 0.5:
-        code = _code_at(stock, state, below(count))
+        code = _code_at(table, state, below(count))
     else:
-        model = random_shape(stock, kind, before[HEADROOM, position] + extra, 0 * extra)
-        code = stock.shapes[model, IN_CODE]
+        model = random_shape(table, kind, before[HEADROOM, position] + extra, 0 * extra)
+        code = table.shapes[model, IN_CODE]
     changed = False
     for member in range(first, last + 1):
         kernel = state[ORDER, member]
         room = before[HEADROOM, member] + extra
-        shape = thinnest_matching(board, stock, board.kinds[kernel], room < 0, room, code, shared)
+        shape = thinnest_matching(board, table, board.kinds[kernel], room < 0, room, code, shared)
         if shape != NO_SHAPE:
             changed |= shape != state[SHAPE, kernel]
             state[SHAPE, kernel] = shape
             if shared < board.keys:
-                code = stock.shapes[shape, OUT_CODE]
+                code = table.shapes[shape, OUT_CODE]
     return (last + 1 - first) * matching_work(board, shared) if changed else 0
 
 
 @inner
-def _code_at(stock: Stock, state: Array, position: int) -> int:
-    return stock.shapes[state[SHAPE, state[ORDER, position]], IN_CODE]
+def _code_at(table: ShapeTable, state: Array, position: int) -> int:
+    return table.shapes[state[SHAPE, state[ORDER, position]], IN_CODE]
 
 
 @inner
 def _resize_row(
-    board: Board, stock: Stock, before: Array, state: Array, position: int, slack: int
+    board: Board, table: ShapeTable, before: Array, state: Array, position: int, slack: int
 ) -> int:
     """Give a row the unused height, or trade height between two rows."""
     start, end = row_at(state, position)
@@ -140,14 +140,14 @@ def _resize_row(
     height, shared = before[ROW_HEIGHT, position], _keys_to_keep(board)
     if other == start:
         change = slack if chance(0.5) else (2 * below(2) - 1) * mostly_small(height // 2 + 1)
-        return refit(board, stock, state, start, end, height + change, shared)
+        return refit(board, table, state, start, end, height + change, shared)
     if chance(0.3):
-        lower = least_height(board, stock, state, start, end, board.width)
+        lower = least_height(board, table, state, start, end, board.width)
     else:
         lower = max(height - mostly_small(height // 2 + 1), 1)
     higher = before[ROW_HEIGHT, other] + height - lower + (slack if chance(0.7) else 0)
-    work = refit(board, stock, state, start, end, lower, shared)
-    return work + refit(board, stock, state, other, other_end, higher, shared)
+    work = refit(board, table, state, start, end, lower, shared)
+    return work + refit(board, table, state, other, other_end, higher, shared)
 
 
 @inner
@@ -209,7 +209,7 @@ def _recut(state: Array, position: int) -> tuple[int, int]:
 @inner
 def _mend(
     board: Board,
-    stock: Stock,
+    table: ShapeTable,
     before: Array,
     state: Array,
     first: int,
@@ -230,14 +230,14 @@ def _mend(
         position = first
         while position <= last:
             start, position = row_at(state, position)
-            height = least_height(board, stock, state, start, position, width)
+            height = least_height(board, table, state, start, position, width)
             work += 6 * (position - start)
-            work += refit(board, stock, state, start, position, height, shared)
+            work += refit(board, table, state, start, position, height, shared)
         return work
     extra, position = max(slack, 0) if not rows and chance(0.5) else 0, first
     while position <= last:
         start, end = row_at(state, position)
         height = before[ROW_HEIGHT, (start + end) // 2] + extra
-        work += refit(board, stock, state, position, min(end, last + 1), height, shared)
+        work += refit(board, table, state, position, min(end, last + 1), height, shared)
         position = end
     return work

@@ -14,7 +14,7 @@ from passes.placement.rows import RowPlanner
 from passes.placement.search import starts
 from passes.placement.search.anneal import Schedule, anneal
 from passes.placement.search.arrays import CUT, HEIGHT, IN_CODE, ROW, SHAPE
-from passes.placement.search.catalogue import Catalogue, Offer, placement_of
+from passes.placement.search.encoding import Encoding, Pruned, placement_of
 from passes.placement.simple import SimplePlacer
 from passes.placement.slide import slide
 
@@ -73,14 +73,14 @@ class _Race:
         if problem.thrift:
             width = min(width, int(_ELBOW_ROOM * max(r.x + r.width for _, r in first)))
             height = min(height, int(_ELBOW_ROOM * max(r.y + r.height for _, r in first)))
-        self.catalogue = Catalogue(problem, (width, height), self._slowest(), area_weight)
-        self.board = self.catalogue.board
+        self.encoding = Encoding(problem, (width, height), self._slowest(), area_weight)
+        self.board = self.encoding.board
         worthwhile = max(problem.time_floor, (1 + problem.thrift) * self.ladder.times[0])
         self.tightest = max(
             self.ladder.rung(min(worthwhile, max(first_cost.time, problem.time_floor))),
             int(np.argmax(self.ladder.areas <= width * height)),
         )
-        self.offer = lru_cache(maxsize=12)(self._offer)
+        self.pruned = lru_cache(maxsize=12)(self._pruned)
         # A run needs a few hundred moves per kernel to be worth its start.
         count = len(problem.kernels)
         self.breadth = min(self.work / (count * (count + 30) * 1e5), 1.0) ** 0.5
@@ -181,8 +181,8 @@ class _Race:
     def _anneal(
         self, rung: int, structure: np.ndarray, parent: _Entry | None, work: float, heat: float
     ) -> list[_Entry]:
-        offer = self.offer(rung)
-        if offer is None:
+        pruned = self.pruned(rung)
+        if pruned is None:
             return []
         count = len(self.problem.kernels)
         per_kernel = max(parent.wiring if parent else self.wiring, 1e-4 * self.best_merit) / count
@@ -191,16 +191,16 @@ class _Race:
         seed = int(self.random.integers(2**31))
         plan = Schedule(seed, int(work), hot, min(0.01 * per_kernel, hot), price)
         hints = parent.hints if parent else None
-        state, total, overflow = anneal(self.board, offer.stock, structure, hints, plan)
-        times = offer.stock.times[state[SHAPE]]
+        state, total, overflow = anneal(self.board, pruned.table, structure, hints, plan)
+        times = pruned.table.times[state[SHAPE]]
         wiring = total - self._time_cost(times.sum() if self.board.summed else times.max())
-        placement = None if overflow else placement_of(offer, state)
+        placement = None if overflow else placement_of(pruned, state)
         if placement and total < self.best_merit:
             self.best, self.best_merit, self.wiring = placement, total, wiring
         if not self.board.summed:
             rung = min(rung, max(self.ladder.rung(times.max()), self.tightest))
         merit = total * (1.002 + 2 * overflow) if overflow else total
-        hints = offer.stock.shapes[state[SHAPE]][:, [HEIGHT, IN_CODE]]
+        hints = pruned.table.shapes[state[SHAPE]][:, [HEIGHT, IN_CODE]]
         return [_Entry(merit, wiring, rung, state, hints)]
 
     def _fittest(self, entries: list[_Entry], count: int) -> list[_Entry]:
@@ -229,8 +229,8 @@ class _Race:
         rungs = slice(low, high + 1)
         return low + int(np.argmin(self.ladder.times[rungs] * self.ladder.areas[rungs]))
 
-    def _offer(self, rung: int) -> Offer | None:
-        return self.catalogue.offer(self.ladder.limits(rung))
+    def _pruned(self, rung: int) -> Pruned | None:
+        return self.encoding.pruned(self.ladder.limits(rung))
 
     def _time_cost(self, time: float) -> float:
         return self.problem.time_weight * max(time, self.problem.time_floor)

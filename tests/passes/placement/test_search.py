@@ -11,7 +11,7 @@ from passes.placement.rows import RowPlanner
 from passes.placement.search import starts
 from passes.placement.search.anneal import Schedule, anneal
 from passes.placement.search.arrays import ROW
-from passes.placement.search.catalogue import Catalogue, placement_of
+from passes.placement.search.encoding import Encoding, placement_of
 from passes.placement.slide import slide
 from tests.passes.placement.problems import assert_legal, chain, divisible, random_problem, shapes
 
@@ -23,14 +23,14 @@ def test_the_annealer_prices_a_layout_as_the_objective_does():
     for seed in range(60):
         problem = random_problem(seed)
         count = len(problem.kernels)
-        catalogue = Catalogue(problem, (problem.width, problem.height), np.inf, area_weight=0)
-        if (offer := catalogue.offer(np.full(count, 500.0))) is None:
+        encoding = Encoding(problem, (problem.width, problem.height), np.inf, area_weight=0)
+        if (pruned := encoding.pruned(np.full(count, 500.0))) is None:
             continue
         start = starts.even_rows(problem, np.arange(count), np.ones(count), 3)
         plan = Schedule(seed, 200_000, 10.0, 0.1, 1e4)
-        state, total, overflow = anneal(catalogue.board, offer.stock, start, None, plan)
+        state, total, overflow = anneal(encoding.board, pruned.table, start, None, plan)
         if not overflow:
-            placement = placement_of(offer, state)
+            placement = placement_of(pruned, state)
             assert_legal(problem, placement)
             assert total == pytest.approx(cost(problem, placement).total)
             checked += 1

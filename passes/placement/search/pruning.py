@@ -11,17 +11,17 @@ from passes.placement.search.arrays import (
     TOO_LONG,
     WIDTH,
     Array,
-    Stock,
+    ShapeTable,
 )
 
 
-def take_stock(
+def prune_shapes(
     shapes: Array, times: Array, starts: Array, limits: Array, leeway: float, sizes: int
-) -> tuple[Stock, np.ndarray]:
-    """The stock, and its shapes' rows in `shapes`. Tables reach to sides of `sizes` - 2."""
+) -> tuple[ShapeTable, np.ndarray]:
+    """The table, and its shapes' rows in `shapes`. Its indices reach to sides of `sizes` - 2."""
     kept = np.empty(len(times), np.int64)
     kept = kept[: _select(shapes, times, starts, limits, leeway, kept)]
-    stock = Stock(
+    table = ShapeTable(
         shapes.take(kept, axis=0),
         times[kept],
         limits,
@@ -31,8 +31,8 @@ def take_stock(
         by_height=np.empty(len(kept), np.int32),
         height_starts=np.zeros((len(limits), sizes), np.int32),
     )
-    _index(*stock)
-    return stock, kept
+    _index(*table)
+    return table, kept
 
 
 @numba.njit(cache=True)

@@ -47,7 +47,7 @@ class PeerLost(Error):
     """The other end cannot be reached, or no longer."""
 
 
-class Line:
+class Connection:
     """One conversation. `peer` names the other end in errors, as in "the system at HOST:9000"."""
 
     def __init__(self, address: Address, topic: str, credentials: Credentials, peer: str) -> None:

@@ -15,22 +15,22 @@ from passes.placement.search.arrays import (
     SHAPE,
     WIDTH,
     Board,
-    Stock,
+    ShapeTable,
 )
-from passes.placement.search.stocktaking import take_stock
+from passes.placement.search.pruning import prune_shapes
 
 # Where times add, each kernel may stray this far from its limit, to use a gap or to close one.
 _LEEWAY = 1.5
 
 
-class Offer(NamedTuple):
-    """A stock, and each of its shapes' index in the problem."""
+class Pruned(NamedTuple):
+    """A table, and the index in the problem of each of its shapes."""
 
-    stock: Stock
+    table: ShapeTable
     origins: np.ndarray
 
 
-class Catalogue:
+class Encoding:
     def __init__(
         self, problem: Problem, outline: tuple[int, int], slowest: float, area_weight: float
     ) -> None:
@@ -42,23 +42,23 @@ class Catalogue:
         self._shapes, self._times, self._origins = map(np.concatenate, zip(*tables))
         self._starts = np.cumsum([0] + [len(times) for _, times, _ in tables])
 
-    def offer(self, kernel_limits: np.ndarray) -> Offer | None:
+    def pruned(self, kernel_limits: np.ndarray) -> Pruned | None:
         """The shapes worth trying under these limits, or None if some kernel has none."""
         limits = np.zeros(len(self._starts) - 1)
         np.maximum.at(limits, self.board.kinds, kernel_limits)
         leeway = _LEEWAY if self.board.summed else 1.0
         sizes = max(self.board.width, self.board.height) + 2
-        stock, kept = take_stock(self._shapes, self._times, self._starts, limits, leeway, sizes)
-        if (stock.thinnest[:, :, -1] == NO_SHAPE).any():
+        table, kept = prune_shapes(self._shapes, self._times, self._starts, limits, leeway, sizes)
+        if (table.thinnest[:, :, -1] == NO_SHAPE).any():
             return None
-        return Offer(stock, self._origins[kept])
+        return Pruned(table, self._origins[kept])
 
 
-def placement_of(offer: Offer, state: np.ndarray) -> Placement:
-    widths, heights = offer.stock.shapes[state[SHAPE], : HEIGHT + 1].T
+def placement_of(pruned: Pruned, state: np.ndarray) -> Placement:
+    widths, heights = pruned.table.shapes[state[SHAPE], : HEIGHT + 1].T
     corners = (state[CENTRE_X] - widths) // 2, (state[CENTRE_Y] - heights) // 2
     rects = np.column_stack((*corners, widths, heights)).tolist()
-    return [Placed(int(shape), Rect(*r)) for shape, r in zip(offer.origins[state[SHAPE]], rects)]
+    return [Placed(int(shape), Rect(*r)) for shape, r in zip(pruned.origins[state[SHAPE]], rects)]
 
 
 def _board(

@@ -108,18 +108,18 @@ _Anneal = Callable[[Board, ShapeTable, np.ndarray, np.ndarray, Schedule], tuple[
 
 
 def _compile() -> _Anneal:
-    # numba renews its cache when this file or a captured value changes, but not when a callee's
-    # file does. Capturing a digest of them all keeps stale code from running.
+    # numba renews its cache when this file changes, but not when a callee's file does, and it fails
+    # on an old entry whose classes are gone. A digest in the entry's name avoids both.
     sources = b"".join(Path(__file__).with_stem(name).read_bytes() for name in _CALLEES)
-    digest = int(hashlib.sha256(sources).hexdigest()[:8], 16)
 
     def run(
         board: Board, table: ShapeTable, states: np.ndarray, hints: np.ndarray, plan: Schedule
     ) -> tuple[float, float]:
-        np.random.seed(plan.seed + 0 * digest)
+        np.random.seed(plan.seed)
         _dress(board, table, states[0], hints)
         return _run(board, table, states, plan)
 
+    run.__qualname__ = f"run_{hashlib.sha256(sources).hexdigest()[:8]}"
     return numba.njit(cache=True, **JIT_OPTIONS)(run)
 
 

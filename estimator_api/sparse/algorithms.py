@@ -56,6 +56,7 @@ class SparsityAlgorithm(ABC):
     """`sparsity` is the fraction of each chosen weight that is zero: a number or a schedule."""
 
     needs_gradient = False
+    prunes_gradually = False
 
     def __init__(
         self,
@@ -99,7 +100,14 @@ class SparsityAlgorithm(ABC):
         # A first mask in the middle of a run takes the sparsity of the update before it.
         step = self.update.latest(weight.step) or 0
         size = weight.values.size
-        return size - round(size * self._fraction("sparsity", step, weight.updates))
+        # Zeros that were there before the first update use up none of a list of sparsities.
+        unused = self.init_method == "from_zeros" and not self.update(0)
+        return size - round(size * self._fraction("sparsity", step, weight.updates - unused))
+
+    def starts_dense(self, step: int) -> bool:
+        """A sparsity that changes has its first value at the first update, and none before."""
+        changes = self.prunes_gradually or not isinstance(self.sparsity, Constant)
+        return changes and self.init_method != "from_zeros" and self.update.latest(step) is None
 
     def first_mask(self, weight: MaskedWeight) -> np.ndarray:
         if self.init_method == "from_zeros":
@@ -128,6 +136,8 @@ class Static(SparsityAlgorithm):
 
 class GMP(SparsityAlgorithm):
     """Gradual magnitude pruning: each update keeps the largest elements."""
+
+    prunes_gradually = True
 
     def next_mask(self, weight: MaskedWeight) -> np.ndarray:
         return weight.strongest(self._kept(weight))

@@ -51,16 +51,22 @@ class MaskUpdates(SessionRunHook):
         self._algorithms, self._step, self._seed = group.assign(step.variables), step, seed
 
     def after_create_session(self, session: Any, coord: Any) -> None:
+        self._last_step = session.global_step
         log.info("Sparse weights: %s", ", ".join(self._algorithms))
-        state = session.state()
-        self._update(session, [name for name in self._algorithms if not state[updates_name(name)]])
+        state, step = session.state(), session.global_step
+        new = [name for name in self._algorithms if not state[updates_name(name)]]
+        due = [name for name in new if not self._algorithms[name].starts_dense(step)]
+        self._update(session, due, first=True)
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
-        step = run_context.session.global_step
+        step, before = run_context.session.global_step, self._last_step
+        self._last_step = step
+        if step == before:  # The model is still accumulating gradients.
+            return
         due = [name for name, algorithm in self._algorithms.items() if algorithm.update(step)]
         self._update(run_context.session, due)
 
-    def _update(self, session: Any, names: list[str]) -> None:
+    def _update(self, session: Any, names: list[str], first: bool = False) -> None:
         if not names:
             return
         state, changes = session.state(), {}
@@ -70,7 +76,7 @@ class MaskUpdates(SessionRunHook):
             random = np.random.default_rng([self._seed, step, zlib.crc32(name.encode())])
             gradient = state.get(gradient_name(name))
             weight = MaskedWeight(state[name], old, gradient, step, updates, random)
-            mask = algorithm.next_mask(weight) if updates else algorithm.first_mask(weight)
+            mask = algorithm.first_mask(weight) if first else algorithm.next_mask(weight)
             changes |= {mask_name(name): mask, updates_name(name): updates + 1}
             changes[name] = np.where(mask, state[name], 0)
             # An element that regrows must not inherit the momentum of its earlier life.

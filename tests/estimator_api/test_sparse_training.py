@@ -169,3 +169,12 @@ def test_a_mistake_is_refused_before_the_first_step(small, sparsifier, message):
     with pytest.raises(Error, match=message):
         estimator.train(small.input_fn, steps=5, sparsifier=sparsifier)
     assert estimator.latest_checkpoint() is None
+
+
+@pytest.mark.parametrize("algorithm", [sparse.GMP, sparse.SET])
+def test_listed_sparsities_start_at_their_steps(small, algorithm):
+    seen, listed = States(), algorithm([0.2, 0.4, 0.8], {"steps": [2, 3, 5]}, "w1")
+    estimator = small.estimator("m", jax_model, {"optimizer": ADAMW})
+    estimator.train(small.input_fn, [seen], steps=6, sparsifier=listed)
+    zeros = [1 - state["sparsity/w1/mask"].mean() for state in seen.states]
+    assert zeros == pytest.approx([0, 0, 0.2, 0.4, 0.4, 0.8, 0.8])

@@ -6,11 +6,13 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -18,8 +20,9 @@ import safetensors.numpy
 from estimator_api.capture.steps import GLOBAL_STEP, Arrays
 from estimator_api.loop.inputs import Position
 from estimator_api.loop.messages import log
+from estimator_api.storage import tensorflow_checkpoints
 from wafer_model.errors import Error
-from wafer_model.files import PARTIAL_SUFFIX, write_atomically
+from wafer_model.files import PARTIAL_SUFFIX, cannot_write, write_atomically
 from wafer_model.limits import shape_excess
 
 VERSION = 1
@@ -61,7 +64,7 @@ def save(folder: Path, checkpoint: Checkpoint, keep: int | None) -> Path:
     path = folder / f"model.ckpt-{checkpoint.step}.safetensors"
     write_atomically(path, safetensors.numpy.save(variables, {METADATA_KEY: metadata}))
     if keep:
-        for old in [other for other in paths_in(folder) if other != path][: -int(keep) + 1 or None]:
+        for old in [x for x in _own(folder).values() if x != path][: -int(keep) + 1 or None]:
             old.unlink(missing_ok=True)
     return path
 
@@ -90,6 +93,11 @@ def _read_variables(file: Any) -> Arrays:
 
 
 def load(path: Path) -> Checkpoint:
+    if tensorflow_checkpoints.is_prefix(path):
+        try:
+            return Checkpoint(tensorflow_checkpoints.read(path), final=True, path=path)
+        except tensorflow_checkpoints.Unreadable as error:
+            raise DamagedCheckpoint(f"{path}: damaged, or no checkpoint ({error})") from None
     try:
         with safetensors.safe_open(path, "numpy") as file:
             header = json.loads((file.metadata() or {})[METADATA_KEY])
@@ -113,10 +121,15 @@ def load(path: Path) -> Checkpoint:
         raise DamagedCheckpoint(f"{path}: damaged, or no checkpoint ({cause})") from None
 
 
-def paths_in(folder: Path) -> list[Path]:
-    """Oldest first."""
+def _own(folder: Path) -> dict[int, Path]:
     found = [(_NAME.fullmatch(path.name), path) for path in folder.glob("model.ckpt-*")]
-    return [path for _, path in sorted((int(name[1]), path) for name, path in found if name)]
+    return dict(sorted((int(name[1]), path) for name, path in found if name))
+
+
+def paths_in(folder: Path) -> list[Path]:
+    """Oldest first. TensorFlow's are among them, and are never changed or deleted."""
+    found = tensorflow_checkpoints.prefixes_in(folder) | _own(folder)
+    return [path for _, path in sorted(found.items())]
 
 
 def newest(folder: Path, set_aside: bool = False) -> Checkpoint | None:
@@ -130,7 +143,7 @@ def newest(folder: Path, set_aside: bool = False) -> Checkpoint | None:
             continue
         for bad, error in damaged.items():
             log.warning("%s. Using %s instead.", error, path.name)
-            if set_aside:
+            if set_aside and bad.is_file():
                 # Left in place, it would count as one of the checkpoints to keep.
                 bad.replace(bad.with_name(f"{bad.name}.damaged"))
         return checkpoint
@@ -147,13 +160,37 @@ def locate(path: str | os.PathLike[str]) -> Checkpoint:
     given = Path(path).expanduser()
     if given.is_dir() and (checkpoint := newest(given)):
         return checkpoint
-    for candidate in (given, Path(f"{given}.safetensors")):
-        if candidate.is_file():
+    prefix = tensorflow_checkpoints.prefix_of(given)
+    for candidate in (prefix, Path(f"{given}.safetensors")):
+        if candidate.is_file() or tensorflow_checkpoints.is_prefix(candidate):
             try:
                 return load(candidate)
             except DamagedCheckpoint as error:
                 raise DamagedCheckpoint(f"{error}. Choose another checkpoint.") from None
     raise Error(f"{given}: no checkpoint is there. Give a model_dir or a model.ckpt-N file.")
+
+
+@contextlib.contextmanager
+def only_trainer(folder: Path) -> Iterator[None]:
+    """Refuses a second trainer. The system frees the lock when its holder ends, however it ends."""
+    path, new = folder / "training.lock", not folder.exists()
+    lock = filelock.FileLock(path, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise Error(
+            f"{folder}: another run is training in it. Wait for that run to end, or give this one "
+            "a model_dir of its own."
+        ) from None
+    except OSError as error:
+        raise cannot_write(folder, error) from None
+    try:
+        yield
+    finally:
+        # A run that was refused before it wrote anything leaves no folder.
+        if new and list(folder.glob("*")) == [path]:
+            shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
 
 
 def remove_partial_files(folder: Path) -> None:

@@ -23,8 +23,10 @@ class WarmStartSettings:
 
     ckpt_to_initialize_from: str | os.PathLike[str]
     # One regular expression or several, each matched from the start of a name.
-    vars_to_warm_start: str | Sequence[str] = ".*"
+    vars_to_warm_start: str | Sequence[str] | None = ".*"
     var_name_to_prev_var_name: Mapping[str, str] | None = None
+    # Whether the optimizer's slots and the global step may match too.
+    include_optimizer: bool = False
 
 
 WarmStart = Mapping[str, Any] | WarmStartSettings | str | os.PathLike[str]
@@ -71,6 +73,8 @@ def fresh_state(step: Step, source: WarmStart | None) -> Arrays:
 def _from_checkpoint(step: Step, settings: WarmStartSettings) -> Arrays:
     saved = checkpoints.locate(settings.ckpt_to_initialize_from).variables
     wanted, renamed = settings.vars_to_warm_start, settings.var_name_to_prev_var_name or {}
+    if wanted is None:  # As in TensorFlow: only those that are named.
+        wanted = [f"{re.escape(name)}$" for name in renamed]
     try:
         patterns = [re.compile(text) for text in ([wanted] if isinstance(wanted, str) else wanted)]
     except re.error as error:
@@ -83,8 +87,10 @@ def _from_checkpoint(step: Step, settings: WarmStartSettings) -> Arrays:
     chosen = [
         name
         for name, variable in step.variables.items()
-        if not (variable.local or variable.random or variable.optimizer or name == GLOBAL_STEP)
-        and any(pattern.match(name) for pattern in patterns)
+        if not (variable.local or variable.random)
+        and (settings.include_optimizer or not (variable.optimizer or name == GLOBAL_STEP))
+        # TensorFlow's names end in ":0", and patterns written for it may count on that.
+        and any(pattern.match(name) or pattern.match(f"{name}:0") for pattern in patterns)
     ]
     known = {name: saved[old] for name in chosen if (old := renamed.get(name, name)) in saved}
     if not known:

@@ -13,7 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from estimator_api.capture.calling import after_model_fn
 from estimator_api.variables import (
+    carry_variable,
+    constrain_variable,
     get_variable,
     get_variable_tree,
     in_jax_model_fn,
@@ -74,45 +77,68 @@ def _apply_nnx(module: Any, inputs: Any, options: dict[str, Any]) -> Any:
 def apply_keras(model: Any, inputs: Any, training: bool = False) -> Any:
     """Calls a built Keras 3 model, starting from its weights and leaving them as they are.
 
-    The model_fn is in the framework that Keras runs on: TensorFlow, or JAX.
+    The model_fn is in the framework that Keras runs on: TensorFlow, or JAX. Until it returns,
+    `model.losses` holds this call's added losses.
     """
-    backend = require("keras").backend.backend()
+    keras = require("keras")
+    backend = keras.backend.backend()
     if backend != ("jax" if in_jax_model_fn() else "tensorflow"):
         raise Error(f"Keras runs on {backend}. Write model_fn in that, or set KERAS_BACKEND.")
     if not model.built:
         raise Error(f"{model.name} has no weights yet. Call it once, or give it an Input.")
-    make, write = (_jax_variable, set_variable) if backend == "jax" else _tensorflow_variables()
-    groups = model.trainable_variables, model.non_trainable_variables
+    make, write = (_jax_variable, carry_variable) if backend == "jax" else _tensorflow_variables()
     names: dict[int, str] = {}
-    for variable in [*groups[0], *groups[1]]:
+    variables = [*model.trainable_variables, *model.non_trainable_variables]
+    for variable in variables:
         repeated = variable.path in names.values()
         names[id(variable)] = f"{variable.path}_{len(names)}" if repeated else variable.path
-    weights, others = (
-        [make(names[id(variable)], variable, trainable) for variable in group]
-        for group, trainable in zip(groups, (True, False))
-    )
-    result, changed = model.stateless_call(weights, others, inputs, training=training)
-    for variable, old, new in zip(groups[1], others, changed):
-        if new is not old:
+    trained = set(map(id, model.trainable_variables))
+    values = [make(names[id(x)], x, id(x) in trained) for x in variables]
+    # Not `stateless_call`, which passes over masks, activity losses and writes to weights.
+    with _scope(keras, list(zip(variables, values))) as scope:
+        given = [scope.get_current_value(variable) for variable in variables]
+        model._losses_override = []
+        result = model(inputs, training=training)
+        losses = model.losses
+    for variable, old in zip(variables, given):
+        if (new := scope.get_current_value(variable)) is not old:
             write(names[id(variable)], new)
+    model._losses_override = losses
+    after_model_fn(lambda: setattr(model, "_losses_override", []))
     return result
 
 
+def _scope(keras: Any, values: list[tuple[Any, Any]]) -> Any:
+    class Scope(keras.StatelessScope):
+        def add_update(self, update: tuple[Any, Any]) -> None:
+            """As with a real assignment, a gradient reaches the variable and not its new value."""
+            variable, value = update
+            value, old = keras.ops.stop_gradient(value), self.get_current_value(variable)
+            if variable.trainable and old is not None:
+                value += old - keras.ops.stop_gradient(old)
+            super().add_update((variable, value))
+
+    return Scope(values, collect_losses=True)
+
+
 def _jax_variable(name: str, variable: Any, trainable: bool) -> Any:
-    return get_variable(name, initializer=np.asarray(variable.value), trainable=trainable)
+    value = get_variable(name, initializer=np.asarray(variable.value), trainable=trainable)
+    if trainable and variable.constraint:
+        constrain_variable(name, variable.constraint)
+    return value
 
 
 def _tensorflow_variables() -> tuple[Callable[..., Any], Callable[[str, Any], None]]:
-    from estimator_api.tf.graph import STEP_UPDATES, tf  # Imports TensorFlow.
+    from estimator_api.tf.graph import STEP_UPDATES, eagerly, tf  # Imports TensorFlow.
 
     v1, made = tf.compat.v1, {}
 
     def make(name: str, variable: Any, trainable: bool) -> Any:
-        with require("tensorflow.python.eager.context").eager_mode():
+        with eagerly():
             value = variable.numpy()
         with v1.variable_scope(v1.get_variable_scope(), reuse=v1.AUTO_REUSE):
             made[name] = v1.get_variable(
-                name, initializer=value, dtype=value.dtype, trainable=trainable
+                name, None, value.dtype, value, trainable=trainable, constraint=variable.constraint
             )
         return made[name].read_value()
 

@@ -14,7 +14,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from estimator_api.capture.calling import call_with
+from estimator_api.capture.calling import call_model_fn
 from estimator_api.capture.framework import Capturer
 from estimator_api.capture.steps import GLOBAL_STEP, Arrays, Step
 from estimator_api.capture.update_rules import NO_RULES, UpdateRules
@@ -25,7 +25,7 @@ from estimator_api.config import RunConfig, as_cs_config
 from estimator_api.loop.cpus import limit_cpus
 from estimator_api.loop.inputs import Batch, InputSource, Position
 from estimator_api.loop.messages import log
-from estimator_api.loop.session import Session
+from estimator_api.loop.session import Session, begun_hooks
 from estimator_api.loop.systems import System, choose_system, choose_wafer
 from estimator_api.loop.training import Sparsifier, SparsifierHook, Training
 from estimator_api.metrics import Totals
@@ -99,11 +99,8 @@ class CerebrasEstimator:
         """Gives the program, which later runs reuse; or with `validate_only`, the verdict."""
         mode, wafer = mode_named(mode), choose_wafer(self.config, self._cache)
         step, state = self._first_step(input_fn, mode, checkpoints.newest(self._folder), sparsifier)
-        hooks = step.spec.hooks(mode)
-        with step.hook_context():
-            for hook in hooks:
-                getattr(hook, "begin", lambda: None)()
-        step.watch(hooks)
+        watched = step.access.foreseen(begun_hooks(step, ()))
+        step = step.with_hook_tensors(frozenset(watched), step.access.placeholders())
         if validate_only:
             return wafer.validate(step, state)
         self.programs[mode] = wafer.load(step, state)
@@ -135,12 +132,28 @@ class CerebrasEstimator:
             _listed("saving_listeners", saving_listeners),
         )
         rules = update_rules(self.config, self.params, sparsifier)
+        if callable(sparsifier):
+            hooks = [SparsifierHook(sparsifier), *hooks]
+        with checkpoints.only_trainer(self._folder):
+            self._train(input_fn, hooks, more, total, saving_listeners, use_cs, rules)
+        return self
+
+    def _train(
+        self,
+        input_fn: InputFn,
+        hooks: Sequence[Any],
+        more: float,
+        total: float,
+        listeners: Sequence[Any],
+        use_cs: bool,
+        rules: UpdateRules,
+    ) -> None:
         checkpoints.remove_partial_files(self._folder)
         checkpoint = checkpoints.newest(self._folder, set_aside=True)
         done = checkpoint.step if checkpoint else 0
         if done >= total:
             log.info("Nothing to train: the newest checkpoint is at step %d already", done)
-            return self
+            return
         if rules.sparsity and (last := min(done + more, total)) < math.inf:
             rules.sparsity.check_until(int(last))
         if checkpoint:
@@ -158,17 +171,14 @@ class CerebrasEstimator:
             log.info("The input ended after step %d", done)
             ended = Checkpoint(checkpoint.variables, checkpoint.position, final=True)
             checkpoints.save(self._folder, ended, self.config.keep_checkpoint_max)
-            return self
-        all_hooks = [
-            *([SparsifierHook(sparsifier)] if callable(sparsifier) else []),
-            *hooks,
-        ]
+            return
         with self._session(
-            source, first, ModeKeys.TRAIN, checkpoint, all_hooks, system, rules
+            source, first, ModeKeys.TRAIN, checkpoint, hooks, system, rules
         ) as session:
-            training = Training(session, self.config, self._folder, saving_listeners)
-            training.run(source, itertools.chain([first], batches), min(done + more, total))
-        return self
+            training = Training(session, self.config, self._folder, listeners)
+            # A warm start may have brought a global step along.
+            last_step = min(session.global_step + more, total)
+            training.run(source, itertools.chain([first], batches), last_step)
 
     @job_call(ModeKeys.EVAL)
     def evaluate(
@@ -269,7 +279,7 @@ class CerebrasEstimator:
     ) -> Step:
         def model(features: Any, labels: Any) -> EstimatorSpec:
             rest = {"mode": mode, "params": self.params, "config": self.config}
-            spec = call_with(self.model_fn, features=features, labels=labels, **rest)
+            spec = call_model_fn(self.model_fn, features=features, labels=labels, **rest)
             return checked_spec(spec, mode)
 
         options = step_options(self.config, self.params, mode, batch.size, first)
@@ -313,7 +323,8 @@ class CerebrasEstimator:
         if rules.sparsity:
             hooks = [MaskUpdates(rules.sparsity, step, self.config.seed), *hooks]
         try:
-            session = Session(capture, step, self._state(step, checkpoint), system, hooks)
+            state = self._state(step, checkpoint)
+            session = Session(capture, step, state, system, hooks, fresh=checkpoint is None)
             if hasattr(session.runner, "report"):
                 self.programs[mode] = session.runner
             if isinstance(system, RemoteWafer) and isinstance(source, WorkerInput):

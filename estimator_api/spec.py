@@ -1,9 +1,10 @@
 """What a model_fn returns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from estimator_api.loop.messages import log
 from wafer_model.errors import Error
 from wafer_model.spelling import suggestion
 
@@ -36,17 +37,29 @@ class EstimatorSpec:
     training_chief_hooks: Sequence[Any] | None = None
     evaluation_hooks: Sequence[Any] | None = None
     prediction_hooks: Sequence[Any] | None = None
+    # A tf.compat.v1.train.Scaffold, for its ways to initialize.
+    scaffold: Any = None
+    # Only a SavedModel has these; export_artifact gives the predictions.
+    export_outputs: Mapping[str, Any] | None = None
     # (function, arguments): the step computes the arguments, then the host calls the function.
-    host_call: tuple[Callable[..., Any], Any] | None = None
+    host_call: Sequence[Any] | None = None
 
     def __post_init__(self) -> None:
-        if self.host_call is None:
+        if not self.host_call:
+            object.__setattr__(self, "host_call", None)
             return
         if self.eval_metric_ops:
             raise Error("the spec has both host_call and eval_metric_ops. Give one of them.")
-        pair = isinstance(self.host_call, tuple | list) and len(self.host_call) == 2
+        pair = isinstance(self.host_call, tuple | list) and len(self.host_call) in (2, 3)
         if not pair or not callable(self.host_call[0]):
             raise Error("host_call is no pair. Give (function, [arguments]).")
+        if len(self.host_call) == 3 and self.host_call[2]:
+            log.warning("host_call: its third part is not used; the function gets the second")
+        object.__setattr__(self, "host_call", tuple(self.host_call[:2]))
+
+    def _replace(self, **changes: Any) -> "EstimatorSpec":
+        """TensorFlow's spec is a named tuple."""
+        return EstimatorSpec(**vars(self) | changes)
 
     def hooks(self, mode: str) -> list[Any]:
         if mode == ModeKeys.TRAIN:

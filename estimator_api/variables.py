@@ -28,6 +28,8 @@ class Trace:
         self.declared: dict[str, Variable] = {}
         self.initializers: dict[str, Callable[[], np.ndarray]] = {}
         self.updates: dict[str, Any] = {}
+        self.carried: set[str] = set()
+        self.constraints: dict[str, Callable[[Any], Any]] = {}
         self.summaries: dict[str, Any] = {}
         self.scope = ""
         self.keys_drawn = 0
@@ -176,6 +178,20 @@ def set_variable(name: str, value: Any) -> None:
     if jnp.shape(value) != variable.shape:
         raise Error(f"set_variable: {name!r} is {variable}, not of shape {list(jnp.shape(value))}.")
     trace.updates[name] = jax.lax.stop_gradient(jnp.asarray(value, variable.dtype))
+
+
+def carry_variable(name: str, value: Any) -> None:
+    """Writes a layer's state, which the next batch sees in every mode. It may be a weight."""
+    trace = _trace()
+    name = trace.scope + name
+    trace.updates[name] = jnp.asarray(value, trace.declared[name].dtype)
+    trace.carried.add(name)
+
+
+def constrain_variable(name: str, constraint: Callable[[Any], Any]) -> None:
+    """Passes a weight through a function after each update."""
+    trace = _trace()
+    trace.constraints[trace.scope + name] = constraint
 
 
 def get_global_step() -> jax.Array:

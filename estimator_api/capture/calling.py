@@ -1,8 +1,24 @@
 """Calls a user's function with those of the estimator's arguments that it takes."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
+
+_CLEANUP: ContextVar[contextlib.ExitStack] = ContextVar("cleanup")
+
+
+def call_model_fn(model_fn: Callable[..., Any], **offered: Any) -> Any:
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(_CLEANUP.reset, _CLEANUP.set(cleanup))
+        return call_with(model_fn, **offered)
+
+
+def after_model_fn(action: Callable[[], object]) -> None:
+    """Has the estimator undo something once the running model_fn has returned or failed."""
+    if cleanup := _CLEANUP.get(None):
+        cleanup.callback(action)
 
 
 def call_with(function: Callable[..., Any], **offered: Any) -> Any:

@@ -45,6 +45,7 @@ class JaxStep(Step):
     def _discover(self, *feeds: Any) -> None:
         trace = Trace(self._seed)
         self.spec, _ = self._forward(trace, feeds)
+        self._constraints = trace.constraints
         self._watched = self._held_tensors(self.spec)
         self.variables, self._initializers = trace.declared, trace.initializers
         if self.mode != ModeKeys.TRAIN:
@@ -103,7 +104,9 @@ class JaxStep(Step):
         try:
             if self.mode == ModeKeys.TRAIN:
                 return self._train(feeds, state)
-            return self._forward(Trace(self._seed, state), feeds)[1], {}
+            trace = Trace(self._seed, state)
+            outputs = self._forward(trace, feeds)[1]
+            return outputs, {name: trace.updates[name] for name in trace.carried}
         except Exception as error:
             raise Error(describe_failure("model_fn", error)) from error
 
@@ -119,12 +122,14 @@ class JaxStep(Step):
         weights = {name: state[name] for name, v in self.variables.items() if v.trainable}
         value, backward, (outputs, written) = jax.vjp(loss, weights, has_aux=True)
         dense = self._gradients(backward, value, state)
+        weights = {name: written.get(name, x) for name, x in weights.items()}
         slots = with_leaves(self._slots, state, OPTIMIZER)
         with jax.named_scope(OPTIMIZER):
             gradients = {name: masked(name, x, state, jnp) for name, x in dense.items()}
             optimizer = optax.with_extra_args_support(optimizers[-1])
             changes, slots = optimizer.update(gradients, slots, weights, value=outputs["loss"])
             moved: Any = optax.apply_updates(weights, changes)
+            moved |= {name: keep(moved[name]) for name, keep in self._constraints.items()}
             written |= {GLOBAL_STEP: state[GLOBAL_STEP] + 1}
             written |= moved | named_leaves(slots, OPTIMIZER)
             written = {name: jnp.asarray(x, state[name].dtype) for name, x in written.items()}
@@ -165,7 +170,7 @@ class JaxStep(Step):
     def output_of(self, fetch: Any) -> str | None:
         return next((f"watched/{at}" for at, x in enumerate(self._watched) if x is fetch), None)
 
-    def feeds(self, batch: Batch) -> Arrays:
+    def feeds(self, batch: Batch, fed: Arrays | None = None) -> Arrays:
         return {name: narrowed(array, name) for name, array in batch.feeds.items()}
 
 

@@ -1,14 +1,14 @@
 """A model_fn captured for one mode and one shape of batch, whatever its framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Protocol
 
 import numpy as np
 
+from estimator_api.capture.hook_access import HookAccess
 from estimator_api.loop.inputs import Batch
 from estimator_api.metrics import metric_outputs
 from estimator_api.spec import EstimatorSpec, ModeKeys
@@ -17,6 +17,8 @@ from frontends.trees import named_leaves, with_leaves
 
 GLOBAL_STEP = "global_step"
 RANDOM_SEED = "random_seed"
+# The output of a step that does not add one to the global step each time.
+COUNTED_STEPS = "counted_steps"
 Arrays = dict[str, np.ndarray]
 # model_fn with its mode and params bound: (features, labels) -> spec.
 BoundModel = Callable[[Any, Any], EstimatorSpec]
@@ -61,6 +63,7 @@ class Step(ABC):
     variables: dict[str, Variable]
     # Options of the compiler for this step alone.
     compile_options: Mapping[str, Any] = MappingProxyType({})
+    access: HookAccess = HookAccess()
 
     @abstractmethod
     def add_rule_variables(self) -> None:
@@ -78,22 +81,15 @@ class Step(ABC):
     def host_runner(self, state: Arrays, device: str | None) -> Runner:
         """Runs the step with the framework's own XLA."""
 
-    @abstractmethod
     def output_of(self, fetch: Any) -> str | None:
         """The output that gives a tensor which a hook holds."""
-
-    def watch(self, hooks: Sequence[Any]) -> None:  # noqa: B027
-        """Adds outputs for tensors that hooks hold, beyond those in the spec's own hooks."""
-
-    def hook_context(self) -> AbstractContextManager[Any]:
-        """What must be in force when a hook begins."""
-        return nullcontext()
-
-    def read(self, fetch: Any, state: Arrays) -> Any:
-        """The value of a framework's own handle to the state, or None if `fetch` is none."""
         return None
 
-    def feeds(self, batch: Batch) -> Arrays:
+    def with_hook_tensors(self, watched: frozenset[str], fed: Arrays) -> "Step":
+        """This step with the further outputs and inputs that its `access` has named."""
+        return self
+
+    def feeds(self, batch: Batch, fed: Arrays | None = None) -> Arrays:
         return batch.feeds
 
     def call_host(self, outputs: Mapping[str, np.ndarray]) -> Mapping[str, Any]:
@@ -108,7 +104,7 @@ class Step(ABC):
         functions, outputs, written = self.lower()
         held = self.variables if self.mode == ModeKeys.TRAIN else written
         signature = Signature(
-            list(map(rename, self.batch.feeds)),
+            list(map(rename, self.feeds(self.batch))),
             list(map(rename, outputs)),
             weights={name: state[name] for name in self.variables},
             state=set(held),

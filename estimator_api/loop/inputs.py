@@ -47,6 +47,11 @@ class Batch:
     def signature(self) -> tuple[Any, ...]:
         return tuple((name, array.shape, array.dtype) for name, array in self.feeds.items())
 
+    def unlike(self, other: "Batch") -> str:
+        """Its arrays whose name, shape or type the other batch lacks."""
+        own = [x for x in self.signature if x not in other.signature] or self.signature
+        return ", ".join(f"{name} {dtype}{list(shape)}" for name, shape, dtype in own)
+
     def digest(self) -> str:
         contents = b"".join(array.tobytes() for array in self.feeds.values())
         return hashlib.sha256(contents).hexdigest()[:16]
@@ -107,10 +112,12 @@ class LocalInput:
     def read(self, seed: int) -> Iterator[Batch]:
         try:
             seeded = _seed_tensorflow(seed)
-            dataset = self._open_dataset(seed)
-            if not seeded and _seed_tensorflow(seed):  # input_fn itself imported TensorFlow.
-                dataset = self._open_dataset(seed)
-            self.from_tensorflow = comes_from(dataset, "tensorflow")
+            dataset = None if seeded else self._open_dataset(seed)
+            if seeded or _seed_tensorflow(seed):  # input_fn itself may have imported TensorFlow.
+                from estimator_api.tf.inputs import open_input
+
+                dataset = open_input(self._open_dataset, seed)
+            self.from_tensorflow = comes_from(dataset, "tensorflow", "estimator_api")
             for item in _items(dataset):
                 batch = self._batch(item)
                 if batch.size:

@@ -9,9 +9,8 @@ import numpy as np
 
 from estimator_api.capture.steps import Arrays, apply
 from estimator_api.metrics import metric_outputs
-from estimator_api.tf.graph import ModelGraph, tf
+from estimator_api.tf.graph import ModelGraph, eagerly, tf, writes
 from estimator_api.tf.metrics import read_metrics
-from estimator_api.tf.replay import writes
 from frontends.tensorflow.functions import xla_refusal
 from wafer_model.errors import Error
 
@@ -30,30 +29,34 @@ class HostRunner:
             )
         self._device = "GPU" if has_gpu and device != "cpu" else "CPU"
         self._function, self._outputs = function, outputs
-        with tf.device(self._device):
+        with eagerly(), tf.device(self._device):
             self._state = {name: tf.Variable(value) for name, value in state.items()}
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> Arrays:
         try:
-            with tf.device(self._device):
+            with eagerly(), tf.device(self._device):
                 results = self._function(*map(tf.constant, feeds.values()), *self._state.values())
         except tf.errors.InvalidArgumentError as error:
             raise xla_refusal(error) from error
         return {name: np.asarray(result) for name, result in zip(self._outputs, results)}
 
     def get_state(self) -> Arrays:
-        return {name: np.array(variable.numpy()) for name, variable in self._state.items()}
+        with eagerly():
+            return {name: np.array(variable.numpy()) for name, variable in self._state.items()}
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        for name, value in state.items():
-            self._state[name].assign(value)
+        with eagerly():
+            for name, value in state.items():
+                self._state[name].assign(value)
 
 
-def host_session(graph: Any, variables: Mapping[str, Any], known: Arrays) -> Any:
+def host_session(graph: Any, variables: Mapping[str, Any], known: Arrays, feeds: Any = None) -> Any:
     """A session in which the variables have their known values, or else their initial ones."""
     session = v1.Session(graph=graph)
     given = {v.initializer.inputs[1]: known[name] for name, v in variables.items() if name in known}
-    session.run([variable.initializer for variable in variables.values()], given)
+    session.run(
+        [variable.initializer for variable in variables.values()], {**(feeds or {}), **given}
+    )
     return session
 
 
@@ -65,7 +68,7 @@ class MetricsOnHost:
 
     def call(self, function: Callable[..., Any], arguments: Any) -> Mapping[str, Any]:
         if self._in_graph is None:
-            with contextlib.suppress(_NeedsGraph):
+            with contextlib.suppress(_NeedsGraph), eagerly():
                 return _call_on_arrays(function, arguments)
             self._in_graph = _build(function, arguments)
         return self._in_graph(arguments)
@@ -78,13 +81,12 @@ class _NeedsGraph(Exception):
 def _call_on_arrays(function: Callable[..., Any], arguments: Any) -> Mapping[str, Any]:
     try:
         metrics = apply(function, arguments)
-    except RuntimeError as error:
-        if "eager execution" in str(error):
-            raise _NeedsGraph from None
-        raise
+    except Exception:
+        # Graph code fails on arrays in many ways. Any other mistake will show again in the graph.
+        raise _NeedsGraph from None
     if not isinstance(metrics, Mapping):
         return {}
-    if any(hasattr(metric, "result") for metric in metrics.values()):
+    if any(hasattr(x, "result") or type(x) in (tuple, list) for x in metrics.values()):
         raise _NeedsGraph
     return metric_outputs(jax.tree.map(np.asarray, dict(metrics)))
 
@@ -95,7 +97,10 @@ def _build(function: Callable[..., Any], arguments: Any) -> Callable[[Any], Mapp
         feeds = jax.tree.map(
             lambda x: v1.placeholder(x.dtype, [None, *x.shape[1:]][: x.ndim]), arguments
         )
-        metrics = read_metrics(apply(function, feeds))
+        found = apply(function, jax.tree.map(lambda x: x, feeds))  # It may edit its dicts.
+        if isinstance(found, tuple | list):
+            found = {f"elem_{at}": metric for at, metric in enumerate(found)}
+        metrics = read_metrics(found if isinstance(found, Mapping) else {})
         variables = {v.op.name: v for v in v1.global_variables() + v1.local_variables()}
     setup = {variable.initializer for variable in variables.values()}
     updates = metrics.updates + [

@@ -95,4 +95,5 @@ class _Update:
             direction = (
                 direction + settings.momentum * velocity if settings.use_nesterov else velocity
             )
-        self._write(weight, weight - self._rate * direction)
+        moved = weight - self._rate * direction
+        self._write(weight, weight.constraint(moved) if weight.constraint else moved)

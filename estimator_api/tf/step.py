@@ -1,12 +1,14 @@
 """A TensorFlow model_fn as one step."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+import copy
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from estimator_api.capture.steps import (
+    COUNTED_STEPS,
     GLOBAL_STEP,
     RANDOM_SEED,
     Arrays,
@@ -16,15 +18,18 @@ from estimator_api.capture.steps import (
     spec_outputs,
 )
 from estimator_api.capture.update_rules import UpdateRules
-from estimator_api.hooks import LoggingTensorHook, held_by
+from estimator_api.hooks import held_by
 from estimator_api.loop.inputs import Batch
+from estimator_api.loop.messages import log
 from estimator_api.spec import ModeKeys
 from estimator_api.tf import randomness
 from estimator_api.tf.gradients import ARRAY_FUNCTIONS, GradientTaps
-from estimator_api.tf.graph import STEP_UPDATES, ModelGraph, ancestors, tf
+from estimator_api.tf.graph import STEP_UPDATES, ModelGraph, ancestors, eagerly, tf, writes
+from estimator_api.tf.hook_access import GraphAccess
 from estimator_api.tf.host import HostRunner, MetricsOnHost, host_session
 from estimator_api.tf.metrics import read_metrics
-from estimator_api.tf.replay import Replay, writes
+from estimator_api.tf.replay import Replay
+from estimator_api.tf.writes import implied_writes
 from frontends.extras import comes_from
 from frontends.stablehlo import Functions
 from frontends.tensorflow.functions import lower_tensorflow
@@ -33,6 +38,9 @@ from wafer_model.errors import Error
 
 v1 = tf.compat.v1
 _ON_THE_HOST = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
+_BRANCHES = ("If", "Case")
+# Keys random numbers where the global step does not count every batch.
+_BATCH_COUNT = "random_batch_count"
 
 
 class TensorFlowStep(Step):
@@ -41,6 +49,9 @@ class TensorFlowStep(Step):
     ) -> None:
         self.batch, self.mode, self._graph = batch, mode, ModelGraph()
         self._rules, self._taps = rules, GradientTaps(self._graph, rules)
+        self._watched: dict[str, Any] = {}
+        # What hooks feed, by tensor name.
+        self._fed: Arrays = {}
         with self._graph.capturing(seed), self._taps.installed(), rules.in_force(mode):
             v1.train.get_or_create_global_step()
             self._seed = tf.Variable(seed, False, name=RANDOM_SEED, dtype=tf.uint32)
@@ -52,27 +63,34 @@ class TensorFlowStep(Step):
                 if "capture an EagerTensor" not in str(error):
                     raise
                 raise Error(
-                    "it uses a variable or a tensor made outside it. Make the layers inside "
+                    "it uses a variable made outside it. Make the layers inside "
                     "model_fn, or call a built model with adapters.apply_keras."
-                ).with_traceback(error.__traceback__) from None
+                ).with_traceback(error.__traceback__) from error
             self._read_spec()
+        if rules.scaling and self._taps.model_scales(self._outputs["loss"]):
+            log.info("model_fn scales its own loss, so the estimator does not")
+            self._rules = rules = dataclasses.replace(rules, scaling=None)
         self._describe_variables()
-        self._watched: dict[str, Any] = {}
         self._host_metrics = MetricsOnHost()
         if rules and not self._taps.gradients:
             raise Error(
                 "loss scaling and sparsity act on gradients, and it takes none of a variable. Call "
                 "minimize, tf.gradients or a GradientTape outside any tf.function."
             )
-        fed = {tensor.op for tensor in [*self._feeds, *self._taps.placeholders]}
-        for op in self._live_ops():
+        live = self._live_ops()
+        for op in live:
             if op.type in _ON_THE_HOST:
                 raise Error(f"{op.name} calls Python from the graph. Do that work in input_fn.")
-            if op.type == "Placeholder" and op not in fed:
-                raise Error(f"nothing feeds the placeholder {op.name}. Pass it in the features.")
+        own = {tensor.op for tensor in [*self._feeds, *self._taps.placeholders]}
+        self._open = {
+            x.name: np.zeros([n or 1 for n in x.shape or ()], x.dtype.as_numpy_dtype)
+            for x in (op.outputs[0] for op in live if op.type == "Placeholder" and op not in own)
+        }
+        self._fed = self._open
+        self.access = GraphAccess(self._graph, self, live, self._feeds, self._open, seed)
 
     def _read_spec(self) -> None:
-        spec = self.spec
+        spec, training = self.spec, self.mode == ModeKeys.TRAIN
         self._handles = {v.op.name: v for v in v1.global_variables() + v1.local_variables()}
         for name, variable in self._handles.items():
             if variable.op.type != "VarHandleOp":
@@ -80,32 +98,32 @@ class TensorFlowStep(Step):
         outputs = spec_outputs(spec, self.mode)
         self._metrics = read_metrics((self.mode != ModeKeys.PREDICT and spec.eval_metric_ops) or {})
         self._local = {v.op.name for v in v1.local_variables()} | self._metrics.variables
-        self._targets, kept = list(self._metrics.updates), self._metrics.variables
         outputs |= self._metrics.means
         if self.mode != ModeKeys.PREDICT:
             outputs["loss"] = tf.reshape(spec.loss, [])
-        if self.mode == ModeKeys.TRAIN:
-            self._targets += _train_ops(spec.train_op) + v1.get_collection(STEP_UPDATES)
-            # Keras leaves its writes, such as batch norm's, outside the train_op.
-            kept = kept | self._graph.made_by_keras
-            for summary in v1.get_collection(v1.GraphKeys.SUMMARIES):
-                if summary.op.type == "ScalarSummary":
-                    tag, value = summary.op.inputs
-                    outputs[f"summary/{np.asarray(tf.get_static_value(tag)).item().decode()}"] = (
-                        value
-                    )
+        self._targets = [*self._metrics.updates, *v1.get_collection(STEP_UPDATES)]
+        if training:
+            self._targets += _train_ops(spec.train_op)
+            outputs |= _summaries(self._graph)
         self._outputs = {name: tf.convert_to_tensor(x) for name, x in outputs.items()}
-        setup = set(ancestors([variable.initializer for variable in self._handles.values()]))
+        asked = set(self._live_ops())
+        held = held_by([*spec.hooks(self.mode), spec.scaffold])
+        each_step, self._setup = implied_writes(self._graph, self._handles, training, asked, held)
+        self._targets += each_step
         self._targets += [
-            op
-            for op in self._graph.get_operations()
-            if kept.intersection(writes(op)) and op not in setup and not _restores(op)
+            op for op in self._graph.authors if self._metrics.variables.intersection(writes(op))
         ]
+        # Accumulating gradients, or skipping an overflow, counts a step only now and then.
+        self._counts_itself = training and any(
+            op.type in _BRANCHES and GLOBAL_STEP in writes(op) for op in self._live_ops()
+        )
+        if self._counts_itself:
+            self._handles[_BATCH_COUNT] = tf.Variable(0, False, name=_BATCH_COUNT)
 
     def _describe_variables(self) -> None:
         roots = [tensor.op for tensor in self._outputs.values()]
         forward = {op.name for op in ancestors(roots, controls=False)}
-        live = self._live_ops(watched=False)
+        live = self._live_ops()
         written = {name for op in live for name in writes(op)}
         needed = {op.name for op in live} | {GLOBAL_STEP}
         if any(map(randomness.is_random, live)):
@@ -122,45 +140,49 @@ class TensorFlowStep(Step):
                     handle.trainable,
                     local=name in self._local or setting,
                     optimizer=not (handle.trainable or name in forward or "moving_" in name),
-                    random=name == RANDOM_SEED or "seed_generator_state" in name,
+                    random=name in (RANDOM_SEED, _BATCH_COUNT) or "seed_generator_state" in name,
                 )
 
-    def _live_ops(self, watched: bool = True) -> list[Any]:
+    def _live_ops(self) -> list[Any]:
         tensors = [*self._outputs.values(), *self._metrics.running.values()]
         tensors += [gradient for _, gradient in self._taps.gradients]
-        tensors += self._watched.values() if watched else []
-        return ancestors([*self._targets, *(tensor.op for tensor in tensors)])
+        tensors += self._watched.values()
+        roots = [*self._targets, *(tensor.op for tensor in tensors)]
+        return ancestors(roots, stop_at=lambda x: x.name in self._fed)
 
     def _function(self, with_state: bool) -> tuple[Any, list[str], list[str]]:
         """(feeds, variables) -> outputs, and then the written variables if `with_state`."""
         live, training = self._live_ops(), self.mode == ModeKeys.TRAIN
-        changed = {name for op in live for name in writes(op)} | (
-            {GLOBAL_STEP} if training else set()
-        )
+        counters = {GLOBAL_STEP, _BATCH_COUNT} if training else set()
+        changed = {name for op in live for name in writes(op)} | counters
         moved = [name for name in self.variables if name in changed]
         written = [*moved, *self._rules.own_writes(self.variables, self._taps.gradients)]
         plain = self._outputs | {f"watched/{name}": x for name, x in self._watched.items()}
+        fed = [*(feed.name for feed in self._feeds), *self._fed]
 
         @tf.function(jit_compile=True, autograph=False)
         def step(*arguments: Any) -> list[Any]:
-            state = dict(zip(self.variables, arguments[len(self._feeds) :]))
-            given = {feed.op.name: value for feed, value in zip(self._feeds, arguments)}
-            given |= {name: variable.handle for name, variable in state.items()}
-            count = state[GLOBAL_STEP].read_value()
+            state = dict(zip(self.variables, arguments[len(fed) :]))
+            given = dict(zip(fed, arguments))
+            given |= {f"{name}:0": variable.handle for name, variable in state.items()}
+            counter = state[_BATCH_COUNT if self._counts_itself else GLOBAL_STEP]
+            count = counter.read_value()
             seed = state[RANDOM_SEED].read_value() if RANDOM_SEED in state else None
             before = {name: x.read_value() for name, x in state.items() if self._rules}
-            replay = Replay(self._graph, given | self._taps.given(before), seed, count)
+            replay = Replay(self._graph, given | self._taps.given(before, self._rules), seed, count)
             replay.run(live)
             if training:  # Once a step, whether or not the train_op counts too.
-                state[GLOBAL_STEP].assign(count + 1)
+                counter.assign(count + 1)
             totals = self._local & state.keys()
             results = list(map(replay.value, plain.values()))
             results += [replay.value_now(x, totals) for x in self._metrics.running.values()]
+            results += [state[GLOBAL_STEP].read_value()] if self._counts_itself else []
             if self._rules:
                 results += self._apply_rules(state, before, moved, replay)
             return results + [state[name].read_value() for name in written if with_state]
 
-        return step, [*plain, *self._metrics.running, *self._rules.summaries], written
+        counted = [COUNTED_STEPS] if self._counts_itself else []
+        return step, [*plain, *self._metrics.running, *counted, *self._rules.summaries], written
 
     def _apply_rules(
         self, state: dict[str, Any], before: dict[str, Any], moved: list[str], replay: Replay
@@ -183,59 +205,36 @@ class TensorFlowStep(Step):
         known = self._added | known
         if known.keys() == self.variables.keys():
             return known
-        with host_session(self._graph, self._handles, known) as session:
+        feeds = getattr(self.spec.scaffold, "init_feed_dict", None)
+        with host_session(self._graph, self._handles, known, feeds) as session:
+            for op in self._setup:
+                if writes(op)[0] not in known:
+                    session.run(op)
             own = [name for name in self.variables if name not in self._added]
             values = session.run({name: self._handles[name] for name in own})
         return known | {name: np.asarray(value) for name, value in values.items()}
 
     def lower(self) -> tuple[Functions, list[str], list[str]]:
         function, outputs, written = self._function(with_state=True)
-        with tf.device("CPU"):
+        with eagerly(), tf.device("CPU"):
             state = [tf.Variable(np.zeros(v.shape, v.dtype)) for v in self.variables.values()]
-            arguments = [*map(tf.constant, self.batch.feeds.values()), *state]
+            arguments = [*map(tf.constant, self.feeds(self.batch).values()), *state]
             return lower_tensorflow(function, arguments), outputs, written
 
     def host_runner(self, state: Arrays, device: str | None) -> HostRunner:
         function, outputs, _ = self._function(with_state=False)
         return HostRunner(function, outputs, {name: state[name] for name in self.variables}, device)
 
-    def hook_context(self) -> AbstractContextManager[Any]:
-        return self._graph.as_default()
+    def feeds(self, batch: Batch, fed: Arrays | None = None) -> Arrays:
+        if not self._fed:
+            return batch.feeds
+        return batch.feeds | {f"fed/{name}": (fed or self._fed)[name] for name in self._fed}
 
-    def watch(self, hooks: Sequence[Any]) -> None:
-        named = [hook.tensors for hook in hooks if isinstance(hook, LoggingTensorHook)]
-        names = [x for tensors in named for x in tensors.values() if isinstance(x, str)]
-        for fetch in [*filter(tf.is_symbolic_tensor, held_by(hooks)), *names]:
-            if (tensor := self._tensor(fetch)) is not None:
-                self._watched[tensor.name] = tensor
-
-    def _tensor(self, fetch: Any) -> Any:
-        """This graph's number tensor of that name, which may be another capture's tensor's."""
-        name = fetch if isinstance(fetch, str) else fetch.name
-        try:
-            tensor = self._graph.get_tensor_by_name(name if ":" in name else f"{name}:0")
-        except (KeyError, ValueError):
-            return None
-        return None if tensor.dtype in (tf.resource, tf.string, tf.variant) else tensor
-
-    def output_of(self, fetch: Any) -> str | None:
-        if not (isinstance(fetch, str) or tf.is_symbolic_tensor(fetch)):
-            return None
-        tensor = self._tensor(fetch)
-        return None if tensor is None else f"watched/{tensor.name}"
-
-    def read(self, fetch: Any, state: Arrays) -> Any:
-        if isinstance(fetch, tf.Variable) or comes_from(fetch, "keras"):
-            handle = fetch if isinstance(fetch, tf.Variable) else fetch.value
-            return state.get(handle.op.name)
-        if not tf.is_symbolic_tensor(fetch):
-            return None
-        needed = ancestors([fetch.op])
-        if any(op.type == "Placeholder" for op in needed):
-            return None
-        handles = {op.name: self._handles[op.name] for op in needed if op.name in self._handles}
-        with host_session(self._graph, handles, state) as session:
-            return session.run(fetch)
+    def with_hook_tensors(self, watched: frozenset[str], fed: Arrays) -> "TensorFlowStep":
+        step = copy.copy(self)
+        step._watched = {name: self._graph.get_tensor_by_name(name) for name in sorted(watched)}
+        step._fed = self._open | fed
+        return step
 
     def call_host(self, outputs: Mapping[str, np.ndarray]) -> Mapping[str, Any]:
         assert self.spec.host_call is not None
@@ -255,7 +254,17 @@ def _train_ops(train_op: Any) -> list[Any]:
     return ops
 
 
-def _restores(op: Any) -> bool:
-    """Whether an assignment belongs to a Saver."""
-    sources = ancestors([op], controls=False) if op.type == "AssignVariableOp" else []
-    return any(source.type == "RestoreV2" for source in sources)
+def _summaries(graph: Any) -> dict[str, Any]:
+    found, others = {}, []
+    for summary in graph.get_collection(v1.GraphKeys.SUMMARIES):
+        if summary.op.type == "ScalarSummary" and summary.graph is graph:
+            tag, value = summary.op.inputs
+            found[f"summary/{np.asarray(tf.get_static_value(tag)).item().decode()}"] = value
+        elif summary.op.type != "MergeSummary":
+            others.append(summary.op.name)
+    if others:
+        log.warning(
+            "%d summaries, such as %s, are no scalars or are inside a branch, and are not written. "
+            "A SummarySaverHook writes histograms and images.", len(others), others[0],
+        )  # fmt: skip
+    return found

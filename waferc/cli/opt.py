@@ -1,11 +1,11 @@
 """`waferc-opt FILE.mlir -p PASSES`: runs passes on IR text and prints the result."""
 
-import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
+import typer
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass, PassPipeline
 from xdsl.utils.exceptions import ArgSpecParseError
@@ -14,6 +14,8 @@ from dialects.text import module_text, parse_module, read_module, verify
 from passes.manager.stages import IMPORT, Runner
 from passes.pipeline import PIPELINE, every_pass, with_plugins
 from wafer_model.errors import Error
+from waferc.cli import options
+from waferc.cli.flags import new_app
 from waferc.cli.instruments import instruments_for
 from waferc.compiler.snapshot import IR, is_snapshot, read_snapshot
 
@@ -50,44 +52,47 @@ def _read(file: str) -> ModuleOp:
     return read_snapshot(Path(file)).modules[IR] if is_snapshot(Path(file)) else read_module(file)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="waferc-opt", description="Run passes on waferc's IR.")
-
-    def flag(name: str, text: str, **how: Any) -> None:
-        spellings = dict.fromkeys((f"--{name}", f"--{name.replace('-', '_')}"))
-        parser.add_argument(*spellings, help=text, **(how or {"action": "store_true"}))
-
-    parser.add_argument(
-        "file", nargs="?", default="-", help="IR text, or a snapshot; - is standard input"
-    )
-    names = ", ".join(dict.fromkeys(step.name for step in every_pass()))
-    parser.add_argument(
-        "-p", "--passes", default="", help=f"all, or a list like match,place{{seed=1}} of: {names}"
-    )
-    flag("print-op-generic", "MLIR's generic form")
-    flag("dump-ir", "write the IR after each pass here", metavar="FOLDER")
-    flag("print-before", "print the IR before it", metavar="PASS|all", action="append")
-    flag("print-after", "print the IR after it", metavar="PASS|all", action="append")
-    flag("diff", "show what each pass changed")
-    flag("time-passes", "print each pass's time")
-    flag("verify-each", "also check what the next pass relies on, such as routes")
-    return parser
+def _opt(
+    context: typer.Context,
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="IR text, or a snapshot; - is standard input.")
+    ] = "-",
+    passes: Annotated[
+        str,
+        typer.Option(
+            "-p", "--passes", metavar="LIST", help="all, or a list like match,place{seed=1}."
+        ),
+    ] = "",
+    print_op_generic: Annotated[
+        bool, typer.Option("--print-op-generic", help="Print MLIR's generic form.")
+    ] = False,
+    dump_ir: options.DumpFolder = None,
+    print_before: options.PrintBefore = None,
+    print_after: options.PrintAfter = None,
+    diff: options.Diff = False,
+    time_passes: options.TimePasses = False,
+    verify_each: options.VerifyEach = False,
+) -> None:
+    """Run passes on waferc's IR."""
+    chosen = _chosen(passes)
+    with instruments_for(context.params) as instruments:
+        runner = Runner(instruments)
+        module = runner.stage(IMPORT, None, lambda: _read(file))
+        _check_order(chosen, module)
+        for step in chosen:
+            runner.run(step, module)
+            try:
+                verify(module)
+            except Error as error:
+                raise Error(f"{step.name} left illegal IR: {error}") from None
+    print(module_text(module, print_op_generic), end="")
 
 
 def main() -> None:
     try:
-        options = _parser().parse_args()
-        passes = _chosen(options.passes)
-        with instruments_for(vars(options)) as instruments:
-            runner = Runner(instruments)
-            module = runner.stage(IMPORT, None, lambda: _read(options.file))
-            _check_order(passes, module)
-            for step in passes:
-                runner.run(step, module)
-                try:
-                    verify(module)
-                except Error as error:
-                    raise Error(f"{step.name} left illegal IR: {error}") from None
+        names = dict.fromkeys(step.name for step in every_pass())
+        app = new_app()
+        app.command(epilog="\b\nThe passes:\n  " + "\n  ".join(names))(_opt)
+        app(prog_name="waferc-opt")
     except Error as error:
         sys.exit(f"waferc-opt: {error}")
-    print(module_text(module, options.print_op_generic), end="")

@@ -1,6 +1,5 @@
 """How long compiling for a whole WSE-2 and starting up take, and how time and memory grow."""
 
-import argparse
 import logging
 import multiprocessing
 import resource
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import waferc
+from benchmarks.arguments import case_parser
 from benchmarks.encoder import encoder
 from benchmarks.onnx_networks import network
 
@@ -139,11 +139,7 @@ CASES: dict[str, Callable[[], Any]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[*CASES], help=f"any of {', '.join(CASES)}")
-    names = parser.parse_args().names
-    if unknown := set(names) - set(CASES):
-        parser.error(f"there is no case {', '.join(sorted(unknown))}")
+    names = case_parser(__doc__, CASES).parse_args().names
     print("| Case | Measured | Goal |\n|---|--:|--:|")
     missed = False
     for name in names:

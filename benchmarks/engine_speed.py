@@ -1,6 +1,5 @@
 """The fast engine beside hand-written JAX and onnxruntime, and the estimator's loop beside both."""
 
-import argparse
 import logging
 import statistics
 import sys
@@ -17,6 +16,7 @@ import optax
 
 import waferc
 from benchmarks import fc_mnist, plain_jax
+from benchmarks.arguments import case_parser
 from benchmarks.onnx_networks import TOLERANCE, network
 from benchmarks.random_graphs import relative_error
 from estimator_api import CerebrasEstimator, CSRunConfig, EstimatorSpec, get_variable
@@ -147,11 +147,7 @@ CASES: dict[str, Callable[[str], Times]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[*CASES], help=f"any of {', '.join(CASES)}")
-    names = parser.parse_args().names
-    if unknown := set(names) - set(CASES):
-        parser.error(f"there is no case {', '.join(sorted(unknown))}")
+    names = case_parser(__doc__, CASES).parse_args().names
     logging.disable(logging.INFO)
     print("| Case | waferc | Peer | Its time | Ratio | Middle half | Goal |")
     print("|---|--:|---|--:|--:|--:|--:|")

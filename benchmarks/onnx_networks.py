@@ -1,6 +1,5 @@
 """Compiles real networks for a whole wafer and compares their outputs with onnxruntime's."""
 
-import argparse
 import math
 import multiprocessing
 import resource
@@ -16,6 +15,7 @@ import onnxruntime
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 import waferc
+from benchmarks.arguments import case_parser
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 NETWORKS = [*sorted(path.stem.removeprefix("light_") for path in LIGHT.glob("*.onnx")), "minilm"]
@@ -136,12 +136,9 @@ def measure(name: str, target: str) -> Measurement:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=NETWORKS, help=f"any of {', '.join(NETWORKS)}")
+    parser = case_parser(__doc__, NETWORKS)
     parser.add_argument("--target", default="wse2")
     args = parser.parse_args()
-    if unknown := set(args.names) - set(NETWORKS):
-        parser.error(f"there is no network {', '.join(sorted(unknown))}")
     print("| Network | Error | Dependence | Validate | Compile | Peak | Mode | Kernels | Cycles |")
     print("|---" * 9 + "|")
     failed = False

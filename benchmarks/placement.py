@@ -3,7 +3,6 @@
 python -m benchmarks.placement [resnet50] [minilm] [transformer] [scaling]
 """
 
-import argparse
 import runpy
 import sys
 import tempfile
@@ -15,6 +14,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 import waferc
+from benchmarks.arguments import case_parser
 from dialects import nn
 from dialects.fabric import RectangleOp
 from passes.manager.retries import run_backend
@@ -118,14 +118,9 @@ def scaling(effort: int) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("names", nargs="*", default=[*NETWORKS, "scaling"])
+    parser = case_parser(__doc__, [*NETWORKS, "scaling"])
     parser.add_argument("--effort", type=int, default=PlacePass.effort)
     args = parser.parse_args()
-    if unknown := set(args.names) - {*NETWORKS, "scaling"}:
-        parser.error(f"there is no benchmark {', '.join(sorted(unknown))}")
     chosen = [name for name in args.names if name in NETWORKS]
     met = networks(chosen, args.effort) if chosen else True
     met &= scaling(args.effort) if "scaling" in args.names else True

@@ -2,7 +2,6 @@
 
 from types import SimpleNamespace
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -19,6 +18,7 @@ from estimator_api import (
     set_variable,
     summary_scalar,
 )
+from tests import comparisons
 
 
 def small_model(features, labels, mode, params):
@@ -69,11 +69,4 @@ def cs_ip(request):
 
 @pytest.fixture
 def assert_matches():
-    def check(estimator, expected):
-        """Within 1e-4 of each tensor's scale."""
-        assert expected
-        for name, value in jax.device_get(expected).items():
-            error = np.abs(estimator.get_variable_value(name) - value).max()
-            assert error <= 1e-4 * np.abs(value).max(), name
-
-    return check
+    return comparisons.assert_matches

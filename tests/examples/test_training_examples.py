@@ -14,6 +14,7 @@ import pytest
 from estimator_api import CerebrasEstimator, CSRunConfig
 from estimator_api.params import read_params
 from frontends.trees import named_leaves
+from tests.comparisons import assert_matches
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RATE = 0.01
@@ -43,13 +44,6 @@ def train(name, model, weights, batches, folder):
     estimator.train(lambda: batches)
     assert not estimator.programs["train"].report["host_ops"]
     return estimator
-
-
-def assert_matches(estimator, expected):
-    assert expected
-    for name, value in expected.items():
-        error = np.abs(estimator.get_variable_value(name) - np.asarray(value)).max()
-        assert error <= 1e-4 * np.abs(value).max(), name
 
 
 def assert_matches_optax(estimator, logits_of, weights, batches):

@@ -1,9 +1,12 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+LOWEST ?= build/lowest
+LOWEST_EXTRAS ?= examples,flax,tensorflow,torch
+LOWEST_INSTALL := $(LOWEST)/bin/pip install --quiet --prefer-binary --constraint $(LOWEST)/pins.txt
 BENCHMARKS ?= engine_speed compile_time cycle_speed placement report_page cluster streaming
 
-.PHONY: setup demo test test-slow test-slurm browser lint bench conformance fuzz
+.PHONY: setup demo test test-slow test-slurm test-lowest browser lint bench conformance fuzz
 
 setup: .venv/.installed
 
@@ -41,6 +44,20 @@ test-slow: setup browser
 
 test-slurm: setup
 	tests/cluster/with_slurm.sh $(BIN)/pytest -q -rs tests/cluster/on_slurm.py
+
+# The oldest versions that pyproject.toml allows: first alone, then with the extras, which raise some.
+test-lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(PYTHON) tests/lowest_bounds.py > $(LOWEST)/pins.txt
+	$(LOWEST_INSTALL) --editable . pytest onnxruntime cryptography tensorboard
+	$(LOWEST)/bin/pytest -q -m 'not slow' tests/release tests/waferc/test_cli.py \
+		tests/waferc/test_options.py tests/reports/test_report_files.py tests/reports/test_sweep.py \
+		tests/robustness/test_stored_formats.py tests/passes/contest/test_place_command.py \
+		tests/estimator_api/test_run.py tests/cluster/test_estimator_on_a_system.py \
+		-k 'not estimator_api.tf'
+	$(PYTHON) tests/lowest_bounds.py $(LOWEST_EXTRAS) > $(LOWEST)/pins.txt
+	$(LOWEST_INSTALL) --editable '.[$(LOWEST_EXTRAS)]'
+	$(LOWEST)/bin/pytest -q -m 'not slow' tests/estimator_api/test_adapters.py
 
 # Every benchmark runs, even after one has missed a goal.
 bench: setup

@@ -177,7 +177,7 @@ class Program(Machine):
                 outputs = self._as_declared(self._through_phases(feeds, run_phase))
         finally:
             self.set_state(before)
-        return Simulation(outputs, rounds, self.target.clock_hz, engines)
+        return Simulation(outputs, rounds, self.target.clock_hz, engines, self.phases)
 
     def _run_on_host(self, step: HostStep, memory: Tensors) -> Tensors:
         from dialects.nn import HostCall

@@ -2,14 +2,17 @@
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from codegen.fingerprint import TRACE_KEY, fingerprint
 from codegen.report.formatting import percent, printable
 from wafer_model.engines.cycle import Activity, CycleEngine, LinkLoad, Span, chrome_trace
 from wafer_model.files import write_atomically
+from wafer_model.loader.phase import LoadedPhase
 
 _LINKS_SHOWN = 5
 # Intervals that never become equal go round in a pattern; this many cover the usual ones.
@@ -24,6 +27,7 @@ class Simulation:
     steps: int
     clock_hz: int
     engines: list[CycleEngine]
+    phases: Sequence[LoadedPhase] = ()
 
     @property
     def cycles(self) -> int:
@@ -60,9 +64,9 @@ class Simulation:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a JSON file that Perfetto opens."""
-        write_atomically(
-            Path(path), json.dumps(chrome_trace(self.timeline, self.clock_hz)).encode()
-        )
+        trace = chrome_trace(self.timeline, self.clock_hz)
+        trace["otherData"] = {TRACE_KEY: fingerprint(self.phases)}
+        write_atomically(Path(path), json.dumps(trace).encode())
 
     def __str__(self) -> str:
         kernels = self.kernels

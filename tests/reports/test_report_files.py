@@ -113,7 +113,7 @@ def test_large_ir_is_cut_to_its_room_and_says_so(tmp_path):
     (tmp_path / "001-route.mlir").write_text("\n".join(f"rows = {row.tolist()}" for row in noise))
     (tmp_path / "000-import.mlir").write_text("nn.input\x1b\n")
     (tmp_path / "001-route.diff").write_text("+")
-    small, large = read_stages(tmp_path, most_bytes=20_000)
+    small, large = read_stages(tmp_path, "any", most_bytes=20_000)["list"]
     assert gzip.decompress(base64.b64decode(small["text"])) == b"nn.input\\x1b"
     assert (small["cut"], large["cut"], large["lines"]) == (False, True, 300)
     assert 5_000 < len(large["text"]) < 20_000
@@ -182,6 +182,20 @@ def test_a_mistake_gets_one_line_and_spoils_nothing(command, residual, tmp_path,
     assert (code, len(errors.splitlines())) == (1, 1)
     assert words in errors
     assert files() == before
+
+
+def test_the_page_takes_only_its_own_builds_ir_and_trace(build, make_model, tmp_path):
+    """The two builds have the same kernels on the same rectangles."""
+    page, ir, trace = tmp_path / "page.html", tmp_path / "ir", tmp_path / "trace.json"
+    own = build(make_model(width=4), "1x1", instruments=[waferc.debug.DumpIR(ir)])
+    own.simulate({"x": np.ones((4, 4), np.float32)}, steps=1).save_trace(trace)
+    own.save(tmp_path / "own")
+    waferc.save_report(tmp_path / "own", html=page, ir=ir, trace=trace)
+    waferc.save_report(build(make_model(width=4, gain=2), "1x1"), html=page, ir=ir, trace=trace)
+    other = build(make_model(width=4), "1x1", batch=5)
+    for extra in ({"ir": ir}, {"trace": trace}):
+        with pytest.raises(waferc.Error, match="of another build"):
+            waferc.save_report(other, html=page, **extra)
 
 
 @pytest.mark.slow

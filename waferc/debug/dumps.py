@@ -11,11 +11,13 @@ from typing import TextIO
 
 from xdsl.dialects.builtin import ModuleOp
 
+from codegen.fingerprint import as_comment, fingerprint
 from dialects.text import module_text
 from passes.manager.stages import Instrument, Stage, T
 from passes.partition.plan import Partition
 from wafer_model.errors import Error
 from waferc.debug.selection import Selection, stage_names
+from waferc.program import Program
 
 
 def modules_after(stage: Stage, result: object) -> list[ModuleOp]:
@@ -75,7 +77,8 @@ class PrintIR(Instrument):
 class DumpIR(Instrument):
     """Writes `NNN-stage.mlir` after each stage, and with `diff` an `NNN-stage.diff` of each change.
 
-    The files of an earlier dump in the folder are removed.
+    The files of an earlier dump in the folder are removed. The last file of a finished build ends
+    in a comment that names it.
     """
 
     def __init__(self, folder: str | os.PathLike[str], diff: bool = False) -> None:
@@ -92,6 +95,10 @@ class DumpIR(Instrument):
                 (self._folder / f"{stem}.mlir").write_text(heading + text, "utf-8")
                 if before and (changes := _diff(before, text, stage)):
                     (self._folder / f"{stem}.diff").write_text(changes, "utf-8")
+            if isinstance(result, Program) and self._count:
+                last = max(path for path in self._dumped() if path.suffix == ".mlir")
+                with last.open("a", encoding="utf-8") as file:
+                    file.write(as_comment(fingerprint(result.phases)))
         except OSError as error:
             raise Error(
                 f"{self._folder}: cannot write the IR ({error.strerror}). Choose another folder."

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from codegen.fingerprint import fingerprint
 from codegen.report.advice import advise, headline
 from codegen.report.formatting import printable
 from codegen.report.page import overlays
@@ -127,9 +128,10 @@ def render_page(
     ir: Path | None = None,
 ) -> str:
     kernels = dict.fromkeys(kernel.name for plan in plans for kernel in plan.loaded.kernels)
+    build = fingerprint([plan.loaded for plan in plans])
     extras = {
-        "timeline": read_timeline(trace, kernels) if trace else None,
-        "stages": read_stages(ir) if ir else None,
+        "timeline": read_timeline(trace, kernels, build) if trace else None,
+        "stages": read_stages(ir, build) if ir else None,
     }
     content = _readable(_content(name, report, target, plans)) | extras
     style = _asset("page.css")

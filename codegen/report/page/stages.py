@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from codegen.fingerprint import in_comment
 from codegen.report.formatting import printable
 from codegen.report.page.packing import pack
 from wafer_model.errors import Error
@@ -44,9 +45,17 @@ def _stage(name: str, lines: list[str], width: int, count: int) -> dict[str, Any
     }
 
 
-def read_stages(folder: Path, most_bytes: int = MOST_BYTES) -> list[dict[str, Any]]:
-    """Long lines, which are router tables, lose their ends first; then stages lose theirs."""
+def read_stages(folder: Path, build: str, most_bytes: int = MOST_BYTES) -> dict[str, Any]:
+    """Refuses the IR of another build. `certain` is false if the IR names no build."""
     stages = _read(folder)
+    builds = {in_comment(line) for lines in stages.values() for line in lines} - {None}
+    if builds and build not in builds:
+        raise Error(f"{folder} holds the IR of another build than this artifact. {_REMEDY}.")
+    return {"list": _cut(stages, most_bytes), "certain": bool(builds)}
+
+
+def _cut(stages: dict[str, list[str]], most_bytes: int) -> list[dict[str, Any]]:
+    """Long lines, which are router tables, lose their ends first; then stages lose theirs."""
     width, count = _LONGEST_LINE, max(map(len, stages.values()))
     while True:
         found = [_stage(name, lines, width, count) for name, lines in stages.items()]

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from codegen.fingerprint import TRACE_KEY
 from codegen.report.formatting import printable
 from wafer_model.errors import Error
 
@@ -23,10 +24,11 @@ def _spans(trace: Any) -> list[tuple[int, int, str, str, str, int]]:
     return sorted(spans)
 
 
-def read_timeline(path: Path, kernels: Collection[str]) -> dict[str, Any]:
+def read_timeline(path: Path, kernels: Collection[str], build: str) -> dict[str, Any]:
     """A span is [start, length, step, instruction, layer]; the last two index `words`."""
     try:
-        spans = _spans(json.loads(path.read_bytes()))
+        trace = json.loads(path.read_bytes())
+        spans, traced = _spans(trace), dict(trace.get("otherData", {})).get(TRACE_KEY)
     except OSError as error:
         raise Error(f"{path}: cannot read the trace ({error.strerror}). {_REMEDY}.") from None
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
@@ -38,6 +40,8 @@ def read_timeline(path: Path, kernels: Collection[str]) -> dict[str, Any]:
             f"{path} is the trace of another artifact: this one has no kernel {strangers[0]!r}. "
             f"{_REMEDY}."
         )
+    if traced not in (None, build):
+        raise Error(f"{path} is the trace of another build than this artifact. {_REMEDY}.")
     words: dict[str, int] = {}
     rows: dict[str, list[list[int]]] = {name: [] for name in kernels}
     for start, length, kernel, *texts, step in spans[:MOST_SPANS]:
@@ -47,4 +51,5 @@ def read_timeline(path: Path, kernels: Collection[str]) -> dict[str, Any]:
         "rows": [{"name": printable(name), "spans": row} for name, row in rows.items() if row],
         "words": list(words),
         "left_out": max(len(spans) - MOST_SPANS, 0),
+        "certain": traced is not None,
     }

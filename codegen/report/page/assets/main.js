@@ -208,7 +208,9 @@ async function start() {
       "Run `waferc simulate DIR --input IN.npz --trace trace.json`, and make this page with `--trace trace.json`.",
     );
   }
-  if (report.stages) await new Stages(report.stages).choose(report.stages[0]);
+  for (const id of ["timeline", "stages"].filter((id) => report[id] && !report[id].certain))
+    byId(id).firstChild.append(quiet(" names no build, so it may not be this artifact's"));
+  if (report.stages) await new Stages(report.stages.list).choose(report.stages.list[0]);
   else
     sayHowToGet(
       "stages",

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -90,6 +91,8 @@ def test_selecting_overlays_zooming_sorting_and_exporting(visit, residual):
     assert percent(kernels[0]["bytes_per_pe"] / 49152) in page.text_content("#plan .labels")
     page.get_by_role("button", name="Link load").click()
     assert page.locator("#plan image").count() == 1
+    on_link = sum(int(text.replace(",", "")) for text in column(page, 2, "#link"))
+    assert f" {on_link:,} cycles a step" in page.inner_text("#link h2")
 
     width = rectangle(page, 0).bounding_box()["width"]
     page.click("#zoom-in")
@@ -111,9 +114,20 @@ def test_selecting_overlays_zooming_sorting_and_exporting(visit, residual):
     for order in (["first", "last", "second", "third"], ["third", "second", "last", "first"]):
         page.locator("#kernels").get_by_role("button", name="Kernel").click()
         assert column(page, 1) == order
-    page.fill("#kernel-filter", "relu2")
-    assert column(page, 1) == ["third"]
+    search = page.locator("#kernel-filter")
+    search.press_sequentially("RELU2\n")
+    assert column(page, 1) == ["thirdhas relu2"]
+    assert page.inner_text("#details h2") == "third"
+    search.press_sequentially("x\n")
+    assert page.inner_text("#found") == "No kernel or layer matches “RELU2x”."
+    search.fill("")
 
+    page.locator("#figures").get_by_role("button", name="Show").click()
+    fullest = max(kernels, key=lambda kernel: kernel["bytes_per_pe"])
+    assert page.inner_text("#details h2") == fullest["name"]
+    assert page.get_attribute("#plan .fullest", "x") == str(fullest["x"])
+
+    page.press("#plan", "Escape")
     page.get_by_role("button", name="Kind").first.click()
     page.select_option("#routes", "lanes")
     picture = ElementTree.parse(exported(page, "svg"))
@@ -140,6 +154,14 @@ def test_names_stay_text(visit, command, make_model, hostile_names, tmp_path):
 
     stages = sorted(path.stem for path in Path("ir").glob("*.mlir"))
     assert column(page, 1, "#stages") == stages
+    page.locator("#stages tbody tr", has_text="lower").click()
+    expect(page.locator("#ir .removed").first).to_be_visible()
+    (lowered,) = (n for n, name in enumerate(stages) if name.endswith("lower"))
+    texts = (Path("ir", f"{name}.mlir").read_text() for name in stages[lowered - 1 : lowered + 1])
+    before, after = (Counter(printable(x).strip() for x in text.split("\n")) for text in texts)
+    for change, wanted in (("removed", before - after), ("added", after - before)):
+        shown = page.locator(f"#ir .{change}").all_text_contents()
+        assert Counter(map(str.strip, shown)) == wanted
     page.locator("#stages tbody tr").last.click()
     expect(page.locator("#ir")).to_contain_text("pe.program")
     page.get_by_label("Find in the IR").fill("<img src=x")
@@ -148,11 +170,20 @@ def test_names_stay_text(visit, command, make_model, hostile_names, tmp_path):
     assert all("</script><img src=x onerror=" in line for line in lines)
 
     timeline = page.locator("#timeline canvas")
+    assert "names no build" in page.inner_text("#timeline h2")
+    timeline.scroll_into_view_if_needed()
+    top = timeline.bounding_box()["y"]
+    timeline.click(position={"x": 300, "y": 5})
+    assert "Choose a kernel" in page.inner_text("#details")
+    assert timeline.bounding_box()["y"] == pytest.approx(top, abs=1)
     # The second of four rows, in the second quarter of the time.
     timeline.click(position={"x": 220 + (timeline.bounding_box()["width"] - 220) * 0.4, "y": 52})
     assert page.text_content("#details h2") == printable(hostile_names[1])
     assert "10 cycles from cycle 10" in page.inner_text("#tip")
     assert page.locator("img").count() == 0
+    page.set_viewport_size({"width": 1280, "height": 800})
+    hidden = "boxes => boxes.map((box) => box.scrollWidth - box.clientWidth)"
+    assert set(page.locator("main .scroll").evaluate_all(hidden)) == {0}
 
 
 def test_phases_host_ops_and_unusable_regions(visit, two_phases):

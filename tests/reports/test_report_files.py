@@ -18,7 +18,8 @@ import pytest
 import waferc
 from codegen.estimate import estimate
 from codegen.report.advice import advise
-from codegen.report.formatting import printable
+from codegen.report.formatting import percent, printable
+from codegen.report.page.busiest_link import busiest_link_users
 from codegen.report.page.floor_plan import floor_plans
 from codegen.report.page.labels import brief_names, fit_label
 from codegen.report.page.overlays import overlays_of
@@ -58,6 +59,13 @@ def test_flows_and_loads_are_those_of_the_router_tables():
     assert outward.spine == [(0, 1), (0, 0), (-1, 0)]
     # Six words and a marker pass every router, and take four cycles each on the channel.
     assert plan.links.cycles.tolist() == [[28, 7, 7], [7, 7, 7]]
+    assert busiest_link_users(plan.loaded) == [(inward.sender, inward.receiver, 28)]
+
+
+def test_no_kernel_is_busy_for_more_than_a_step(residual):
+    report = residual.report | {"cycles_per_step": residual.report["kernels"][0]["cycles"] - 5}
+    (plan,) = floor_plans(residual.phases, report)
+    assert overlays_of(plan)["busy"].paints[0].note == percent(1)
 
 
 def test_a_spine_follows_its_flow_from_sender_to_receiver_around_damage(two_phases):
@@ -104,7 +112,7 @@ def test_brief_names_keep_what_tells_kernels_apart():
         "b",
     ]
     assert fit_label(forms[2], 60, 10, 6, 8).text == "layer.1/query"
-    assert fit_label(forms[2], 10, 30, 6, 8)[:3] == ("…query", 6, True)
+    assert fit_label(forms[2], 10, 30, 6, 8)[:3] == ("lay…ry", 6, True)
     assert fit_label(forms[2], 5, 5, 6, 8) is None
 
 

@@ -17,6 +17,7 @@ from codegen.fingerprint import fingerprint
 from codegen.report.advice import advise, headline
 from codegen.report.formatting import printable
 from codegen.report.page import overlays
+from codegen.report.page.busiest_link import busiest_link_users
 from codegen.report.page.floor_plan import FloorPlan
 from codegen.report.page.listing import Listing
 from codegen.report.page.packing import pack
@@ -34,6 +35,7 @@ SCRIPTS = (
     "plan",
     "export",
     "details",
+    "search",
     "timeline",
     "stages",
     "main",
@@ -58,7 +60,12 @@ def _links(plan: FloorPlan) -> dict[str, Any]:
     """`levels` has a byte for each PE, row by row: 0 for no load, up to 255 for `most` cycles."""
     cycles, most = plan.links.cycles, float(plan.links.cycles.max())
     levels = np.ceil(cycles / max(most, 1) * _LOAD_LEVELS).astype(np.uint8)
-    return {"levels": pack(levels.tobytes()), "most": round(most), "busiest": plan.links.busiest}
+    return {
+        "levels": pack(levels.tobytes()),
+        "most": round(most),
+        "busiest": plan.links.busiest,
+        "users": [user._asdict() for user in busiest_link_users(plan.loaded)],
+    }
 
 
 def _phase(plan: FloorPlan) -> dict[str, Any]:
@@ -98,6 +105,7 @@ def _content(
         "headline": headline(report),
         "why": why.split("\n") if "fault" in report else [why],
         "busiest": report.get("bottleneck", {}).get("kernel"),
+        "link_bound": report.get("bottleneck", {}).get("kind") in ("link", "io"),
         "streams_because": report["mode_reason"] if streams else None,
         "advice": [advice._asdict() for advice in advise(report, plans)],
         "step_cycles": report["cycles_per_step"],

@@ -51,7 +51,7 @@ class Label(NamedTuple):
 def fit_label(
     forms: Sequence[str], width: float, height: float, least: float, most: float
 ) -> Label | None:
-    """The longest form that fits with a font of `least` to `most`; or else the end of the last."""
+    """The longest form that fits with a font of `least` to `most`; or both ends of the last."""
     ways = [(False, width, height), (True, height, width)]
     for turned, length, room in ways:
         for form in forms:
@@ -62,4 +62,5 @@ def fit_label(
     count = int((length - _PADDING) / _CHARACTER_WIDTH / least)
     if room - 2 < least or count < _FEWEST_CHARACTERS:
         return None
-    return Label("…" + forms[-1][1 - count :], least, turned, length, room)
+    head, tail = forms[-1][: count // 2], forms[-1][-((count - 1) // 2) :]
+    return Label(f"{head}…{tail}", least, turned, length, room)

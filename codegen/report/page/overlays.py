@@ -61,8 +61,9 @@ def shares_of(kernel: dict[str, Any], plan: FloorPlan) -> dict[str, float]:
     """What each of the graded overlays shows of a kernel."""
     shares = {"memory": kernel["bytes_per_pe"] / plan.loaded.target.sram_bytes}
     if plan.step_cycles:
-        shares["busy"] = kernel["cycles"] / plan.step_cycles
-        shares["utilization"] = kernel["cycles_by_part"]["compute"] / plan.step_cycles
+        # A transfer counts in full while some PEs have gone on, so the parts can exceed a step.
+        shares["busy"] = min(kernel["cycles"] / plan.step_cycles, 1)
+        shares["utilization"] = min(kernel["cycles_by_part"]["compute"] / plan.step_cycles, 1)
     return shares
 
 

@@ -12,6 +12,8 @@ class Figure(NamedTuple):
     label: str
     value: str
     note: str
+    # The overlay that shows it, kernel by kernel.
+    overlay: str | None = None
 
 
 def setting_text(report: dict[str, Any]) -> str:
@@ -47,5 +49,6 @@ def key_figures(report: dict[str, Any]) -> list[Figure]:
             "Fullest PE",
             percent(fullest / target["sram_bytes"]),
             f"{fullest:,} of {target['sram_bytes']:,} bytes",
+            "memory",
         ),
     ]

@@ -26,6 +26,14 @@ function setContent(node, ...children) {
 /** Keeps a name in a right-to-left script from reordering what is around it. */
 const isolated = (name) => element("bdi", {}, name);
 
+/** The same, with a chance to break the line after each part of a path. */
+const breakable = (name) =>
+  element(
+    "bdi",
+    {},
+    name.split(/(?<=[/_])/).map((part) => [part, element("wbr")]),
+  );
+
 const quiet = (...text) => element("span", { class: "quiet" }, ...text);
 
 /** Text in which backquotes mark commands and flags. */
@@ -61,10 +69,14 @@ const TIME_PARTS = {
 
 /** `parts` maps each key of `values` to a label and a colour. */
 function stackedBar(values, parts, total) {
+  const whole = Math.max(
+    total,
+    Object.keys(parts).reduce((sum, key) => sum + values[key], 0),
+  );
   const piece = ([key, [label, background]]) =>
     element("span", {
       title: `${label}: ${count(values[key])}`,
-      style: { background, width: `${(100 * values[key]) / total}%` },
+      style: { background, width: `${(100 * values[key]) / whole}%` },
     });
   return element("div", { class: "bar" }, Object.entries(parts).map(piece));
 }

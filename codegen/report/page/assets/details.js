@@ -51,18 +51,42 @@ function flowsTable(kernel, phase, { choose, point }) {
   return new Table(columns, flows, { point, choose: (flow) => peer(flow) && choose(peer(flow)) });
 }
 
+function showBusiestLink(report, phase, { choose, point }) {
+  const { busiest, most, users } = phase.links;
+  const [x, y, side] = busiest;
+  const name = (index) => phase.byIndex.get(index)?.names[0] ?? "the host";
+  const flow = ({ sender, receiver }) =>
+    sender === null ? "exchanges within a kernel" : `${name(sender)} → ${name(receiver)}`;
+  const columns = [textColumn("Flow", flow, "wraps"), ...cyclesColumns(users, "Cycles a step")];
+  const table = new Table(columns, users, {
+    sortBy: columns[1],
+    point: (user) => point(user && phase.flows.find((each) => sameEnds(each, user))),
+    choose: ({ sender, receiver }) => {
+      const kernel = phase.byIndex.get(sender) ?? phase.byIndex.get(receiver);
+      if (kernel) choose(kernel);
+    },
+  });
+  const { width } = report.target;
+  const channel = side === "router" || (side === "west" ? !x : side === "east" && x === width - 1);
+  const place = channel ? `the I/O channel at row ${y}` : `into (${x}, ${y}) from the ${side}`;
+  setContent(
+    byId("link"),
+    element("h2", {}, "The busiest link", quiet(` ${place}, ${count(most)} cycles a step`)),
+    scrolling(table),
+  );
+}
+
 function tilingTable({ buffers }) {
   const slots = (buffer) => (buffer.slots > 1 ? `, ${buffer.slots} slots` : "");
   const columns = [
-    textColumn("Buffer", (buffer) => buffer.name, "code"),
+    noted(textColumn("Buffer", (buffer) => buffer.name, "wraps"), (b) => b.holds + slots(b)),
     numberColumn("Bytes/PE", (buffer) => buffer.bytes),
     textColumn(
       "Tensor",
       (buffer) => `${buffer.shape} ${buffer.dtype === "uint16" ? "16-bit" : buffer.dtype}`,
+      "wraps",
     ),
-    textColumn("Tile", (buffer) => buffer.tile),
-    textColumn("Split", (buffer) => buffer.splits),
-    textColumn("Holds", (buffer) => buffer.holds + slots(buffer)),
+    noted(textColumn("Tile and split", (buffer) => buffer.tile, "wraps"), (b) => b.splits),
     numberColumn("Address", (buffer) => buffer.address),
   ];
   return new Table(columns, buffers, { sortBy: columns[1] });
@@ -98,8 +122,10 @@ function showDetails(report, kernel, actions) {
     return;
   }
   const { step_cycles: step, target } = report;
+  const overlap = kernel.cycles > step ? "; its parts overlap from PE to PE" : "";
   const time =
-    step && `${count(kernel.cycles)} cycles of work in a step of ${count(step)} (estimates)`;
+    step &&
+    `${count(kernel.cycles)} cycles of work in a step of ${count(step)} (estimates${overlap})`;
   const memory = `${count(kernel.bytes_per_pe)} of ${count(target.sram_bytes)} bytes on each PE`;
   setContent(
     byId("details"),

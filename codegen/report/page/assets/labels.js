@@ -10,16 +10,19 @@ function textWidth(text, size) {
   return (ruler.measureText(text).width * size) / 100;
 }
 
-/** The text, or as much of its end as fits. */
-function tailThatFits(text, size, length) {
+/** The text, or as much of both its ends as fits. */
+function endsThatFit(text, size, length) {
   if (textWidth(text, size) <= length) return text;
-  let letters = [...text].slice(-Math.max(Math.ceil((3 * length) / size), 1));
-  while (letters.length && textWidth(`…${letters.join("")}`, size) > length)
-    letters = letters.slice(1);
-  return letters.length >= 3 ? `…${letters.join("")}` : "";
+  const letters = [...text];
+  for (let kept = Math.min(letters.length - 1, Math.ceil((3 * length) / size)); kept >= 4; kept--) {
+    const [head, tail] = [letters.slice(0, Math.ceil(kept / 2)), letters.slice(-(kept >> 1))];
+    const short = `${head.join("")}…${tail.join("")}`;
+    if (textWidth(short, size) <= length) return short;
+  }
+  return "";
 }
 
-/** The longest form of a name that fits, level or turned; or else the end of the shortest. */
+/** The longest form of a name that fits, level or turned; or else the ends of the shortest. */
 function fitLabel(forms, width, height) {
   const ways = [
     { turned: false, length: width - 2 * LABEL_INSET, room: height - LABEL_INSET },
@@ -34,7 +37,7 @@ function fitLabel(forms, width, height) {
   }
   const [way, size] = [ways[Number(height > width)], LABEL_SIZES.least];
   return {
-    text: way.room >= size ? tailThatFits(forms.at(-1), size, way.length) : "",
+    text: way.room >= size ? endsThatFit(forms.at(-1), size, way.length) : "",
     size,
     ...way,
   };

@@ -43,7 +43,8 @@ function legendEntries(plan) {
   const entries = swatches.map(([kind, fill]) => swatch(fill, kind));
   if (swatches.length && plan.phase.kernels.length > 1)
     entries.push([null, -5, "(paler is earlier)"]);
-  if (plan.busiestKernel()) entries.push(line(plan.colors.alarm, "busiest kernel"));
+  const worst = plan.worst();
+  if (worst.kernel) entries.push(line(plan.colors.alarm, `${worst.is} kernel`));
   if (ramp.length) {
     const stops = ramp.map((colour, i) =>
       shape("stop", { offset: i / (ramp.length - 1), "stop-color": colour }),
@@ -58,7 +59,7 @@ function legendEntries(plan) {
   }
   if (plan.overlayName === "links") {
     entries.push([
-      shape("circle", { cx: 6, cy: -4, r: 5, fill: "none", stroke: SELECTED, "stroke-width": 2 }),
+      shape("circle", { cx: 6, cy: -4, r: 5, fill: "none", stroke: plan.colors.ink, ...thin(2) }),
       12,
       "busiest",
     ]);

@@ -1,22 +1,23 @@
 // Fills in the page, and keeps the plan, the table, the details and the timeline on one kernel.
 
-function showHeader(report) {
+const linkButton = (onclick) => [" ", element("button", { class: "link", onclick }, "Show")];
+
+function showHeader(report, showWorst) {
   setContent(byId("setting"), report.setting);
   setContent(byId("disclaimer"), report.disclaimer);
-  const figure = ({ label, value, note }) =>
+  const figure = ({ label, value, note, overlay }) =>
     element(
       "div",
       {},
       element("dt", {}, label),
-      element("dd", { class: "value" }, value),
+      element("dd", { class: "value" }, value, overlay && showWorst && linkButton(() => showWorst(overlay))),
       element("dd", { class: "quiet" }, note),
     );
   setContent(byId("figures"), report.figures.map(figure));
 }
 
 function showVerdict(report, kernels, choose) {
-  const link = (kernel) =>
-    kernel && [" ", element("button", { class: "link", onclick: () => choose(kernel) }, "Show")];
+  const link = (kernel) => kernel && linkButton(() => choose(kernel));
   const suggestion = ({ action, evidence, kernel: at }) =>
     element(
       "li",
@@ -61,8 +62,11 @@ function kernelTable(report, kernels, actions) {
   ];
   const columns = [
     {
-      ...textColumn("Kernel", (kernel) => kernel.name, "name"),
-      show: (kernel) => isolated(kernel.names[0]),
+      ...textColumn("Kernel", (kernel) => kernel.name, "wraps"),
+      show: (kernel) => [
+        element("span", { title: kernel.name }, breakable(kernel.names[0])),
+        element("div", { class: "note quiet" }),
+      ],
     },
     textColumn("Kind", (kernel) => kernel.kind),
     ...(report.phases.length > 1 ? [numberColumn("Phase", (kernel) => kernel.phase)] : []),
@@ -118,6 +122,7 @@ class Page {
     this.table = kernelTable(report, this.kernels, this.actions);
     setContent(byId("kernels"), this.table.node);
     if (report.step_cycles) setContent(byId("parts"), colourKey(TIME_PARTS));
+    showHeader(report, this.kernels.length > 0 && ((overlay) => this.showWorst(overlay)));
     showVerdict(report, this.kernels, this.actions.choose);
     // The page opens on the busiest kernel's details, with nothing dimmed on the plan.
     showDetails(
@@ -159,11 +164,7 @@ class Page {
     byId("zoom-wafer").onclick = () => plan.fit(plan.wholeFabric());
     byId("export-svg").onclick = () => exportSvg(report, plan);
     byId("export-png").onclick = () => exportPng(report, plan);
-    byId("kernel-filter").oninput = (event) => {
-      const matches = (name) =>
-        name.toLowerCase().includes(event.target.value.trim().toLowerCase());
-      this.table.filter((kernel) => [kernel.name, kernel.kind, ...kernel.source_ops].some(matches));
-    };
+    new Search(this.table, this.actions.choose);
     plan.showPhase(report.phases[0]);
     this.showOverlay("kind");
   }
@@ -172,6 +173,20 @@ class Page {
     for (const button of byId("overlays").children)
       button.setAttribute("aria-pressed", button.value === name);
     this.plan.showOverlay(name);
+    this.showLink();
+  }
+
+  showWorst(overlay) {
+    this.showOverlay(overlay);
+    this.reveal(highest(this.kernels, overlay));
+  }
+
+  showLink() {
+    const { phase, overlayName } = this.plan;
+    const wanted = overlayName === "links" || this.report.link_bound;
+    byId("link").hidden = !(wanted && phase.links.most);
+    if (this.linkPhase !== phase) showBusiestLink(this.report, phase, this.actions);
+    this.linkPhase = phase;
   }
 
   select(kernel) {
@@ -181,6 +196,7 @@ class Page {
     }
     this.plan.point(null);
     this.plan.select(kernel);
+    this.showLink();
     this.table.mark(kernel);
     this.timeline?.select(kernel?.name);
     showDetails(this.report, kernel, this.actions);
@@ -198,7 +214,6 @@ async function start() {
     phase.byIndex = new Map(phase.kernels.map((kernel) => [kernel.index, kernel]));
     phase.levels = new Uint8Array(await (await unpack(phase.links.levels)).arrayBuffer());
   }
-  showHeader(report);
   showHostOps(report);
   showTarget(report);
   new Page(report);

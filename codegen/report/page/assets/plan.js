@@ -5,6 +5,7 @@ const SELECTED = "#1657d0";
 const OUTGOING = "#00806b";
 const MOST_LANE_PIXELS = 8;
 const THINNEST_PIXELS = 3;
+const RING_PIXELS = 18;
 
 /** A stroke whose width is in pixels, whatever the zoom. */
 const thin = (pixels = 1) => ({ "vector-effect": "non-scaling-stroke", "stroke-width": pixels });
@@ -35,7 +36,7 @@ class Plan {
     this.node = byId("plan");
     this.overlayName = "kind";
     this.routes = "spines";
-    const layers = ["fabric", "heat", "kernels", "grid", "flows", "marks"];
+    const layers = ["fabric", "heat", "kernels", "grid", "veil", "flows", "marks"];
     this.layers = Object.fromEntries(layers.map((name) => [name, shape("g", { class: name })]));
     this.world = shape("g", { id: "world" }, Object.values(this.layers));
     this.arrows = shape("g");
@@ -292,11 +293,14 @@ class Plan {
     return inner ? this.colors.route : this.colors.host;
   }
 
-  /** Routes would hide the links' own colours, so that overlay shows only the selection's. */
+  /** Routes would hide the links' colours, so there only the selection's and the busiest's show. */
   shownFlows() {
     if (this.routes === "none") return [];
     return this.phase.flows.filter(
-      (flow) => this.overlayName !== "links" || this.touchesSelection(flow),
+      (flow) =>
+        this.overlayName !== "links" ||
+        this.touchesSelection(flow) ||
+        this.phase.links.users.some((user) => sameEnds(flow, user)),
     );
   }
 
@@ -326,24 +330,50 @@ class Plan {
     setContent(this.layers.flows, lanes, flows.map(spine));
   }
 
-  busiestKernel() {
-    const marked = this.overlayName === "kind" && this.phase.kernels.length > 1;
-    return marked && this.phase.kernels.find((kernel) => kernel.name === this.report.busiest);
+  /** The kernel that the overlay singles out, and why. */
+  worst() {
+    const { kernels } = this.phase;
+    if (kernels.length < 2) return {};
+    if (this.overlayName === "memory") return { kernel: highest(kernels, "memory"), is: "fullest" };
+    const marked = ["kind", "busy"].includes(this.overlayName);
+    const kernel = marked && kernels.find(({ name }) => name === this.report.busiest);
+    return { kernel, is: "busiest" };
   }
 
   drawMarks() {
-    const outline = (kernel, name, stroke) =>
-      shape("rect", { class: name, ...boxOf(kernel), fill: "none", stroke, ...thin(3) });
     const { selected, pointed } = this;
     const flow = pointed?.spine && pointed;
     const kernel = this.phase.kernels.includes(pointed) && pointed;
+    const worst = this.worst();
+    const outline = (box, name, stroke) =>
+      [
+        { stroke: "white", ...thin(6) },
+        { class: name, stroke, ...thin(3) },
+      ].map((look) => shape("rect", { ...boxOf(box), fill: "none", ...look }));
+    const veil = ({ x, y, width, height }, fabric) =>
+      shape("path", {
+        d: `M0 0h${fabric.width}v${fabric.height}H0zM${x} ${y}v${height}h${width}v${-height}z`,
+        fill: "white",
+        opacity: 0.45,
+        "pointer-events": "none",
+      });
+    // In the other overlays a colour stands for a figure, so none may fade.
+    const fades = selected && this.overlayName === "kind";
+    setContent(this.layers.veil, fades && veil(selected, this.report.target));
     setContent(
       this.layers.marks,
       flow && this.lanes(flow, 0.9),
-      this.busiestKernel() && outline(this.busiestKernel(), "busiest", this.colors.alarm),
+      worst.kernel && outline(worst.kernel, worst.is, this.colors.alarm),
       kernel && outline(kernel, "pointed", this.colors.ink),
       selected && outline(selected, "selected", SELECTED),
     );
+  }
+
+  /** Around a kernel that is too small for its outline to catch the eye. */
+  ring(kernel, stroke) {
+    if (!kernel || Math.max(kernel.width, kernel.height) * this.scale > RING_PIXELS) return null;
+    const [cx, cy] = this.toPixel(kernel.x + kernel.width / 2, kernel.y + kernel.height / 2);
+    return shape("circle", { cx, cy, r: RING_PIXELS, fill: "none", stroke, "stroke-width": 2.5 });
   }
 
   arrow(flow) {
@@ -377,8 +407,8 @@ class Plan {
       cy,
       r: 9,
       fill: "none",
-      stroke: SELECTED,
-      "stroke-width": 2.5,
+      stroke: this.colors.ink,
+      "stroke-width": 3,
     });
   }
 
@@ -422,6 +452,8 @@ class Plan {
         .filter((flow) => flow.spine.length > 1)
         .map((flow) => this.arrow(flow)),
       this.overlayName === "links" && this.phase.links.most > 0 && this.busiestLink(),
+      this.ring(this.worst().kernel, this.colors.alarm),
+      this.ring(this.selected, SELECTED),
     );
     setContent(
       this.labels,
@@ -430,6 +462,11 @@ class Plan {
     drawMinimap(this, width, height);
   }
 }
+
+const sameEnds = (a, b) => a.sender === b.sender && a.receiver === b.receiver;
+
+const highest = (kernels, share) =>
+  kernels.reduce((best, kernel) => (kernel.shares[share] > best.shares[share] ? kernel : best));
 
 const holds = (box, x, y) =>
   x >= box.x && x < box.x + box.width && y >= box.y && y < box.y + box.height;

@@ -2,8 +2,32 @@
 
 const LINES_AT_ONCE = 400;
 
-/** Values are numbered afresh after every pass, which is no change. */
-const withoutValueNames = (line) => line.replace(/%[\w.$-]+/g, "%");
+/** These stages build a new module and number its values afresh, which is no change. */
+const RENUMBERS = /-(plan|replicate)$/;
+
+/** Both texts in one list, in linear time. A line that only moved counts as kept. */
+function compared(earlier, later, renumbered) {
+  const key = (line) => (renumbered ? line?.replace(/%[\w.$-]+/g, "%") : line)?.trim();
+  const surplus = new Map();
+  const tally = (line, more) => surplus.set(key(line), (surplus.get(key(line)) ?? 0) + more);
+  for (const line of later) tally(line, 1);
+  for (const line of earlier) tally(line, -1);
+  const lines = [];
+  for (let i = 0, j = 0; i < earlier.length || j < later.length; ) {
+    const differ = key(earlier[i]) !== key(later[j]);
+    if (differ && surplus.get(key(earlier[i])) < 0) {
+      tally(earlier[i], 1);
+      lines.push({ text: earlier[i++], change: "removed" });
+    } else if (differ && surplus.get(key(later[j])) > 0) {
+      tally(later[j], -1);
+      lines.push({ text: later[j++], change: "added" });
+    } else {
+      lines.push({ text: later[j++] });
+      i++;
+    }
+  }
+  return lines;
+}
 
 class Stages {
   constructor(stages) {
@@ -20,14 +44,14 @@ class Stages {
       "aria-label": "Find in the IR",
       oninput,
     });
-    this.onlyNew = element("input", { type: "checkbox", oninput });
+    this.onlyChanges = element("input", { type: "checkbox", oninput });
     this.note = quiet();
     this.text = element("div", { id: "ir", class: "scroll" });
     const tools = element(
       "div",
       { class: "tools" },
       this.search,
-      element("label", {}, this.onlyNew, " Only new lines"),
+      element("label", {}, this.onlyChanges, " Only changes"),
       this.note,
     );
     byId("stages").append(
@@ -53,11 +77,7 @@ class Stages {
       before && this.linesOf(before),
     ]);
     if (this.chosen !== stage) return;
-    const known = earlier && new Set(earlier.map(withoutValueNames));
-    this.lines = lines.map((text) => ({
-      text,
-      isNew: Boolean(known) && !known.has(withoutValueNames(text)),
-    }));
+    this.lines = compared(earlier ?? lines, lines, RENUMBERS.test(stage.name));
     this.list(LINES_AT_ONCE);
     this.text.scrollTo(0, 0);
   }
@@ -65,15 +85,17 @@ class Stages {
   list(most) {
     const wanted = this.search.value.toLowerCase();
     const lines = this.lines.filter(
-      ({ text, isNew }) => (isNew || !this.onlyNew.checked) && text.toLowerCase().includes(wanted),
+      ({ text, change }) =>
+        (change || !this.onlyChanges.checked) && text.toLowerCase().includes(wanted),
     );
-    const fresh = this.lines.filter((line) => line.isNew).length;
+    const total = (change) => count(this.lines.filter((line) => line.change === change).length);
     const cut = this.chosen.cut ? ` Shortened here; ${this.chosen.name}.mlir has it all.` : "";
     const news =
-      this.chosen === this.stages[0] ? "" : `${count(fresh)} new since the stage before, in green.`;
+      this.chosen === this.stages[0]
+        ? ""
+        : `${total("added")} lines added and ${total("removed")} removed since the stage before.`;
     setContent(this.note, news + cut);
-    const line = ({ text, isNew }) =>
-      element("div", { class: isNew ? "new" : undefined }, text || " ");
+    const line = ({ text, change }) => element("div", { class: change }, text || " ");
     const more = element(
       "button",
       { onclick: () => this.list(4 * most) },

@@ -7,7 +7,7 @@ const textColumn = (title, value, style) => ({
   title,
   value,
   style,
-  show: (row) => isolated(value(row)),
+  show: (row) => (style?.includes("wraps") ? breakable : isolated)(value(row)),
 });
 
 const numberColumn = (title, value, format = count) => ({
@@ -16,6 +16,12 @@ const numberColumn = (title, value, format = count) => ({
   style: "number",
   descends: true,
   show: (row) => format(value(row), row),
+});
+
+/** The column with a line of small print under each value. */
+const noted = (column, note) => ({
+  ...column,
+  show: (row) => [column.show(row), element("div", { class: "note quiet" }, note(row))],
 });
 
 class Table {
@@ -44,12 +50,7 @@ class Table {
   }
 
   line(row, choose, point) {
-    const cell = (column) =>
-      element(
-        "td",
-        { class: column.style, title: column.style === "name" ? column.value(row) : undefined },
-        column.show(row),
-      );
+    const cell = (column) => element("td", { class: column.style }, column.show(row));
     const choosing = choose && {
       tabindex: 0,
       onclick: () => choose(row),
@@ -80,6 +81,12 @@ class Table {
 
   filter(keep) {
     for (const [row, line] of this.lines) line.hidden = !keep(row);
+  }
+
+  /** The rows that the filter left, in the order shown. */
+  shownRows() {
+    const rows = new Map([...this.lines].map(([row, line]) => [line, row]));
+    return [...this.body.children].filter((line) => !line.hidden).map((line) => rows.get(line));
   }
 
   /** Scrolls the table's own box to the row, and leaves the page where it is. */

@@ -54,7 +54,12 @@ class Timeline {
     const { canvas } = this;
     const pan = (dx) =>
       this.show(this.first - (dx / this.trackPixels()) * this.cycles, this.cycles);
-    onDrag(canvas, pan, (event) => chooseByName(this.rowAt(event)?.name));
+    onDrag(canvas, pan, (event) => {
+      // The kernel's details are above the timeline, and their height changes with the choice.
+      const top = canvas.getBoundingClientRect().top;
+      chooseByName(this.rowAt(event)?.name);
+      scrollBy(0, canvas.getBoundingClientRect().top - top);
+    });
     canvas.addEventListener("wheel", (event) => {
       if (!event.ctrlKey && !event.metaKey) return;
       event.preventDefault();
@@ -134,7 +139,7 @@ class Timeline {
     pen.fillStyle = name === this.selected ? "#e4edfd" : "white";
     pen.fillRect(0, y, width, ROW_PIXELS);
     pen.fillStyle = "#16202e";
-    pen.fillText(tailThatFits(name, 11, NAME_PIXELS - 12), 4, y + 14);
+    pen.fillText(endsThatFit(name, 11, NAME_PIXELS - 12), 4, y + 14);
     for (const [start, length, , word, layer] of spans) {
       const [left, right] = [
         Math.max(toX(start), NAME_PIXELS),

@@ -29,7 +29,7 @@ ENGINES = ("fast", "tiles", "cycle")
 
 
 def _configuration_of(report: Mapping[str, Any], mode: str) -> Configuration:
-    fields = {key: report[key] for key in Configuration._fields if key in report}
+    fields = {key: report.get(key) for key in Configuration._fields}
     return from_plain(Configuration, fields | {"mode": mode})
 
 

@@ -6,7 +6,7 @@ LOWEST_EXTRAS ?= examples,flax,tensorflow,torch
 LOWEST_INSTALL := $(LOWEST)/bin/pip install --quiet --prefer-binary --constraint $(LOWEST)/pins.txt
 BENCHMARKS ?= engine_speed compile_time cycle_speed placement report_page cluster streaming
 
-.PHONY: setup demo test test-slow test-slurm test-lowest browser lint bench conformance fuzz
+.PHONY: setup demo test test-quick test-slow test-slurm test-lowest browser lint bench conformance fuzz
 
 setup: .venv/.installed
 
@@ -36,7 +36,9 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: setup
-	$(MAKE) --no-print-directory --jobs=2 lint browser
+	$(MAKE) --no-print-directory --jobs=2 --keep-going lint test-quick
+
+test-quick: setup browser
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow'
 
 test-slow: setup browser

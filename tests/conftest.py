@@ -1,9 +1,19 @@
-"""The command lines, run in the tests' own process."""
+"""A cache of XLA's compiles, and the command lines, run in the tests' own process."""
 
 import shlex
 import sys
+import tempfile
 
+import jax
 import pytest
+
+
+def pytest_configure(config):
+    """Many tests jit the same step anew. Each worker has its own folder, as JAX takes no lock."""
+    folder = tempfile.TemporaryDirectory(prefix="waferc-xla-")
+    config.add_cleanup(folder.cleanup)
+    jax.config.update("jax_compilation_cache_dir", folder.name)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture

@@ -80,6 +80,7 @@ def test_masks_shorten_a_streamed_step(make, small, assert_matches):
     assert_matches(wafer, {name: x for name, x in expected.items() if x.dtype != bool})
 
 
+@pytest.mark.slow
 def test_replicas_match_one_replica_with_batch_norm(make, small, assert_matches):
     params, input_fn = {"sizes": [11], "norm": True}, batches([12] * 19 + [10])
     one = make("one", params, cs_ip="local").train(input_fn)

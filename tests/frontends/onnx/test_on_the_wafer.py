@@ -15,6 +15,7 @@ from waferc.tools.support_table import support_table
 ROOT = Path(__file__).parents[3]
 
 
+@pytest.mark.slow
 def test_a_fixed_sample_of_onnx_own_cases():
     results = [conformance.run_case(case, "16x16") for case in conformance.collect_cases()[::60]]
     assert [result for result in results if result.verdict not in ("pass", "refused")] == []

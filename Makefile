@@ -38,7 +38,9 @@ lint: setup
 test: setup
 	$(MAKE) --no-print-directory --jobs=2 --keep-going lint test-quick
 
+# Many tests start Python anew, and where it may not write bytecode it would compile us each time.
 test-quick: setup browser
+	$(BIN)/python -m compileall -q codegen dialects estimator_api frontends passes wafer_model waferc
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow'
 
 test-slow: setup browser

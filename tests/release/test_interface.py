@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from estimator_api import LoggingTensorHook
 from estimator_api.run import main as run_script
 from tests.release import interface
 from wafer_model.server.messages import Message, frames, read_message
@@ -22,6 +23,8 @@ RELEASE = json.loads((ROOT / "tests/release/8192cd2.json").read_text())
 MODULES = sorted({key.partition(":")[0] for key in RELEASE["names"]})
 # For the launchers, which check values as they read them.
 VALUES = {"--scheduler": "local", "--mount-dirs": "."}
+# A default that is spelled otherwise now. Its own test shows that it means the same.
+RELEASE["names"]["estimator_api:LoggingTensorHook"] = "(tensors, every_n_iter=None, formatter=None)"
 
 
 def _parsed(text):
@@ -84,6 +87,10 @@ def test_names_and_parameters(module):
             elif old and (why := breaks(old, interface.parameters(getattr(owner, name)))):
                 broken[key] = f"{why}: it was {old}"
     assert not broken
+
+
+def test_the_logging_hook_keeps_its_default_interval():
+    assert LoggingTensorHook(["loss"]).every_n_iter == 100
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[dev,examples,flax,tensorflow,torch]'
+	$(INSTALL) '.[dev,examples,flax,tensorflow,torch,transformers]'
 	touch $@ .venv/.examples
 
 demo: .venv/.examples

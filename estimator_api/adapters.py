@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from estimator_api.capture.calling import after_model_fn
+from estimator_api.torch_adapter import apply_torch as apply_torch
 from estimator_api.variables import (
     carry_variable,
     constrain_variable,
@@ -24,7 +25,7 @@ from estimator_api.variables import (
     set_variable,
 )
 from frontends.extras import require
-from frontends.trees import named_leaves, named_outputs, with_leaves
+from frontends.trees import named_leaves, with_leaves
 from wafer_model.errors import Error
 
 
@@ -153,47 +154,19 @@ def apply_onnx(
     `inputs` is a dict, a sequence or one array. Weights whose names start with a match of
     `trainable` are trained. In `training`, batch norm uses and tracks the batch's statistics.
     """
-    source = Path(model) if isinstance(model, os.PathLike) else model
-    return _apply_onnx(source, inputs, training, lambda name: bool(re.match(trainable, name)))
-
-
-def apply_torch(module: Any, *inputs: Any, training: bool = False) -> Any:
-    """Calls a PyTorch module in a JAX model_fn, through its ONNX export, which has no dropout.
-
-    Parameters that require a gradient are trained; variables have their state_dict names.
-    """
-    from frontends.torch.onnx_export import export_torch  # Loads onnx.
-
-    # PyTorch's indices are int64, and JAX has narrowed them.
-    zeros = jax.tree.map(
-        lambda x: np.zeros(x.shape, np.int64 if x.dtype == np.int32 else x.dtype), inputs
-    )
-    model, example, names = export_torch(module, zeros)
-    parameters = module.named_parameters(remove_duplicate=False)
-    trained = {name for name, parameter in parameters if parameter.requires_grad}
-    feeds = dict(zip(names, jax.tree.leaves(inputs)))
-    outputs = _apply_onnx(model, feeds, training, trained.__contains__, unbiased=True)
-    leaves = [outputs[name] for name in named_outputs(example)]
-    return jax.tree.unflatten(jax.tree.structure(example), leaves)
-
-
-def _apply_onnx(
-    model: Any,
-    inputs: Any,
-    training: bool,
-    trainable: Callable[[str], bool],
-    unbiased: bool = False,
-) -> dict[str, jax.Array]:
     from frontends.jax.from_onnx import OnnxFunction  # Loads onnx.
 
-    function = OnnxFunction(model, inputs, training)
+    source = Path(model) if isinstance(model, os.PathLike) else model
+    function = OnnxFunction(source, inputs, training)
     weights = {
         name: get_variable(
-            name, initializer=value, trainable=trainable(name) and name not in function.statistics
+            name,
+            initializer=value,
+            trainable=bool(re.match(trainable, name)) and name not in function.statistics,
         )
         for name, value in function.weights.items()
     }
-    outputs, statistics = function(inputs, weights, unbiased)
+    outputs, statistics = function(inputs, weights)
     for name, value in statistics.items():
         set_variable(name, value)
     return outputs

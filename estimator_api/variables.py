@@ -135,6 +135,13 @@ def get_variable(
     return trace.read(name, Variable(size, kind, trainable), initial)
 
 
+def get_late_variable(name: str, initializer: np.ndarray, trainable: bool) -> jax.Array:
+    """A variable that an older checkpoint may lack. It then starts from its initial value."""
+    trace = _trace()
+    variable = Variable(initializer.shape, initializer.dtype, trainable, added=True)
+    return trace.read(trace.scope + name, variable, lambda: initializer)
+
+
 def _default_values(seed: int, shape: tuple[int, ...]) -> np.ndarray:
     # In NumPy, since JAX would compile a generator for each shape.
     if len(shape) < 2:

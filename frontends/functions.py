@@ -42,9 +42,7 @@ def import_function(
     if comes_from(model, "keras"):
         return tensorflow_functions.import_keras(model, example_inputs, pins)
     if comes_from(model, "torch"):
-        from frontends.torch.onnx_export import (
-            import_torch,  # Loads onnx, which the others do not need.
-        )
+        from frontends.torch.modules import import_torch  # Imports PyTorch.
 
         return import_torch(model, example_inputs)
     if any(comes_from(x, "tensorflow") for x in [model, *named_leaves(example_inputs).values()]):

@@ -42,22 +42,22 @@ class Examples:
     """A function's example arguments, as named leaves in the order of its parameters."""
 
     def __init__(self, bound: inspect.BoundArguments) -> None:
-        self._bound = bound
+        self.bound = bound
         parameters = bound.signature.parameters
         # What a ** parameter collects is named by its keys alone.
-        self._roots = {
+        self.roots = {
             name: "" if parameters[name].kind is inspect.Parameter.VAR_KEYWORD else name
             for name in bound.arguments
         }
         self.leaves: dict[str, Any] = {}
-        for name, root in self._roots.items():
+        for name, root in self.roots.items():
             self.leaves |= named_leaves(bound.arguments[name], root)
 
     def call(self, function: Callable[..., Any], leaves: Mapping[str, Any], **more: Any) -> Any:
         """Calls `function` with `leaves` in place of the examples."""
-        bound = self._bound.signature.bind_partial()
-        for name, root in self._roots.items():
-            bound.arguments[name] = with_leaves(self._bound.arguments[name], leaves, root)
+        bound = self.bound.signature.bind_partial()
+        for name, root in self.roots.items():
+            bound.arguments[name] = with_leaves(self.bound.arguments[name], leaves, root)
         return function(*bound.args, **bound.kwargs, **more)
 
 

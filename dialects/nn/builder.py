@@ -104,8 +104,11 @@ class Builder:
         return [Value(self, ssa, spec_of(ssa)) for ssa in op.results]
 
     def _data(self, kind: type[ops.DataOp], array: Any, name: str) -> Value:
-        array = np.asarray(array)
-        spec = isa.spec_of_array(array)
+        """A TensorSpec in place of the array gives a weight without values."""
+        if isinstance(array, TensorSpec):
+            spec, array = array, None
+        else:
+            spec = isa.spec_of_array(array := np.asarray(array))
         if spec.dtype not in DTYPES:
             raise ShapeError(f"PEs hold no {spec.dtype} values")
         return self._add(kind(ops.Named(name), (), [spec], self.layer, Weight(spec, array)))[0]

@@ -1,4 +1,4 @@
-"""Fine-tunes a PyTorch module on the wafer model, through its ONNX export."""
+"""Fine-tunes a PyTorch module on the wafer model."""
 
 import jax
 import torch  # pyright: ignore[reportMissingImports]

@@ -39,7 +39,7 @@ def translate(tokenizer_file: Path, text: str | list[int]) -> Any:
     """Text to tokens, or tokens to text."""
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(str(tokenizer_file)).compile()
+    tokenizer = Tokenizer.from_file(str(tokenizer_file))
     return list(tokenizer.encode(text).ids) if isinstance(text, str) else tokenizer.decode(text)
 
 

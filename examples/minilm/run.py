@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 import waferc
 
@@ -27,8 +27,9 @@ def fetch(name: str, folder: Path | None) -> str:
 
 def tokenize(sentences: Sequence[str], tokenizer_file: str) -> dict[str, np.ndarray]:
     tokenizer = Tokenizer.from_file(tokenizer_file)
-    tokenizer.truncation, tokenizer.padding = Truncation(MOST_TOKENS), Padding()
-    encodings = tokenizer.compile().encode_batch(list(sentences))
+    tokenizer.enable_truncation(MOST_TOKENS)
+    tokenizer.enable_padding()
+    encodings = tokenizer.encode_batch(list(sentences))
     return {
         "input_ids": np.array([found.ids for found in encodings], np.int64),
         "attention_mask": np.array([found.attention_mask for found in encodings], np.int64),

@@ -10,7 +10,8 @@ import onnx
 from onnx import helper, numpy_helper, version_converter
 
 from dialects.diagnostics import Error
-from dialects.nn import apply_jax, interpret
+from dialects.nn import interpret
+from frontends.jax.kinks import apply_with_kinks
 from frontends.onnx import import_onnx, inputs_to_bind
 from frontends.onnx.errors import Refusal
 from frontends.onnx.loading import load
@@ -62,19 +63,16 @@ class OnnxFunction:
         return {name: given[name] for name in self.input_names}
 
     def __call__(
-        self, inputs: Any, weights: Mapping[str, Any], unbiased: bool = False
+        self, inputs: Any, weights: Mapping[str, Any]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The outputs and the next statistics. PyTorch's running variance is `unbiased`."""
+        """The outputs and the next statistics."""
         values = self.named(inputs) | dict(weights)
-        results = interpret(self._module, values, apply=apply_jax).outputs
-        updates = {}
-        for node, momentum in self._updating:
-            (mean, variance), (y, new_mean, new_variance) = node.input[3:], node.output
-            updates[mean], updates[variance] = results[new_mean], results[new_variance]
-            count = results[y].size // results[y].shape[1]
-            if unbiased and count > 1:
-                kept = momentum * weights[variance]
-                updates[variance] = kept + (updates[variance] - kept) * (count / (count - 1))
+        results = interpret(self._module, values, apply=apply_with_kinks).outputs
+        updates = {
+            statistic: results[new]
+            for node in self._updating
+            for statistic, new in zip(node.input[3:], node.output[1:])
+        }
         return {name: jnp.asarray(results[name]) for name in self.output_names}, updates
 
 
@@ -103,9 +101,7 @@ def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
         ) from None
 
 
-def _train_batch_norms(
-    graph: onnx.GraphProto, initialized: set[str]
-) -> list[tuple[onnx.NodeProto, float]]:
+def _train_batch_norms(graph: onnx.GraphProto, initialized: set[str]) -> list[onnx.NodeProto]:
     """Turns on the training mode, and makes the nodes' results outputs of the graph."""
     updating = []
     for node in graph.node:
@@ -118,7 +114,7 @@ def _train_batch_norms(
         known = {value.name for value in graph.output}
         added = [name for name in node.output if name not in known]
         graph.output.extend(map(helper.make_empty_tensor_value_info, added))
-        updating.append((node, next((a.f for a in kept if a.name == "momentum"), 0.9)))
+        updating.append(node)
     return updating
 
 

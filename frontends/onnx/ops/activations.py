@@ -19,12 +19,12 @@ def relu(node: Node, x: Value) -> Value:
 
 @ops.define("LeakyRelu")
 def leaky_relu(node: Node, x: Value, *, alpha: float = 0.01) -> Value:
-    return where(node.b.map("lt", x, 0), x * alpha, x)
+    return where(node.b.map("le", x, 0), x * alpha, x)
 
 
 @ops.define("PRelu")
 def parametric_relu(node: Node, x: Value, slope: Value) -> Value:
-    return where(node.b.map("lt", x, 0), x * slope, x)
+    return where(node.b.map("le", x, 0), x * slope, x)
 
 
 @ops.define("ThresholdedRelu")
@@ -35,7 +35,7 @@ def thresholded_relu(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
 @ops.define("Elu", in_float32=True)
 def elu(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
     # The clamp keeps the unused branch finite, which a gradient needs.
-    return where(node.b.map("lt", x, 0), node.b.map("expm1", node.b.map("min", x, 1)) * alpha, x)
+    return where(node.b.map("le", x, 0), node.b.map("expm1", node.b.map("min", x, 1)) * alpha, x)
 
 
 @ops.define("Selu", in_float32=True)
@@ -55,8 +55,9 @@ def hard_sigmoid(node: Node, x: Value, *, alpha: float = 0.2, beta: float = 0.5)
 
 @ops.define("Softplus", in_float32=True)
 def softplus(node: Node, x: Value) -> Value:
-    b = node.b
-    return b.map("max", x, 0) + b.map("log1p", b.map("exp", -b.map("abs", x)))
+    # With abs(x) for the difference, the gradient at 0 would be wrong.
+    above, below = node.b.map("max", x, 0), node.b.map("min", 0, x)
+    return above + node.b.map("log1p", node.b.map("exp", below - above))
 
 
 @ops.define("Softsign", in_float32=True)

@@ -165,14 +165,15 @@ def cast_like(node: Node, x: Tensor, like: Tensor, **_: object) -> Tensor:
 def clip(
     node: Node, x: Value, low: Tensor | None = None, high: Tensor | None = None, **limits: float
 ) -> Value:
+    # The bound comes first, so that a gradient passes at the bound itself (see jax/kinks.py).
     if node.opset < 11:
         most = float(np.finfo(np.float32).max)
         return node.b.map(
-            "min", node.b.map("max", x, limits.get("min", -most)), limits.get("max", most)
+            "min", limits.get("max", most), node.b.map("max", limits.get("min", -most), x)
         )
     for name, bound in (("max", low), ("min", high)):
         if bound is not None and not _cannot_bind(bound, name, x.dtype):
-            x = node.b.map(name, x, reshape(node.b.value(bound)))
+            x = node.b.map(name, reshape(node.b.value(bound)), x)
     return x
 
 

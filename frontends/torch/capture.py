@@ -1,0 +1,240 @@
+"""Runs a Python function once on tensors without values, and gives its Core ATen graph."""
+
+import contextlib
+import functools
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, cast
+from unittest import mock
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules import module as module_hooks
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+
+from dialects.diagnostics import Error
+from frontends.jax.functions import first_lines
+from frontends.torch.graph import Graph, ancestors
+from frontends.torch.nesting import leaves
+from frontends.torch.ops import decompositions
+from frontends.torch.ops.composites import written_out
+from frontends.torch.recorder import Recorder, is_traced, users_line
+from frontends.torch.slots import Rebinding, Slots
+
+# Gives the step's outputs by name.
+Step = Callable[[Recorder], Mapping[str, torch.Tensor]]
+_FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
+_USE_WHERE = "Compute both sides and choose with torch.where, and keep shapes fixed"
+
+
+def capture(title: str, step: Step, slots: Slots, training: bool = False) -> Graph:
+    """Whatever `slots` knows of is left as it was, and so is every tensor."""
+    graph = Graph(title)
+    for name, tensor in slots.tensors():
+        if torch.nn.parameter.is_lazy(tensor):
+            raise Error(f"{title}: {name} has no shape yet. Call the module once, then compile it.")
+    gradients = [(x, x.grad) for _, x in slots.tensors() if x.is_leaf and x.grad is not None]
+
+    def record() -> None:
+        with FunctionalTensorMode():
+            recorder = Recorder(graph, slots, training)
+            with recorder, _Rewrites(), _following_modules(recorder):
+                outputs = step(recorder)
+                graph.outputs = {name: recorder.node_of(x) for name, x in outputs.items()}
+                leftovers = _find_updates(recorder)
+                _name_tensors(recorder)
+                _refuse_if_read_again(leftovers, step, recorder)
+
+    try:
+        with _plain_kernels():
+            trace = make_fx(record, decompositions(), "fake", _allow_non_fake_inputs=True)
+            constants = trace()
+    except Error:
+        raise
+    except Exception as error:
+        raise _explained(title, error) from error
+    finally:
+        slots.restore()
+        for held in graph.held:
+            if held.tensor.is_leaf and is_traced(held.tensor.grad):
+                held.tensor.grad = None
+        for tensor, gradient in gradients:
+            tensor.grad = gradient
+    nodes = set(ancestors(graph.results))
+    for node in nodes:
+        if node.op == "get_attr":
+            node.meta["val"] = getattr(constants, str(node.target))
+    graph.held = [held for held in graph.held if held.update or held.node in nodes]
+    return graph
+
+
+def _explained(title: str, error: Exception) -> Error:
+    line = users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+    place = f"{title}, at {line}" if line else title
+    if isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException):
+        return Error(
+            f"{place}: Python branches on a tensor's value, or reads it, and a compiled step "
+            f"cannot. {_USE_WHERE}."
+        )
+    if isinstance(error, DynamicOutputShapeException):
+        return Error(f"{place}: a shape in {error.func} depends on data. {_USE_WHERE}.")
+    return Error(
+        f"{place}: PyTorch cannot trace it: {type(error).__name__}: {first_lines(error)}\nCheck "
+        "that it runs on these inputs, and that it computes with tensors alone."
+    )
+
+
+@contextlib.contextmanager
+def _plain_kernels() -> Iterator[None]:
+    """Turns off the fused kernels of a CPU, and the shortcuts that libraries take on real data."""
+    with (
+        # The forward of flash attention decomposes, and then no longer suits its backward.
+        sdpa_kernel(SDPBackend.MATH),
+        mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False),
+        mock.patch.object(torch.compiler, "_is_compiling_flag", True),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),  # pyright: ignore[reportArgumentType]
+        torch.inference_mode(False),
+        # Otherwise the gradient of a write through a view is written with as_strided.
+        torch.autograd.grad_mode._force_original_view_tracking(True),
+        enable_python_dispatcher(),
+        written_out(),
+    ):
+        yield
+
+
+class _Rewrites(TorchFunctionMode):
+    """Rewrites the calls that would reach past the trace."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == cast(Any, torch.Tensor.data).__set__:
+            # `weight.data = x` would replace the real tensor's memory, so it becomes a copy.
+            target, value = args
+            if (target.shape, target.dtype) != (value.shape, value.dtype):
+                raise ValueError("assigning to .data changes a tensor's shape or type")
+            target.data.copy_(value.detach())
+            return None
+        kwargs, keyword = (
+            dict(kwargs or {}),
+            _FACTORS.get(getattr(func, "__name__", "").rstrip("_")),
+        )
+        if len(args) > 1 and torch.is_tensor(kwargs.get(keyword)):
+            # An optimizer passes a learning rate there, which PyTorch would read into Python.
+            args = args[0], args[1] * kwargs.pop(keyword), *args[2:]
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _following_modules(recorder: Recorder) -> Iterator[None]:
+    slots, exits = recorder.slots, []
+
+    def enter(module: torch.nn.Module, _: Any) -> None:
+        if module not in slots:
+            slots.add_module(module, type(module).__name__)
+        recorder.layers.append(slots.paths[id(module)])
+        averages = isinstance(module, _BatchNorm) and module.momentum is None
+        tracks = averages and module.training and module.track_running_stats
+        exits.append(_begin_cumulative_average(module) if tracks else None)
+
+    def leave(*_: Any) -> None:
+        if finish := exits.pop():
+            finish()
+        recorder.layers.pop()
+
+    with (
+        module_hooks.register_module_forward_pre_hook(enter),
+        module_hooks.register_module_forward_hook(leave, always_call=True),
+    ):
+        yield
+
+
+def _begin_cumulative_average(norm: Any) -> Callable[[], None]:
+    """Without a momentum, batch norm would read its count of batches into Python."""
+    before = norm.running_mean.clone(), norm.running_var.clone()
+    norm.momentum = 1.0
+
+    def finish() -> None:
+        norm.momentum = None
+        for old, new in zip(before, (norm.running_mean, norm.running_var)):
+            new.data.copy_(old + (new - old) / norm.num_batches_tracked)
+
+    return finish
+
+
+def _find_updates(recorder: Recorder) -> list[Rebinding]:
+    """Gives what the step left in Python that cannot be state."""
+    graph, leftovers = recorder.graph, []
+    for held in graph.held:
+        held.update = recorder.written(held)
+    for rebinding in recorder.slots.rebindings():
+        name, old, new, incidental = rebinding
+        alike = all(map(torch.is_tensor, (old, new))) and old.shape == new.shape
+        if alike and old.dtype == new.dtype and (recorder.find(old) or not incidental):
+            recorder.held(old).update = recorder.node_of(new)
+        elif type(old) in (int, float) and type(new) in (int, float) and old != new:
+            warnings.warn(
+                f"{graph.title}: the step changes the Python number {name}, which a compiled step "
+                "does not. If the results depend on it, make it a buffer.",
+                stacklevel=2,
+            )
+        elif not all(map(recorder.is_constant, filter(is_traced, leaves(new).values()))):
+            leftovers.append(rebinding)
+    return leftovers
+
+
+def _name_tensors(recorder: Recorder) -> None:
+    graph = recorder.graph
+    taken = set(graph.inputs)
+    for name, tensor in recorder.slots.tensors():
+        if not is_traced(tensor) and (held := recorder.find(tensor)) and not held.name:
+            held.name = name
+    memories = [held.tensor.untyped_storage()._cdata for held in graph.held]
+    for number, held in enumerate(graph.held):
+        if not held.name or held.name in taken:
+            held.name = f"{held.name or 'tensor'}_{number}"
+        taken.add(held.name)
+        if held.update and held in recorder.peeked:
+            raise Error(
+                f"{graph.title}, at {recorder.peeked[held]}: Python reads the value of "
+                f"{held.name}, which changes from step to step. {_USE_WHERE}."
+            )
+        sharing = [x for x, memory in zip(graph.held, memories) if memory == memories[number]]
+        if held.update and any(x is not held and _overlap(x.tensor, held.tensor) for x in sharing):
+            raise Error(
+                f"{graph.title}: the step writes to {held.name}, and another tensor that it uses "
+                "is a view of the same memory. Take that view inside the step."
+            )
+
+
+def _overlap(*tensors: torch.Tensor) -> bool:
+    def end(x: torch.Tensor) -> int:
+        return int(x.storage_offset()) + sum((n - 1) * step for n, step in zip(x.shape, x.stride()))
+
+    return max(int(x.storage_offset()) for x in tensors) <= min(map(end, tensors))
+
+
+def _refuse_if_read_again(leftovers: list[Rebinding], step: Step, recorder: Recorder) -> None:
+    """A tensor kept only for inspection is harmless. One that the next step reads is not."""
+    if not leftovers:
+        return
+    graph = recorder.graph
+    kept = functools.reduce(dict.__or__, (leaves(x.new, x.name) for x in leftovers))
+    names = {recorder.node_of(x): name for name, x in kept.items() if is_traced(x)}
+    inputs = dict(graph.inputs)
+    results = [recorder.node_of(x) for x in step(recorder).values()]
+    results += [node for held in graph.held if (node := recorder.written(held))]
+    earlier = {held.update for held in graph.held if held.update}
+    graph.inputs = inputs
+    for node in ancestors(results, earlier):
+        if node in names and node not in earlier:
+            raise Error(
+                f"{graph.title}: a step makes {names[node]} and the next one reads it, but state "
+                "must exist before the first step, in a shape that stays. Create it beforehand, "
+                "as a buffer."
+            )

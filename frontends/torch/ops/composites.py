@@ -1,0 +1,101 @@
+"""Ops that are written out in simpler ones before autograd, which then derives the gradient."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, _decomp
+
+aten: Any = torch.ops.aten
+_BAG_SUM, _BAG_MEAN, _BAG_MAX = range(3)
+
+
+def _distances(x: Tensor, y: Tensor, p: float, compute_mode: int | None = None) -> Tensor:
+    return torch.linalg.vector_norm(x[..., None, :] - y[..., None, :, :], p, -1)
+
+
+def _pairwise_distances(x: Tensor, p: float = 2) -> Tensor:
+    first, second = torch.triu_indices(len(x), len(x), 1)
+    return torch.linalg.vector_norm(x[first] - x[second], p, -1)
+
+
+def _embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = _BAG_SUM,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> tuple[Tensor, ...]:
+    """The other results of this op serve only its fused gradient."""
+    count, rows = len(offsets) - include_last_offset, weight[indices]
+    if scale_grad_by_freq and rows.requires_grad:
+        raise NotImplementedError("EmbeddingBag does not train with scale_grad_by_freq")
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights[:, None]
+    bags = torch.searchsorted(offsets, torch.arange(len(indices)), right=True) - 1
+    # Padding goes into one more bag, which is dropped.
+    bags = torch.where(indices == padding_idx, count, bags)
+    total = rows.new_zeros(count + 1, rows.shape[1])
+    if mode == _BAG_MAX:
+        total = total.scatter_reduce(
+            0, bags[:, None].expand_as(rows), rows, "amax", include_self=False
+        )
+    else:
+        total = total.index_add(0, bags, rows)
+    if mode == _BAG_MEAN:
+        sizes = rows.new_zeros(count + 1).index_add(0, bags, rows.new_ones(len(bags)))
+        total = total / sizes.clamp(min=1)[:, None]
+    return total[:count], bags, bags, bags
+
+
+def _trilinear(x: Tensor, y: Tensor, z: Tensor, *axes: Any) -> Tensor:
+    def spread(part: Tensor, new_axes: Sequence[int]) -> Tensor:
+        for axis in sorted(new_axes):
+            part = part.unsqueeze(axis)
+        return part
+
+    return (spread(x, axes[0]) * spread(y, axes[1]) * spread(z, axes[2])).sum(axes[3])
+
+
+def _kth_value(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    found = x.sort(dim=dim, stable=True)
+    parts = [part.narrow(dim, k - 1, 1) if x.dim() else part for part in found]
+    return tuple(part if keepdim else part.squeeze(dim) for part in parts)
+
+
+def _add_batch_product(x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+_PYTORCHS_OWN = ("grid_sampler_2d", "replication_pad1d", "replication_pad2d", "replication_pad3d")
+COMPOSITES: dict[Any, Callable[..., Any]] = {
+    **{
+        op: _decomp.decomposition_table[op]
+        for op in (getattr(aten, x).default for x in _PYTORCHS_OWN)
+    },
+    aten._cdist_forward.default: _distances,
+    aten._pdist_forward.default: _pairwise_distances,
+    aten._embedding_bag.default: _embedding_bag,
+    aten._embedding_bag_forward_only.default: _embedding_bag,
+    aten._trilinear.default: _trilinear,
+    aten.kthvalue.default: _kth_value,
+    aten.addbmm.default: _add_batch_product,
+}
+
+
+@contextlib.contextmanager
+def written_out() -> Iterator[None]:
+    """Takes effect under PyTorch's Python dispatcher."""
+    with contextlib.ExitStack() as stack:
+        for op, function in COMPOSITES.items():
+            stack.callback(op._dispatch_cache.clear)
+            kernel = {torch._C.DispatchKey.Autograd: function}
+            stack.enter_context(mock.patch.dict(op.py_kernels, kernel))
+            op._dispatch_cache.clear()
+        yield

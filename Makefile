@@ -18,8 +18,10 @@ $(BIN)/python:
 	$(INSTALL) '.[examples]'
 	touch $@
 
+# With its dependencies, tf-keras would write the full TensorFlow over tensorflow-cpu.
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev,examples,flax,tensorflow,torch,transformers]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps tf-keras
 	touch $@ .venv/.examples
 
 demo: .venv/.examples

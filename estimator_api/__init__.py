@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from estimator_api.config import CSRunConfig, RunConfig
     from estimator_api.estimator import CerebrasEstimator
     from estimator_api.hooks import (
+        CheckpointSaverHook,
         CheckpointSaverListener,
         LoggingTensorHook,
         SessionRunArgs,
         SessionRunHook,
         StopAtStepHook,
     )
+    from estimator_api.loop.evaluations import EvalSpec, TrainSpec, train_and_evaluate
     from estimator_api.loop.input_function import InputContext
     from estimator_api.loop.training import NanLossError
     from estimator_api.spec import CSEstimatorSpec, EstimatorSpec, ModeKeys
@@ -32,11 +34,12 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
-    "CSEstimatorSpec", "CSRunConfig", "CerebrasEstimator", "CheckpointSaverListener", "Error",
-    "EstimatorSpec", "InputContext", "LoggingTensorHook", "ModeKeys", "NanLossError", "RunConfig",
-    "SessionRunArgs", "SessionRunHook", "StopAtStepHook", "WarmStartSettings", "dropout",
+    "CSEstimatorSpec", "CSRunConfig", "CerebrasEstimator", "CheckpointSaverHook",
+    "CheckpointSaverListener", "Error", "EstimatorSpec", "EvalSpec", "InputContext",
+    "LoggingTensorHook", "ModeKeys", "NanLossError", "RunConfig", "SessionRunArgs",
+    "SessionRunHook", "StopAtStepHook", "TrainSpec", "WarmStartSettings", "dropout",
     "get_global_step", "get_variable", "is_chief", "metrics", "next_random_key", "set_variable",
-    "sparse", "summary_scalar", "variable_scope",
+    "sparse", "summary_scalar", "train_and_evaluate", "variable_scope",
 ]  # fmt: skip
 
 # Imported on first use, so that the launchers start without JAX.
@@ -45,12 +48,14 @@ _EXPORTS = {
     "config": ("CSRunConfig", "RunConfig"),
     "estimator": ("CerebrasEstimator",),
     "hooks": (
+        "CheckpointSaverHook",
         "CheckpointSaverListener",
         "LoggingTensorHook",
         "SessionRunArgs",
         "SessionRunHook",
         "StopAtStepHook",
     ),
+    "loop.evaluations": ("EvalSpec", "TrainSpec", "train_and_evaluate"),
     "loop.input_function": ("InputContext",),
     "spec": ("CSEstimatorSpec", "EstimatorSpec", "ModeKeys"),
     "loop.training": ("NanLossError",),

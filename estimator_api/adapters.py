@@ -25,6 +25,7 @@ from estimator_api.variables import (
     set_variable,
 )
 from frontends.extras import require
+from frontends.tensorflow.functions import recurrent_states
 from frontends.trees import named_leaves, with_leaves
 from wafer_model.errors import Error
 
@@ -89,7 +90,11 @@ def apply_keras(model: Any, inputs: Any, training: bool = False) -> Any:
         raise Error(f"{model.name} has no weights yet. Call it once, or give it an Input.")
     make, write = (_jax_variable, carry_variable) if backend == "jax" else _tensorflow_variables()
     names: dict[int, str] = {}
-    variables = [*model.trainable_variables, *model.non_trainable_variables]
+    variables = [
+        *model.trainable_variables,
+        *model.non_trainable_variables,
+        *recurrent_states(model),
+    ]
     for variable in variables:
         repeated = variable.path in names.values()
         names[id(variable)] = f"{variable.path}_{len(names)}" if repeated else variable.path

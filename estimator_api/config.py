@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from estimator_api.capture.loss_scaling import read_loss_scaling
+from estimator_api.cluster.task import current_task
+from estimator_api.loop.messages import log
+from estimator_api.settings.vendor import translated
 from passes.options import parse_option
 from wafer_model.errors import Error
 from wafer_model.spelling import suggestion
@@ -15,8 +18,15 @@ from wafer_model.spelling import suggestion
 _CHOICES = {"framework": ("jax", "tensorflow"), "device": ("cpu", "gpu")}
 _COUNTS = (
     "save_summary_steps", "save_checkpoints_steps", "save_checkpoints_secs", "keep_checkpoint_max",
-    "log_step_count_steps", "tf_random_seed",
+    "log_step_count_steps", "tf_random_seed", "keep_checkpoint_every_n_hours",
 )  # fmt: skip
+_UNUSED = {
+    "device_fn": "Choose with device='cpu' or 'gpu'",
+    "eval_distribute": "Evaluation runs on one device",
+    "protocol": "Tasks talk as csrun_wse has them",
+    "session_config": "Limit the host's threads with cpus=N",
+    "train_distribute": "For copies of the model on the wafer, use CSRunConfig(replicas=N)",
+}
 
 
 @dataclass
@@ -39,8 +49,20 @@ class RunConfig:
     cpus: int | str | None = None
     # A number, "dynamic", "tf_dynamic", or a dict of the keys that params.yaml has for it.
     loss_scaling: float | str | Mapping[str, Any] | None = None
+    # Beside the newest, keeps the oldest checkpoint and one for each such span after it.
+    keep_checkpoint_every_n_hours: float | None = None
+    # TensorFlow's own. Each is warned of unless it is None.
+    train_distribute: Any = None
+    eval_distribute: Any = None
+    device_fn: Any = None
+    session_config: Any = None
+    protocol: Any = None
 
     def __post_init__(self) -> None:
+        for name, remedy in _UNUSED.items():
+            if getattr(self, name) is not None:
+                log.warning("%s is not used. %s.", name, remedy)
+                setattr(self, name, None)
         read_loss_scaling(self.loss_scaling, "loss_scaling")
         for name in _COUNTS:
             value = getattr(self, name)
@@ -57,6 +79,14 @@ class RunConfig:
     @property
     def seed(self) -> int:
         return int(self.tf_random_seed or 0) % 2**31
+
+    @property
+    def task_id(self) -> int:
+        return task.index if (task := current_task()) else 0
+
+    @property
+    def is_chief(self) -> bool:
+        return self.task_id == 0
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -105,6 +135,8 @@ class CSRunConfig(RunConfig):
         self.execution_mode = _option("mode", execution_mode, "execution_mode")
         self.replicas = _option("replicas", replicas)
         self.multireplica = multireplica
+        if unused := translated(stack_params, cs_config)[1]:
+            log.warning("Not used, being settings of the vendor's compiler: %s", ", ".join(unused))
 
     @property
     def address(self) -> str | None:
@@ -114,13 +146,13 @@ class CSRunConfig(RunConfig):
     def compile_options(self) -> dict[str, Any]:
         named = {"precision": self.precision, "half": self.half, "mode": self.execution_mode}
         given = {option: value for option, value in named.items() if value}
-        options = {**(self.stack_params or {}), **(self.cs_config or {}), **given}
+        options = translated(self.stack_params, self.cs_config)[0] | given
         options.pop("multireplica", None)
         return options
 
     @property
     def training_replicas(self) -> int | str | None:
-        options = {**(self.stack_params or {}), **(self.cs_config or {})}
+        options = translated(self.stack_params, self.cs_config)[0]
         several = self.multireplica or options.get("multireplica")
         found = self.replicas or options.get("replicas", "auto" if several else None)
         return _option("replicas", found)

@@ -9,7 +9,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import numpy as np
@@ -24,7 +24,7 @@ from estimator_api.cluster.roles import WorkerInput, bound_input, input_source, 
 from estimator_api.config import RunConfig, as_cs_config
 from estimator_api.loop.cpus import limit_cpus
 from estimator_api.loop.inputs import Batch, InputSource, Position
-from estimator_api.loop.messages import log
+from estimator_api.loop.messages import describe_evaluation, log, results_log
 from estimator_api.loop.session import Session, begun_hooks
 from estimator_api.loop.systems import System, choose_system, choose_wafer
 from estimator_api.loop.training import Sparsifier, SparsifierHook, Training
@@ -102,14 +102,18 @@ class CerebrasEstimator:
         watched = step.access.foreseen(begun_hooks(step, ()))
         step = step.with_hook_tensors(frozenset(watched), step.access.placeholders())
         if validate_only:
-            return wafer.validate(step, state)
+            verdict = wafer.validate(step, state)
+            results_log.info("%s", verdict)
+            return verdict
         self.programs[mode] = wafer.load(step, state)
+        results_log.info("%s", self.programs[mode].report_text)
         return self.programs[mode]
 
     @job_call()
     def analyze_input(self, input_fn: InputFn, mode: str = ModeKeys.TRAIN) -> InputAnalysis:
         """input_fn's rate beside the wafer's estimate, and the workers that would close the gap."""
-        rate = self.compile(input_fn, mode=mode).report["samples_per_second"]
+        self.compile(input_fn, mode=mode)  # A subclass's may give nothing.
+        rate = self.programs[mode_named(mode)].report["samples_per_second"]
         return analyze(bound_input(self, input_fn, mode_named(mode)), self.config.seed, rate)
 
     @job_call(ModeKeys.TRAIN)
@@ -170,7 +174,7 @@ class CerebrasEstimator:
             assert checkpoint is not None
             log.info("The input ended after step %d", done)
             ended = Checkpoint(checkpoint.variables, checkpoint.position, final=True)
-            checkpoints.save(self._folder, ended, self.config.keep_checkpoint_max)
+            checkpoints.save(self._folder, ended, None)
             return
         with self._session(
             source, first, ModeKeys.TRAIN, checkpoint, hooks, system, rules
@@ -179,6 +183,8 @@ class CerebrasEstimator:
             # A warm start may have brought a global step along.
             last_step = min(session.global_step + more, total)
             training.run(source, itertools.chain([first], batches), last_step)
+            if report := getattr(session.runner, "report_text", None):
+                results_log.info("%s", report)
 
     @job_call(ModeKeys.EVAL)
     def evaluate(
@@ -201,6 +207,7 @@ class CerebrasEstimator:
             session.close()
         results = totals.results()
         EventWriter(Path(self.eval_dir(name))).scalars(session.global_step, results)
+        results_log.info("%s", describe_evaluation(session.global_step, results))
         return results | {GLOBAL_STEP: session.global_step}
 
     @job_call(ModeKeys.PREDICT)
@@ -247,6 +254,12 @@ class CerebrasEstimator:
         program = wafer.load(step, state, lambda name: name.partition("/")[2] or name)
         program.save(export_dir)
         return program
+
+    def export_saved_model(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise Error(
+            "export_saved_model: waferc writes no SavedModel. Call export_artifact(folder, "
+            "input_fn), or read the weights with get_variable_value."
+        )
 
     def latest_checkpoint(self) -> str | None:
         checkpoint = checkpoints.newest(self._folder)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
+import jax
 import jax.numpy as jnp
 import optax
 import pydantic
@@ -11,17 +12,26 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from estimator_api.capture.loss_scaling import LossScaling, loss_scaling_of
 from estimator_api.capture.update_rules import require_scaling
-from estimator_api.params import checked
+from estimator_api.loop.messages import log
+from estimator_api.params import Section, checked
 from estimator_api.settings.schedules import Schedule, make_schedule
 from wafer_model.errors import Error
 from wafer_model.spelling import chosen_word
 
 _KINDS = ("sgd", "momentum", "adam", "adamw", "rmsprop")
+# Keys of the Model Zoo's params files.
+_SYNONYMS = {
+    "beta_1": "beta1",
+    "beta_2": "beta2",
+    "rmsprop_decay": "rho",
+    "rmsprop_momentum": "momentum",
+}
+_SUMMARY_KEYS = ("log_summaries", "log_grads", "log_hists", "ws_summary")
 _Fraction = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 
 class OptimizerSettings(LossScaling):
-    optimizer_type: str
+    optimizer_type: str = "adam"
     learning_rate: Any
     disable_lr_steps_reset: bool = False
     # 0.9 for the momentum optimizer and 0 for rmsprop, unless given.
@@ -29,6 +39,7 @@ class OptimizerSettings(LossScaling):
     use_nesterov: bool = False
     beta1: _Fraction = 0.9
     beta2: _Fraction = 0.999
+    use_bias_correction: bool = True
     rho: _Fraction = 0.9
     epsilon: NonNegativeFloat = 1e-8
     weight_decay_rate: NonNegativeFloat = 0.01
@@ -48,8 +59,18 @@ class OptimizerSettings(LossScaling):
         return {name: self.decays(name) for name in weights}
 
 
+def _in_our_words(section: Any) -> Any:
+    if not isinstance(section, Mapping):
+        return section
+    if asked := [key for key in _SUMMARY_KEYS if section.get(key)]:
+        log.warning("optimizer: %s is not used. Record summaries in model_fn.", ", ".join(asked))
+    ours = Section({_SYNONYMS.get(k, k): x for k, x in section.items() if k not in _SUMMARY_KEYS})
+    ours.place = getattr(section, "place", "optimizer")
+    return ours
+
+
 def read_optimizer(section: Mapping[str, Any]) -> OptimizerSettings:
-    settings = checked(OptimizerSettings, section, "optimizer")
+    settings = checked(OptimizerSettings, _in_our_words(section), "optimizer")
     kinds = {kind: kind for kind in _KINDS}
     settings.optimizer_type = chosen_word(settings.optimizer_type, kinds, "optimizer_type")
     if settings.max_gradient_norm and settings.max_gradient_value:
@@ -64,6 +85,16 @@ def read_optimizer(section: Mapping[str, Any]) -> OptimizerSettings:
     return settings
 
 
+def _uncorrected_adam(beta1: float, beta2: float, epsilon: float) -> optax.GradientTransformation:
+    adam = optax.scale_by_adam(beta1, beta2, epsilon)
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        new: Any = adam.update(updates, state)[1]
+        return jax.tree.map(lambda mu, nu: mu / (jnp.sqrt(nu) + epsilon), new.mu, new.nu), new
+
+    return optax.GradientTransformation(adam.init, update)
+
+
 def make_optimizer(section: Mapping[str, Any]) -> optax.GradientTransformation:
     """A JAX model_fn's `train_op`. Schedules count updates, not accumulated batches."""
     settings = read_optimizer(section)
@@ -74,7 +105,8 @@ def make_optimizer(section: Mapping[str, Any]) -> optax.GradientTransformation:
     if settings.max_gradient_value:
         stages["clip"] = optax.clip(settings.max_gradient_value)
     if kind in ("adam", "adamw"):
-        stages["adam"] = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon)
+        adam = optax.scale_by_adam if settings.use_bias_correction else _uncorrected_adam
+        stages["adam"] = adam(settings.beta1, settings.beta2, settings.epsilon)
     if kind == "adamw":
         stages["decay"] = optax.add_decayed_weights(settings.weight_decay_rate, settings.decay_mask)
     if kind == "rmsprop":

@@ -19,7 +19,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from estimator_api.cluster.roles import feed_if_worker
 from estimator_api.estimator import CerebrasEstimator, InputFn
 from estimator_api.hooks import SessionRunContext, SessionRunHook, SessionRunValues
-from estimator_api.loop.messages import log
+from estimator_api.loop.messages import TerminalHandler, describe_evaluation, log, results_log
 from estimator_api.params import plain
 from estimator_api.settings.run_options import RunOptions, read_options
 from estimator_api.spec import EstimatorSpec, ModeKeys
@@ -145,12 +145,7 @@ class _Run:
             log.warning("%s", error)
             return
         self._keep_params(Path(self.estimator.eval_dir()))
-        step = results.pop("global_step")
-        figures = [
-            f"{name} {value:.4f}" if np.ndim(value) == 0 else f"{name} {value}"
-            for name, value in results.items()
-        ]
-        print(f"Evaluation at step {step}: {', '.join(figures)}")
+        print(describe_evaluation(results.pop("global_step"), results))
 
     def _predict(self) -> None:
         (path,) = self._checkpoints_to_evaluate()
@@ -221,16 +216,10 @@ class _Progress(SessionRunHook):
         self._bar.advance(self._task)
 
 
-class _TerminalHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        # Looked up each time, because a progress bar redirects it.
-        print(prefix + record.getMessage(), file=sys.stderr)
-
-
 @contextlib.contextmanager
 def _logging_to_terminal() -> Iterator[None]:
-    handler, level, propagate = _TerminalHandler(), log.level, log.propagate
+    handler, level, propagate = TerminalHandler(), log.level, log.propagate
+    handler.addFilter(lambda record: record.name != results_log.name)  # Those go to stdout.
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False

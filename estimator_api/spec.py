@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Self
 
 from estimator_api.loop.messages import log
 from wafer_model.errors import Error
@@ -45,17 +45,9 @@ class EstimatorSpec:
     host_call: Sequence[Any] | None = None
 
     def __post_init__(self) -> None:
-        if not self.host_call:
-            object.__setattr__(self, "host_call", None)
-            return
-        if self.eval_metric_ops:
+        if self.host_call and self.eval_metric_ops:
             raise Error("the spec has both host_call and eval_metric_ops. Give one of them.")
-        pair = isinstance(self.host_call, tuple | list) and len(self.host_call) in (2, 3)
-        if not pair or not callable(self.host_call[0]):
-            raise Error("host_call is no pair. Give (function, [arguments]).")
-        if len(self.host_call) == 3 and self.host_call[2]:
-            log.warning("host_call: its third part is not used; the function gets the second")
-        object.__setattr__(self, "host_call", tuple(self.host_call[:2]))
+        object.__setattr__(self, "host_call", checked_host_call(self.host_call))
 
     def _replace(self, **changes: Any) -> "EstimatorSpec":
         """TensorFlow's spec is a named tuple."""
@@ -70,8 +62,23 @@ class EstimatorSpec:
 
 
 class CSEstimatorSpec(EstimatorSpec):
+    def __new__(cls, mode: str = "", host_call: Any = None, **fields: Any) -> Self:
+        """The vendor's was a named tuple, so subclasses pass their arguments on from here."""
+        return super().__new__(cls)
+
     def __init__(self, mode: str, host_call: Any = None, **fields: Any) -> None:
         super().__init__(mode, host_call=host_call, **fields)
+
+
+def checked_host_call(host_call: Any) -> tuple[Any, Any] | None:
+    if not host_call:
+        return None
+    pair = isinstance(host_call, tuple | list) and len(host_call) in (2, 3)
+    if not pair or not callable(host_call[0]):
+        raise Error("host_call is no pair. Give (function, [arguments]).")
+    if len(host_call) == 3 and host_call[2]:
+        log.warning("host_call: its third part is not used; the function gets the second")
+    return host_call[0], host_call[1]
 
 
 def checked_spec(spec: object, mode: str) -> EstimatorSpec:

@@ -6,7 +6,13 @@ from typing import Any
 
 from dialects.diagnostics import Error
 
-_EXTRA_OF = {"tensorflow": "tensorflow", "keras": "tensorflow", "flax": "flax", "torch": "torch"}
+_EXTRA_OF = {
+    "tensorflow": "tensorflow",
+    "keras": "tensorflow",
+    "tf_keras": "compat",
+    "flax": "flax",
+    "torch": "torch",
+}
 
 
 def require(name: str) -> Any:

@@ -23,6 +23,8 @@ class UpdateRules:
 
     scaling: LossScaling | None = None
     sparsity: Group | None = None
+    # Whether the label -1 marks padding, for TensorFlow's cross-entropy.
+    padded_labels: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.scaling or self.sparsity)

@@ -13,6 +13,7 @@ from typing import NoReturn
 from estimator_api.cluster import local, processes, slurm, task
 from estimator_api.cluster.container import in_container
 from estimator_api.cluster.settings import Settings, merged, read_flags, site_defaults
+from estimator_api.compat import STARTUP
 from wafer_model.errors import Error
 from wafer_model.server.access import AUTHORITY_VARIABLE, TOKEN_FILE_VARIABLE
 from waferc.cli.flags import Flag
@@ -23,6 +24,7 @@ _SHARED_FLAGS = {
         ["--scheduler"], "auto|slurm|local", "Whether to call srun (default: if it is set up)."
     ),
     "dry_run": Flag(["--dry-run"], "[True|False]", "Print what would run, and stop."),
+    "compat": Flag(["--compat"], "[True|False]", "Supply what the vendor's container did."),
 }
 _CPU_FLAGS = {
     "alloc_node": Flag(["--alloc-node"], "True|False", "Take a whole Slurm node, or run in place."),
@@ -72,13 +74,17 @@ def _environment(settings: Settings) -> dict[str, str]:
     """The caller's, with the site's credentials, and without the variables of an outer job."""
     site = {TOKEN_FILE_VARIABLE: settings.token_file, AUTHORITY_VARIABLE: settings.tls_ca}
     found = {name: os.path.expanduser(path) for name, path in site.items() if path}
-    return found | {name: x for name, x in os.environ.items() if name not in task.JOB_VARIABLES}
+    found |= {name: x for name, x in os.environ.items() if name not in task.JOB_VARIABLES}
+    if settings.compat:
+        found["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), found.get("PYTHONPATH")]))
+    return found
 
 
 def _wrapped(settings: Settings, command: Sequence[str], *folders: Path) -> list[str]:
     environment = _environment(settings)
     files = [environment.get(name) for name in (TOKEN_FILE_VARIABLE, AUTHORITY_VARIABLE)]
     readable = [os.path.abspath(path) for path in files if path and os.path.exists(path)]
+    readable += [str(STARTUP)] if settings.compat else []
     return in_container(command, settings, [*readable, *map(str, folders)])
 
 

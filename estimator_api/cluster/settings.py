@@ -39,6 +39,7 @@ class Settings:
     alloc_node: bool = True
     mount_dirs: tuple[str, ...] = ()
     dry_run: bool = False
+    compat: bool = False
     scheduler: str = "auto"
     gres: str | None = None
     srun_args: tuple[str, ...] = ()
@@ -95,7 +96,7 @@ def _scheduler(value: Any) -> str:
 
 _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("nodes", "tasks_per_node", "cpus_per_task", "memory_per_task_mib"), _count(1)),
-    **dict.fromkeys(("cyclic", "alloc_node", "dry_run"), _truth),
+    **dict.fromkeys(("cyclic", "alloc_node", "dry_run", "compat"), _truth),
     **dict.fromkeys(("gres", "image", "container_runtime", "job_dir"), _text),
     **dict.fromkeys(("token_file", "tls_ca"), _text),
     "single_task_nodes": _count(0),
@@ -104,7 +105,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "scheduler": _scheduler,
 }
 _OTHER_SPELLINGS = {"total_nodes": "nodes", "tasks_per_worker": "tasks_per_node"}
-_SWITCHES = ("--cyclic", "--dry-run")
+_SWITCHES = ("--cyclic", "--dry-run", "--compat")
 _CAPITALS = ("True", "False")
 
 

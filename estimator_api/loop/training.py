@@ -119,6 +119,8 @@ class Training:
             try:
                 self._take_steps(source, batches, last_step)
                 seconds = time.monotonic() - started
+                if session.batches_run and not self._every(self._config.log_step_count_steps):
+                    self._log_loss()
                 for saver in self._savers if session.batches_run else ():
                     self._save(saver, final=True)
             except NanLossError:
@@ -150,12 +152,16 @@ class Training:
     def _step(self, batch: Batch, events: EventWriter) -> None:
         before = self._session.global_step
         outputs = self._session.step(batch)
-        step, loss = self._session.global_step, self._checked_loss()
+        step = self._session.global_step
+        self._checked_loss()
         self._samples += batch.size
         if step > before and self._every(self._config.save_summary_steps):
             events.scalars(step, named_scalars(outputs))
         if step > before and self._every(self._config.log_step_count_steps):
-            log.info("step %d: loss %.5g", step, loss)
+            self._log_loss()
+
+    def _log_loss(self) -> None:
+        log.info("step %d: loss %.5g", self._session.global_step, self._checked_loss())
 
     def _checked_loss(self) -> float:
         session = self._session
@@ -203,7 +209,8 @@ class Training:
         for name, value in checkpoint.variables.items():
             if np.isnan(value).any():
                 raise NanLossError(step, f"{name!r} holds NaN")
-        path = checkpoints.save(saver.folder, checkpoint, self._config.keep_checkpoint_max)
+        kept = self._config.keep_checkpoint_max, self._config.keep_checkpoint_every_n_hours
+        path = checkpoints.save(saver.folder, checkpoint, *kept)
         saver.saved_step, saver.saved_at = step, time.monotonic()
         return path
 

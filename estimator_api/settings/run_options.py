@@ -10,7 +10,6 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from estimator_api.config import CSRunConfig
 from estimator_api.loop.messages import log
-from estimator_api.optimizers import read_optimizer
 from estimator_api.params import Section, checked, read_params, sections
 from passes.options import OPTIONS
 from wafer_model.errors import Error
@@ -77,7 +76,8 @@ class RunOptions(pydantic.BaseModel):
     replicas: str | None = None
     steps: PositiveInt | None = None
     max_steps: PositiveInt | None = None
-    eval_steps: PositiveInt | None = None
+    # 0 is all, like None.
+    eval_steps: NonNegativeInt | None = None
     checkpoint_path: str | None = None
     device: str | None = None
     cpus: str | None = None
@@ -116,8 +116,6 @@ def read_options(
         if (near := closest(name, _SECTIONS, cutoff=0.85)) and near not in params:
             hint = suggestion(name, _SECTIONS)
             raise Error(f"{params.place}: the section {name!r} is unknown. {hint}")
-    if "optimizer" in params:
-        read_optimizer(params["optimizer"])
 
     written = dict.get(params, "runconfig") or Section()
     checked(RunOptions, _known_keys(written), "runconfig")
@@ -128,6 +126,7 @@ def read_options(
     options = checked(RunOptions, _known_keys(merged | flags, quiet=True), "runconfig")
     mode = chosen_word(options.mode.replace("-", "_"), {mode: mode for mode in MODES}, "mode")
     options.mode = "train" if mode.endswith("_only") else mode
+    options.eval_steps = options.eval_steps or None
     options.validate_only |= mode == "validate_only"
     options.compile_only |= mode == "compile_only"
     params["runconfig"] = sections(merged | options.model_dump(), f"{params.place}: runconfig")

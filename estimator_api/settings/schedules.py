@@ -94,6 +94,9 @@ class Cosine(_Stage):
     decay_steps: PositiveInt
     alpha: NonNegativeFloat = 0.0
 
+    def model_post_init(self, context: Any, /) -> None:
+        self.steps = self.steps or self.decay_steps
+
     def rate(self, step: Any, xp: Any) -> Any:
         angle = xp.minimum(step, float(self.decay_steps)) * (math.pi / self.decay_steps)
         return self.initial_learning_rate * (

@@ -26,7 +26,7 @@ def update_rules(config: CSRunConfig, params: Any, sparsifier: Any) -> UpdateRul
     if sparsifier is None:
         sparsifier = _section(params, "sparsity") or None
     masks = None if sparsifier is None or callable(sparsifier) else sparse.configure(sparsifier)
-    return UpdateRules(scaling, masks)
+    return UpdateRules(scaling, masks, bool(_section(_section(params, "model"), "use_vsl")))
 
 
 def step_options(

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import math
 import os
 import re
 import shutil
@@ -55,7 +56,9 @@ def checksum(variables: Mapping[str, np.ndarray], header: Mapping[str, object]) 
     return digest.hexdigest()
 
 
-def save(folder: Path, checkpoint: Checkpoint, keep: int | None) -> Path:
+def save(
+    folder: Path, checkpoint: Checkpoint, keep: int | None, every_hours: float | None = None
+) -> Path:
     """Older checkpoints are deleted only once the new one is on disk."""
     variables = {name: np.asarray(x, order="C") for name, x in checkpoint.variables.items()}
     position = dataclasses.asdict(checkpoint.position)
@@ -64,8 +67,12 @@ def save(folder: Path, checkpoint: Checkpoint, keep: int | None) -> Path:
     path = folder / f"model.ckpt-{checkpoint.step}.safetensors"
     write_atomically(path, safetensors.numpy.save(variables, {METADATA_KEY: metadata}))
     if keep:
+        kept_at = -math.inf
         for old in [x for x in _own(folder).values() if x != path][: -int(keep) + 1 or None]:
-            old.unlink(missing_ok=True)
+            if every_hours and (written_at := old.stat().st_mtime) >= kept_at + 3600 * every_hours:
+                kept_at = written_at
+            else:
+                old.unlink(missing_ok=True)
     return path
 
 

@@ -76,13 +76,11 @@ class _Update:
         settings, direction = self._settings, gradient
         kind, epsilon = settings.optimizer_type, settings.epsilon
         if kind in ("adam", "adamw"):
-            first, second = (
-                self._average(name, weight, value, decay) / (1 - decay ** (self._count + 1))
-                for name, value, decay in (
-                    ("mu", gradient, settings.beta1),
-                    ("nu", tf.square(gradient), settings.beta2),
-                )
-            )
+            first = self._average("mu", weight, gradient, settings.beta1)
+            second = self._average("nu", weight, tf.square(gradient), settings.beta2)
+            if settings.use_bias_correction:
+                first /= 1 - settings.beta1 ** (self._count + 1)
+                second /= 1 - settings.beta2 ** (self._count + 1)
             direction = first / (tf.sqrt(second) + epsilon)
         if kind == "adamw" and settings.decays(weight.op.name):
             direction += settings.weight_decay_rate * weight

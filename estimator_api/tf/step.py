@@ -1,5 +1,6 @@
 """A TensorFlow model_fn as one step."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Mapping
@@ -28,6 +29,7 @@ from estimator_api.tf.graph import STEP_UPDATES, ModelGraph, ancestors, eagerly,
 from estimator_api.tf.hook_access import GraphAccess
 from estimator_api.tf.host import HostRunner, MetricsOnHost, host_session
 from estimator_api.tf.metrics import read_metrics
+from estimator_api.tf.padding import padding_has_no_loss
 from estimator_api.tf.replay import Replay
 from estimator_api.tf.writes import implied_writes
 from frontends.extras import comes_from
@@ -52,7 +54,8 @@ class TensorFlowStep(Step):
         self._watched: dict[str, Any] = {}
         # What hooks feed, by tensor name.
         self._fed: Arrays = {}
-        with self._graph.capturing(seed), self._taps.installed(), rules.in_force(mode):
+        padding = padding_has_no_loss() if rules.padded_labels else contextlib.nullcontext()
+        with self._graph.capturing(seed), self._taps.installed(), rules.in_force(mode), padding:
             v1.train.get_or_create_global_step()
             self._seed = tf.Variable(seed, False, name=RANDOM_SEED, dtype=tf.uint32)
             self._feeds = [v1.placeholder(x.dtype, x.shape) for x in batch.feeds.values()]

@@ -156,6 +156,13 @@ def _captured(concrete: Any, taken: set[str]) -> dict[str, np.ndarray]:
     return weights
 
 
+def recurrent_states(model: Any) -> list[Any]:
+    """The variables of a Keras model's stateful layers, which it lists among no weights."""
+    keras = require("keras")
+    layers = [x for x in model._flatten_layers() if isinstance(x, keras.layers.RNN) and x.stateful]
+    return keras.tree.flatten([layer.states or [] for layer in layers])
+
+
 def import_keras(model: Any, example_inputs: Any, pins: Pins) -> ModuleOp:
     """Inference. Inputs take the names of the model's `Input` layers, if it has them."""
     keras = require("keras")

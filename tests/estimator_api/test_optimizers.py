@@ -101,10 +101,12 @@ def test_optimizers_match_optax(small, assert_matches, kind, framework):
     ("settings", "message"),
     [
         ({"max_gradient_norm": 1, "max_gradient_value": 1}, "both set"),
-        ({"learning_rate": [COSINE, LINEAR]}, "but the last needs `steps`"),
+        ({"learning_rate": [0.1, LINEAR]}, "but the last needs `steps`"),
         ({"learning_rate": COSINE | {"scheduler": "cosin"}}, "Did you mean 'Cosine'"),
         ({"learning_rate": COSINE | {"decay_step": 1}}, "Did you mean 'decay_steps'"),
         ({"learning_rate": -1}, "learning_rate is -1"),
+        ({"learningrate": 1}, "Did you mean 'learning_rate'"),
+        ({"optimizer_type": "adan"}, "Did you mean 'adam'"),
         ({"beta1": 1}, "beta1 is 1"),
         ({"weight_decay_rate": 0.1}, "only adamw"),
     ],

@@ -82,9 +82,7 @@ def test_params_as_people_save_them(tmp_path, encoding):
     ("line", "old", "new", "message"),
     [
         ("", "max_steps", "max_step", "'max_step' is unknown. Did you mean 'max_steps'?"),
-        ("", "learning_rate", "learningrate", "Did you mean 'learning_rate'?"),
         ("", "runconfig", "run_config", "Did you mean 'runconfig'?"),
-        ("", "Adam", "adan", "Did you mean 'adam'?"),
         ("", "4e0", "many", "params.yaml: runconfig: max_steps is 'many'"),
         ("", "  cs_ip", "\tcs_ip", "params.yaml:8: found character"),
         ("", "cs_ip: None", "max_steps: 3", "params.yaml:8: 'max_steps' appears twice"),

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wafer_model import limits
-from wafer_model.errors import Error, ShapeError
+from wafer_model.errors import CHECK, Error, ShapeError
 
-__all__ = ["Error", "Problem", "ShapeError", "ValidationError", "limits"]
+__all__ = ["CHECK", "Error", "Problem", "ShapeError", "ValidationError", "limits"]
 
 _MOST_SHOWN = 20
 

@@ -1,5 +1,7 @@
 """The exceptions that users see. Each message names a place, a cause and a remedy."""
 
+# Starts the name of an output that is a check. The rest of the name is its message.
+CHECK = "<check> "
 _LINE_START, _LINE_END = 700, 300
 
 

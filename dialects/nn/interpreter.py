@@ -12,6 +12,7 @@ from dialects.nn import ops
 from dialects.nn.regions import flat_ops, origin
 from dialects.nn.types import spec_of
 from wafer_model import isa
+from wafer_model.runtime.checks import passed
 
 Apply = Callable[[ops.ComputeOp, Sequence[Any]], Any]
 
@@ -89,4 +90,6 @@ def interpret(
     if problems := [op.record for op in module.ops if isinstance(op, ops.ProblemOp)]:
         raise ValidationError(problems)
     outputs, states = run_ops(module, inputs, state or {}, apply)
+    # A traced check has no value to test.
+    outputs = passed(outputs) if apply is apply_numpy else outputs
     return Step(outputs, {op.record.name: value for op, value in states.items()})

@@ -46,6 +46,7 @@ def import_model(source: Source, pins: Pins) -> Importer:
     for value in {value.name: value for value in graph.output}.values():
         with importer.reporting(f"output {value.name!r}"):
             _add_output(importer, value, scope.get(value.name))
+    importer.b.output_checks()
     return importer
 
 

@@ -33,6 +33,11 @@ from frontends.onnx.tensors import Item, Tensor, TensorBuilder, numpy_type
 _GROWING = frozenset(
     {"Add", "Sub", "Mul", "Pow", "BitShift", "CumSum", "CumProd", "ReduceSum", "ReduceProd"}
 )
+# These do arithmetic on the values of their first input, and not only on indices.
+_ARITHMETIC = _GROWING | {
+    "Abs", "Einsum", "Gemm", "MatMul", "Neg", "PRelu", "ReduceL1", "ReduceL2", "ReduceMean",
+    "ReduceSumSquare", "ScatterElements", "ScatterND",
+}  # fmt: skip
 
 
 class Missing:
@@ -169,7 +174,8 @@ class Importer:
         attributes = {found.name: self._attribute(found) for found in node.attribute}
         context = Node(self.b, node, opset, inputs, functools.partial(self._run, scope))
         try:
-            found = definition.call(context, attributes)
+            with self.b.in_64_bits(_computes_in_64_bits(node, inputs)):
+                found = definition.call(context, attributes)
         except ShapeError as error:
             raise Refusal(str(error)) from None
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
@@ -248,6 +254,11 @@ class Importer:
 
 def declared_types(graph: GraphProto) -> dict[str, TypeProto]:
     return {value.name: value.type for value in (*graph.value_info, *graph.output)}
+
+
+def _computes_in_64_bits(node: NodeProto, inputs: Sequence[Item]) -> bool:
+    first = inputs[0] if node.op_type in _ARITHMETIC else None
+    return isinstance(first, Tensor) and first.dtype.name in ("int64", "uint64")
 
 
 def _may_outgrow_32_bits(node: NodeProto, inputs: Sequence[Item]) -> bool:

@@ -9,8 +9,9 @@ from onnx import helper
 from xdsl.ir import Operation, SSAValue
 
 from dialects import nn
-from dialects.nn import Builder, Value, isa
+from dialects.nn import Value, isa
 from dialects.nn.interpreter import apply_numpy
+from frontends.checks import CheckingBuilder
 from frontends.onnx.errors import (
     AlreadyReported,
     NotConstant,
@@ -83,7 +84,7 @@ def narrow(array: np.ndarray) -> np.ndarray:
     return narrowed
 
 
-class TensorBuilder(Builder):
+class TensorBuilder(CheckingBuilder):
     """Moves tensors to and from nn values, and refuses sizes past the limits."""
 
     def __init__(self) -> None:

@@ -10,7 +10,8 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from dialects.diagnostics import Error, Problem, ShapeError, limits
-from dialects.nn import Builder, TensorSpec, Value, isa
+from dialects.nn import TensorSpec, Value, isa
+from frontends.checks import CheckingBuilder
 from frontends.stablehlo import (
     control,
     elementwise,
@@ -46,6 +47,12 @@ HANDLERS: dict[str, Handler] = {
     **windows.HANDLERS,
 }
 _UNCHANGED = {"copy", "optimization_barrier", "sharding_constraint"}
+_GROWING = {
+    "abs", "add", "convolution", "dot", "dot_general", "multiply", "negate", "power", "reduce",
+    "reduce_window", "scatter", "square", "subtract",
+}  # fmt: skip
+# Converts and shifts of uint64 build the keys of random numbers, and keep both words.
+_ARITHMETIC = {"int64": _GROWING | {"convert", "shift_left"}, "uint64": _GROWING}
 _REMEDIES = {
     "rng": "Draw random numbers from a seed, as tf.random.stateless_uniform does",
     "custom_call": "Remove it from the model, or do that work in the input pipeline",
@@ -114,6 +121,7 @@ def import_stablehlo(functions: Functions, signature: Signature) -> ModuleOp:
     for name, result in zip(signature.updates, results[len(signature.outputs) :]):
         if result and result.held is not states[name]:
             builder.update(states[name], result.dense)
+    builder.output_checks()
     return builder.module
 
 
@@ -147,7 +155,7 @@ class _Importer:
 
     def __init__(self, functions: Functions) -> None:
         self.functions = functions
-        self.builder = Builder()
+        self.builder = CheckingBuilder()
         self.values: dict[int, Any] = {}
         # The name scopes of the calls being inlined, and the outermost callee's own name.
         self.scopes: tuple[str, ...] = ()
@@ -229,7 +237,9 @@ class _Importer:
             return [Tensor.of(self.builder.constant(array)) for array in empty]
         if random_bits.needs_both_words(op, operands):
             return [random_bits.on_both_words(HANDLERS[op.name], self, op, *operands)]
-        results = HANDLERS[op.name](self, op, *operands)
+        dtype = op.types[0].dtype if op.types else ""
+        with self.builder.in_64_bits(op.name in _ARITHMETIC.get(dtype, ())):
+            results = HANDLERS[op.name](self, op, *operands)
         results = results if isinstance(results, Sequence) else [results]
         return list(map(as_tensor, results))
 

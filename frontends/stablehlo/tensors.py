@@ -84,7 +84,8 @@ class Tensor:
 
 
 class Context(Protocol):
-    builder: Builder
+    @property
+    def builder(self) -> Builder: ...
 
     def run(self, region: Region, arguments: Sequence[Tensor]) -> list[Tensor]:
         """Imports a region of the op in hand."""

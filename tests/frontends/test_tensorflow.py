@@ -176,3 +176,21 @@ def test_what_cannot_run_is_named():
     for message, function in refusals.items():
         with pytest.raises(Error, match=message):
             run(import_function(tf.function(function), (x,)), x=x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda ids: ids * 1000003 % 50021,
+        lambda ids: tf.cumsum(ids * 30000),
+        lambda ids: tf.bitwise.left_shift(ids, 17),
+        lambda ids: tf.cast(tf.cast(ids, tf.float32) * 1e5, tf.int64),
+    ],
+)
+def test_64_bit_arithmetic_is_right_or_an_error(function):
+    small, large = np.int64([3, -20, 100]), np.int64([3, 70000, 70000])
+    module = import_function(tf.function(function, autograph=False), (small,), None, None)
+    (found,) = nn.interpret(module, {"ids": np.int32(small)}).outputs.values()
+    np.testing.assert_array_equal(found, function(tf.constant(small)))
+    with pytest.raises(Error, match="64-bit integer needs more than the 32 bits"):
+        nn.interpret(module, {"ids": np.int32(large)})

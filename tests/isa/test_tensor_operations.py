@@ -168,6 +168,19 @@ def test_nan_spreads_through_extremes_and_sorts_last():
     check(isa.Argsort(0), [x], [4, 2, 3, 0, 1])
 
 
+@pytest.mark.parametrize("combine", ["max", "min"])
+def test_nan_survives_at_sizes_that_xla_hands_to_a_library(combine):
+    x = np.ones((64, 66), np.float32)
+    x[0, 7] = np.nan
+
+    def first_rows(x):
+        summed = lower(isa.Reduce("add", (1,)), lower(isa.Map(combine), x, x * 0 + x[1]))
+        pooled = lower(isa.Pool((2, 2), (2, 2), (1, 1), combine), x)[:, 3]
+        return [y.ravel()[:2] for y in (lower(isa.Reduce(combine, (1,)), x), pooled, summed)]
+
+    np.testing.assert_array_equal(jax.jit(first_rows)(x), [[np.nan, 1], [np.nan, 1], [np.nan, 66]])
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_short_floats_are_summed_in_float32(dtype):
     ones = np.ones(4096, DTYPES[dtype])

@@ -1,5 +1,6 @@
 """The instruction set's operations on whole tensors, in differentiable JAX."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -39,9 +40,25 @@ def _power(x: Array, y: Array) -> Array:
     return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, power)
 
 
+def _keeping_nans(extreme: Callable[..., Array]) -> Callable[..., Array]:
+    """On a CPU, XLA hands large maxima and minima to a library that passes over a NaN."""
+
+    def call(*operands: Array) -> Array:
+        result = extreme(*operands)
+        if result.dtype.name not in isa.FLOATS:
+            return result
+        return jnp.where(
+            functools.reduce(jnp.logical_or, map(jnp.isnan, operands)), jnp.nan, result
+        )
+
+    return call
+
+
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "copy": lambda x: x,
     "pow": _power,
+    "max": _keeping_nans(lax.max),
+    "min": _keeping_nans(lax.min),
     "abs": jnp.abs,
     "round": jnp.rint,
     "not": lax.bitwise_not,
@@ -190,4 +207,10 @@ LOWERINGS: dict[type, Callable[..., Array]] = {
 
 
 def lower(operation: isa.Operation, *operands: Any) -> Array:
-    return LOWERINGS[type(operation)](operation, *map(jnp.asarray, operands))
+    lowering, arrays = LOWERINGS[type(operation)], list(map(jnp.asarray, operands))
+    result = lowering(operation, *arrays)
+    extreme = isinstance(operation, isa.Reduce | isa.Pool) and operation.combine in ("max", "min")
+    if extreme and result.dtype.name in isa.FLOATS:  # See _keeping_nans.
+        nans = lowering(dataclasses.replace(operation, combine="max"), jnp.isnan(arrays[0]))
+        return jnp.where(nans, jnp.nan, result)
+    return result

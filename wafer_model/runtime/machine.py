@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from wafer_model.artifact.folder import Artifact, HostStep, Port
-from wafer_model.errors import Error, Fault
+from wafer_model.errors import CHECK, Error, Fault
 from wafer_model.loader.checks.interface import check_interface
 from wafer_model.loader.phase import BufferKey, LoadedPhase
 from wafer_model.program.kernel import Send
 from wafer_model.program.layout import from_tiles
+from wafer_model.runtime.checks import passed
 from wafer_model.runtime.feeds import checked_feeds, to_model_dtype, to_wafer_dtype
 from wafer_model.runtime.store import CODE, Store
 from wafer_model.target import Target
@@ -51,7 +52,7 @@ class Machine:
 
     @property
     def outputs(self) -> tuple[Port, ...]:
-        return self._artifact.interface.outputs
+        return tuple(x for x in self._artifact.interface.outputs if not x.name.startswith(CHECK))
 
     @property
     def streams(self) -> bool:
@@ -102,7 +103,7 @@ class Machine:
             if number < len(self.phases):
                 memory |= run_phase(number, {name: memory[name] for name in self._fed[number]})
         results = self._store.finish(memory, interface.results)
-        return {port.name: value for port, value in zip(interface.outputs, results)}
+        return passed({port.name: value for port, value in zip(interface.outputs, results)})
 
     def _as_declared(self, outputs: Tensors) -> dict[str, np.ndarray]:
         return {port.name: to_model_dtype(outputs[port.name], port) for port in self.outputs}

@@ -1,4 +1,4 @@
-"""Finds the instruction that spoils a step with a NaN or an overflow.
+"""Finds the instruction that spoils a step with a NaN, an overflow or an index out of range.
 
 Sound models make both on the way: masks and the identities of max are infinite, and a select may
 discard a NaN. So each is followed, and only one that reaches an output or a state is an alarm.
@@ -14,6 +14,7 @@ from wafer_model.errors import Error
 from wafer_model.isa.halves import decode
 from wafer_model.isa.operation import widened
 from waferc.debug.execution import Arithmetic, Arrays, Executable, Tensor, Work, fed
+from waferc.debug.stray_indices import Moved, moved, strays
 
 
 class NanError(Error):
@@ -37,6 +38,7 @@ class _Taint(NamedTuple):
     nan: _Origin | None = None
     overflow: _Origin | None = None
     decided: _Origin | None = None
+    clamp: Moved | None = None
 
 
 def _floats(array: np.ndarray, half: isa.Half | None) -> np.ndarray | None:
@@ -61,6 +63,28 @@ def _chosen(work: Work, operands: Sequence[Tensor], found: np.ndarray | None) ->
 
 
 class _Watch(Arithmetic):
+    def __init__(self) -> None:
+        # The first lookup with an index out of range.
+        self.stray: _Origin | None = None
+
+    def apply(self, work: Work, operands: Sequence[Tensor]) -> Tensor:
+        """What a stray index reads becomes NaN, so that a select can still discard it."""
+        operation, arrays = work.operation, [x.array for x in operands]
+        result, note = super().apply(work, operands)
+        assert operation is not None
+        if not isinstance(operation, isa.Gather | isa.Scatter):
+            clamp = moved(operation, arrays, [x.note.clamp for x in operands], result)
+            return Tensor(result, note._replace(clamp=clamp))
+        if not (found := strays(operation, arrays, operands[1].note.clamp)):
+            return Tensor(result, note)
+        origin = _Origin(work, found[1])
+        self.stray = self.stray or origin
+        if isinstance(operation, isa.Scatter) or result.dtype.name not in isa.FLOATS:
+            return Tensor(result, note._replace(decided=origin))
+        result = result.copy()
+        result[found[0]] = np.nan
+        return Tensor(result, note._replace(nan=origin))
+
     def note(self, work: Work, operands: Sequence[Tensor], result: np.ndarray) -> _Taint:
         def inherited(part: str, found: np.ndarray | None = None) -> _Origin | None:
             origins = (getattr(x.note, part) for x in _chosen(work, operands, found))
@@ -93,12 +117,20 @@ class _Watch(Arithmetic):
         return _Taint(nan, overflow, decided)
 
 
+def _is_stray(origin: _Origin) -> bool:
+    return "out of range" in origin.what
+
+
 def _alarm(origin: _Origin, reached: str) -> NanError:
     cause = f"{origin.work} {origin.what}, and that reaches {reached}."
     if earlier := origin.earlier:
         cause += f"\nBefore it, {earlier.work} {earlier.what}."
     root = (earlier or origin).work
-    if isinstance(root.operation, isa.Narrow):
+    if _is_stray(earlier or origin):
+        remedy = "Keep indices and labels below the table's size, or mask what they give."
+    elif root.name == "constant":
+        remedy = "Frameworks put one in for an index or a label out of range, so check those."
+    elif isinstance(root.operation, isa.Narrow):
         remedy = "Scale the values down, or compile with --half bfloat16."
     else:
         remedy = "Check the range of its operands." if root.operation else "Replace those values."
@@ -114,5 +146,8 @@ def trap_nans(step: Executable, feeds: Arrays, state: Arrays) -> None:
     for part in ("nan", "decided", "overflow"):
         for name, tensor in results:
             if origin := getattr(tensor.note, part):
-                way = " through a comparison, sort or cast" if part == "decided" else ""
+                decided = part == "decided" and not _is_stray(origin)
+                way = " through a comparison, sort or cast" if decided else ""
+                if origin.work.name == "constant":  # As jnp.take fills in for a stray index.
+                    origin = origin._replace(earlier=watch.stray)
                 raise _alarm(origin, name + way)

@@ -147,11 +147,15 @@ def _cast(node: Node, x: Tensor, dtype: DType) -> Tensor:
     source = held_type(x.dtype)
     if (dtype.name, source) == ("int64", "uint32") or (dtype == np.uint64 and x.dtype.kind == "i"):
         raise Unsupported(f"{x.dtype} cast to {dtype} may need more than the 32 bits that PEs hold")
-    return node.b.tensor(node.b.value(x), dtype)
+    with node.b.in_64_bits(dtype.name in ("int64", "uint64")):
+        return node.b.tensor(node.b.value(x), dtype)
 
 
 # The other attributes matter only to 8-bit floats, which PEs do not hold.
-@ops.define("Cast", note="floats saturate; not uint32 or uint64 to int64, nor signed to uint64")
+@ops.define(
+    "Cast",
+    note="floats saturate; not uint32 or uint64 to int64, nor signed to uint64",
+)
 def cast(node: Node, x: Tensor, *, to: int, **_: object) -> Tensor:
     return _cast(node, x, numpy_type(to))
 

@@ -37,7 +37,7 @@ def _from_start(indices: Value, size: int) -> Value:
 
 
 def _flat_index(indices: Value, sizes: Sequence[int]) -> Value:
-    """One index for each tuple along the last axis; -1 where any part is out of range."""
+    """One index for each tuple along the last axis, which is out of range where any part is."""
     b = indices.builder
     parts = [_from_start(pick(indices, indices.rank - 1, i), size) for i, size in enumerate(sizes)]
     flat = parts[0] if parts else b.broadcast(b.scalar(0, "int32"), indices.shape[:-1])
@@ -47,7 +47,7 @@ def _flat_index(indices: Value, sizes: Sequence[int]) -> Value:
     for index, (part, size) in enumerate(zip(parts, sizes)):
         inside = b.map("and", inside, b.map("lt", b.apply(isa.Bitcast("uint32"), part), size))
         flat = flat * size + part if index else flat
-    return where(inside, flat, -1)
+    return where(inside, flat, math.prod(sizes))
 
 
 @ops.define("Gather")

@@ -7,19 +7,23 @@ import numpy as np
 
 from dialects.nn import Value, isa
 from frontends.onnx.definition import Family, Ints, Node
-from frontends.onnx.errors import check_shape, check_table, require
+from frontends.onnx.errors import NotConstant, Unsupported, check_shape, check_table, require
 from frontends.onnx.ops.common import (
     axes_in,
     axis_in,
     cut,
     one_of,
     pad_axis,
+    pick,
     positions,
     reshape,
     reverse,
+    take,
     take_known,
     where,
 )
+from frontends.onnx.ops.positions import sampled
+from frontends.onnx.tensors import Tensor
 
 ops = Family("Layout")
 
@@ -102,26 +106,65 @@ def split_(
     return tuple(split_into(x, axis, split))
 
 
-@ops.define("Slice")
+@ops.define("Slice", note="a fed start needs an end at a fixed distance, and steps above 0")
 def slice_(
     node: Node,
     x: Value,
-    starts: Ints,
-    ends: Ints,
+    starts: Tensor | Ints,
+    ends: Tensor | Ints,
     axes: Ints | None = None,
     steps: Ints | None = None,
 ) -> Value:
-    axes = axes_in(x.rank, range(len(starts)) if axes is None else axes)
-    for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
+    bounds = _slice_bounds(
+        node, *(Tensor.of(n) if isinstance(n, list) else n for n in (starts, ends))
+    )
+    axes = axes_in(x.rank, range(len(bounds)) if axes is None else axes)
+    for axis, (start, end), step in zip(axes, bounds, steps or [1] * len(axes), strict=True):
         require(step != 0, "a step is 0")
+        if isinstance(start, Value):
+            x = _window(node, x, axis, start, end, step)
+            continue
         size = x.shape[axis]
         # Unlike Python, ONNX moves a start that lies before the axis to its first element.
         kept = range(size)[max(start, -size) : end : step]
         rising = kept if step > 0 else kept[::-1]
-        bounds = (rising[0], rising[-1] + 1, min(rising.step, size)) if kept else (0, 0)
-        x = cut(x, axis, *bounds)
+        x = cut(x, axis, *((rising[0], rising[-1] + 1, min(rising.step, size)) if kept else (0, 0)))
         x = x if step > 0 else reverse(x, axis)
     return x
+
+
+def _slice_bounds(node: Node, starts: Tensor, ends: Tensor) -> list[tuple[int | Value, int]]:
+    """For each axis, a start and an end; or a start that is fed, and the distance to the end."""
+    b = node.b
+    try:
+        first, last = b.known(starts, "its input starts"), b.known(ends, "its input ends")
+        return list(zip(first.ravel().tolist(), last.ravel().tolist(), strict=True))
+    except NotConstant:
+        if ends.constant is not None:
+            raise
+        fed = reshape(b.value(starts), math.prod(starts.shape))
+        first, last = sampled(fed, b.value(ends))
+        if np.ptp(last - first, axis=0).any():
+            raise
+    return [
+        (pick(fed, 0, at), end - start) if np.ptp(first[:, at]) else (start, end)
+        for at, (start, end) in enumerate(zip(first[0].tolist(), last[0].tolist()))
+    ]
+
+
+def _window(node: Node, x: Value, axis: int, start: Value, width: int, step: int) -> Value:
+    b, size = node.b, x.shape[axis]
+    if step < 0 or not 0 < width <= size:
+        raise Unsupported(
+            f"it takes {width} of {size} elements at a fed position, by steps of {step}"
+        )
+    from_end = b.map("lt", start, 0)
+    # Counted from the end, a window that reaches 0 is empty.
+    outside = where(from_end, b.map("ge", start, -width), b.map("gt", start, size - width))
+    cause = f"its window of {width} leaves the axis of {size}, which would change its shape"
+    b.fail_if(b.map("or", outside, b.map("lt", start, -size)), cause, "Feed a position inside it")
+    first = where(from_end, start + size, start)
+    return take(x, first + b.constant(np.arange(0, width, step, dtype=np.int32)), axis)
 
 
 @ops.define("Pad")

@@ -97,3 +97,29 @@ def test_the_command_works_from_the_artifact_alone(shell, tmp_path):
     assert code == 1 and "log of layer 'middle'" in said and not (tmp_path / "y.npz").exists()
     said = shell("waferc run out --input nan.npz -o y.npz --trap_nan")[1]
     assert "input 'x' holds NaN in 1 of 96 elements, first at [7, 11]" in said
+
+
+def lookups():
+    import jax.numpy as jnp
+    from jax import lax
+
+    return {
+        "clamped": lambda ids: jnp.asarray(X)[ids] * 2,
+        "filled": lambda ids: jnp.take(jnp.asarray(X), ids, 0),
+        "dropped": lambda ids: jnp.zeros(8).at[ids].set(1.0),
+        "window": lambda ids: lax.dynamic_slice(jnp.asarray(X), (ids[1], 0), (1, 12)),
+        "masked": lambda ids: jnp.where(ids[:, None] < 8, jnp.asarray(X)[ids], 0),
+        "clipped": lambda ids: jnp.asarray(X)[jnp.minimum(ids, 7)],
+    }
+
+
+@pytest.mark.parametrize("name", lookups())
+def test_an_index_out_of_range_is_named(name):
+    ids = np.int32([7, 9, -8])
+    program = waferc.compile(lookups()[name], "4x4", example_inputs=(ids,), effort=0)
+    program.trap_nan({"ids": np.minimum(ids, 7)})
+    if name in ("masked", "clipped"):
+        program.trap_nan({"ids": ids})
+        return
+    with pytest.raises(NanError, match=r"1 index\(es\) out of range for 8 rows, such as 9"):
+        program.trap_nan({"ids": ids})

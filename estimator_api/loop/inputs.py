@@ -149,8 +149,12 @@ def _seed_tensorflow(seed: int) -> bool:
 
 def _as_arrays(part: Any) -> Any:
     if type(part) is np.ndarray:
-        return part
-    return jax.tree.map(np.asarray, part, is_leaf=_is_number_list)
+        return _native(part)
+    return jax.tree.map(lambda x: _native(np.asarray(x)), part, is_leaf=_is_number_list)
+
+
+def _native(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
 def _is_number_list(value: Any) -> bool:

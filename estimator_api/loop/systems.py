@@ -16,7 +16,7 @@ from wafer_model.server.access import is_in_process
 from wafer_model.spelling import suggestion
 from waferc.remote import RemoteSystem
 
-_SET_BY_THE_ESTIMATOR = {"model", "example_inputs", "dims", "shapes", "cache_dir", "batch"}
+_SET_BY_THE_ESTIMATOR = {"model", "example_inputs", "dims", "shapes", "bind", "cache_dir", "batch"}
 
 
 class System(Protocol):

@@ -1,6 +1,6 @@
 """ONNX to the nn dialect."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ def import_onnx(
     model: str | Path | ModelProto,
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
-    bound: Mapping[str, np.ndarray] | None = None,
+    bound: Mapping[str, Any] | None = None,
     examples: Any = None,
 ) -> ModuleOp:
     """`dims` and `shapes`, or else `examples`, pin the inputs' sizes; `bound` makes them constants.
@@ -27,13 +27,15 @@ def import_onnx(
     """
     source = load(model)
     if examples is not None and not dims and not shapes:
-        shapes = _open_shapes(source.model, examples)
+        shapes = _open_shapes(source.model, examples, bound or {})
     return import_model(source, Pins(dims or {}, shapes or {}, bound or {})).b.module
 
 
-def _open_shapes(model: ModelProto, examples: Any) -> dict[str, Sequence[int]]:
+def _open_shapes(
+    model: ModelProto, examples: Any, bound: Collection[str]
+) -> dict[str, Sequence[int]]:
     """The shapes of the examples, given by name or in order, whose inputs have an open size."""
-    weights = {tensor.name for tensor in model.graph.initializer}
+    weights = {tensor.name for tensor in model.graph.initializer} | set(bound)
     inputs = {x.name: x.type.tensor_type for x in model.graph.input if x.name not in weights}
     if not isinstance(examples, Mapping):
         examples = dict(zip(inputs, examples if isinstance(examples, tuple | list) else [examples]))

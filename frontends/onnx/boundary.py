@@ -3,13 +3,14 @@
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from onnx import ValueInfoProto
 
 from dialects.diagnostics import Problem, limits
 from dialects.nn import TensorSpec
-from frontends.onnx.errors import AlreadyReported, Refusal, check_shape, require
+from frontends.onnx.errors import AlreadyReported, Refusal, check_shape, check_table, require
 from frontends.onnx.functions import opsets_of
 from frontends.onnx.graph import Importer, Missing, Scope, TooManyNodes, declared_types
 from frontends.onnx.loading import Source
@@ -21,7 +22,7 @@ from frontends.onnx.tensors import DType, Item, Tensor, numpy_type
 class Pins:
     dims: Mapping[str, int]
     shapes: Mapping[str, Sequence[int]]
-    bound: Mapping[str, np.ndarray]
+    bound: Mapping[str, Any]
 
 
 def import_model(source: Source, pins: Pins) -> Importer:
@@ -58,7 +59,15 @@ def _add_inputs(
     named_dims = [dim.dim_param for value in inputs for dim in value.type.tensor_type.shape.dim]
     declared_dims = [d.dim_param for t in scope.declared.values() for d in t.tensor_type.shape.dim]
     _check_names(importer, "dimension", list(pins.dims), named_dims, declared_dims)
-    given = {**pins.shapes, **{name: np.shape(array) for name, array in pins.bound.items()}}
+    bound: dict[str, np.ndarray] = {}
+    for value in inputs:
+        if value.name in pins.bound:
+            with importer.reporting(f"input {value.name!r}"):
+                bound[value.name] = _bound_array(value, pins.bound[value.name])
+    # One number fills an input of any shape.
+    shaped = {value.name for value in inputs if value.type.tensor_type.HasField("shape")}
+    given = {name: x.shape for name, x in bound.items() if x.ndim or name not in shaped}
+    given = {**pins.shapes, **given}
     for value in inputs:
         for dim, size in zip(value.type.tensor_type.shape.dim, given.get(value.name, ())):
             if dim.dim_param:
@@ -69,13 +78,27 @@ def _add_inputs(
             dtype = _element_type(value)
             shape = _pinned_shape(importer, value, given.get(value.name), pins.dims)
             check_shape(shape)
-            if value.name in pins.bound:
-                tensor = Tensor.of(pins.bound[value.name], value.name)
-                require(tensor.dtype == dtype, f"it is bound to {tensor.dtype}, not {dtype}")
+            if value.name in bound:
+                check_table(*() if bound[value.name].ndim else shape)
+                tensor = Tensor.of(np.broadcast_to(bound[value.name], shape).copy(), value.name)
             else:
                 spec = TensorSpec(shape, importer.b.held(dtype))
                 tensor = Tensor(dtype, importer.b.input(value.name, spec, _wider(dtype, spec)))
             scope.names[value.name] = tensor
+
+
+def _bound_array(value: ValueInfoProto, given: Any) -> np.ndarray:
+    """In the input's own type, which must hold it."""
+    dtype = _element_type(value)
+    try:
+        array = np.asarray(given)
+        with np.errstate(all="ignore"):
+            converted = array.astype(dtype)
+        if array.dtype == dtype or dtype.kind == "f" or np.array_equal(converted, array):
+            return converted
+    except (OverflowError, TypeError, ValueError):
+        pass
+    raise Refusal(f"its bound value is no {dtype}", "Bind it to a value of that type")
 
 
 def _check_names(

@@ -26,7 +26,7 @@ class NotConstant(Unsupported):
     def __init__(self, what: str, sources: Sequence[str]) -> None:
         super().__init__(
             f"{what} must be known at compile time, but depends on {', '.join(map(repr, sources))}",
-            "Make it an initializer, or compute it from shapes alone",
+            f"Give it a value with --bind {sources[0]}=VALUE, or compute it from shapes alone",
         )
         self.sources = sources
 

@@ -9,6 +9,7 @@ from onnx import helper
 from xdsl.ir import Operation, SSAValue
 
 from dialects import nn
+from dialects.diagnostics import Problem
 from dialects.nn import Value, isa
 from dialects.nn.interpreter import apply_numpy
 from frontends.checks import CheckingBuilder
@@ -91,6 +92,11 @@ class TensorBuilder(CheckingBuilder):
         super().__init__()
         self._stand_ins: set[SSAValue] = set()
         self._warned = False
+        self.problem_count = 0
+
+    def problem(self, problem: Problem) -> None:
+        self.problem_count += 1
+        super().problem(problem)
 
     def fold(self, operation: isa.Operation, *operands: Value) -> Value | None:
         shape = operation.infer(*(x.spec for x in operands)).shape

@@ -30,6 +30,8 @@ def to_wafer_dtype(value: Any, port: Port, role: str = "input") -> Any:
             return _in_range(_with_shape(value, port, place), held, place)
     elif not hasattr(value.dtype, "kind"):
         value = np.asarray(value)
+    if not value.dtype.isnative:
+        value = np.asarray(value, value.dtype.newbyteorder())
     if value.dtype != held and value.dtype.name != port.declared:
         raise Error(
             f"{place} is {value.dtype.name}, but the model takes {port.declared or port.dtype}. "

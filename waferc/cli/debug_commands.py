@@ -10,6 +10,7 @@ import typer
 
 import waferc
 from waferc.cli.options import (
+    Bindings,
     Dims,
     Shapes,
     TargetName,
@@ -62,6 +63,7 @@ def bisect(
     target: TargetName = None,
     dim: Dims = None,
     shape: Shapes = None,
+    bind: Bindings = None,
     **_: Any,
 ) -> None:
     """Run a model after every stage, and name the first pass and op that break it."""
@@ -111,6 +113,7 @@ def reduce(
     target: TargetName = None,
     dim: Dims = None,
     shape: Shapes = None,
+    bind: Bindings = None,
     **_: Any,
 ) -> None:
     """Shrink a failing model to a few ops that fail alike."""

@@ -13,6 +13,7 @@ from wafer_model.server.access import is_in_process
 from waferc.cli import debug_commands, report_commands
 from waferc.cli.flags import new_app
 from waferc.cli.options import (
+    Bindings,
     Diff,
     Dims,
     DumpFolder,
@@ -89,6 +90,7 @@ def compile_model(
     ] = False,
     dim: Dims = None,
     shape: Shapes = None,
+    bind: Bindings = None,
     *,
     dump_ir: DumpFolder = None,
     print_before: PrintBefore = None,

@@ -18,7 +18,10 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         with open(path, "rb") as file:
             if not zipfile.is_zipfile(file):
                 raise Error(f"{path} is not a whole .npz file. {remedy}.")
-        return read_npz(path)
+        return {
+            name: x.astype(x.dtype.newbyteorder("="), copy=False)
+            for name, x in read_npz(path).items()
+        }
     except OSError as error:
         raise Error(f"{path}: {error.strerror or error}. Check the path.") from None
     except ValueError as error:

@@ -1,6 +1,7 @@
 """The arguments and flags that several commands share."""
 
 import inspect
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -30,6 +31,12 @@ TargetName = Annotated[
 Dims = Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="Fix a named dimension.")]
 Shapes = Annotated[
     list[str] | None, typer.Option(metavar="INPUT=1x3x224x224", help="Fix an input's shape.")
+]
+Bindings = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="INPUT=VALUE", help="Make an ONNX input a constant: 8, true, [1,2], x.npy."
+    ),
 ]
 
 DumpFolder = Annotated[
@@ -91,9 +98,33 @@ def _pinned_sizes(dim: list[str] | None, shape: list[str] | None) -> dict[str, A
     }
 
 
+def _binding(text: str) -> tuple[str, Any]:
+    import numpy as np
+
+    name, _, value = (part.strip() for part in text.partition("="))
+    try:
+        if value.lower().endswith(".npy"):
+            return name, np.array(np.load(Path(value).expanduser(), mmap_mode="r"))
+        return name, json.loads(
+            f"[{value.lower()}]" if "," in value and "[" not in value else value.lower()
+        )
+    except (OSError, EOFError, ValueError, RecursionError) as error:
+        cause = (
+            f"cannot be read ({error.strerror})"
+            if isinstance(error, OSError)
+            else "is not understood"
+        )
+        raise waferc.Error(
+            f"--bind {text!r} {cause}. Write it like --bind sr=16000, with a number, true, "
+            "false, a list such as [1,2] or a .npy file."
+        ) from None
+
+
 def given_options(context: typer.Context, *but: str) -> dict[str, Any]:
     """The keywords of `waferc.compile` for the flags that were typed, and for no default."""
     flags, names = context.params, [name for name in ("target", *OPTIONS) if name not in but]
     sources = {name: context.get_parameter_source(name) for name in names}
     typed = [name for name, source in sources.items() if source and source.name != "DEFAULT"]
-    return {name: flags[name] for name in typed} | _pinned_sizes(flags["dim"], flags["shape"])
+    pinned = _pinned_sizes(flags["dim"], flags["shape"])
+    pinned["bind"] = dict(map(_binding, flags["bind"] or ()))
+    return {name: flags[name] for name in typed} | pinned

@@ -9,6 +9,7 @@ import typer
 
 import waferc
 from waferc.cli.options import (
+    Bindings,
     Dims,
     Folder,
     Model,
@@ -90,6 +91,7 @@ def sweep(
     as_json: AsJson = False,
     dim: Dims = None,
     shape: Shapes = None,
+    bind: Bindings = None,
     **_: Any,
 ) -> None:
     """Compile a model for each batch, precision, mode and target, and compare the results."""

@@ -60,12 +60,13 @@ def validate(
     example_inputs: Sequence[Any] | None = None,
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    bind: Mapping[str, Any] | None = None,
     instruments: Sequence[Instrument] = (),
     **options: Any,
 ) -> Validation:
     """Checks a model without placing it. A ValidationError lists every problem found."""
     job = Job(resolve_target(target)).updated(options)
-    source = functools.partial(import_model, model, example_inputs, dims, shapes)
+    source = functools.partial(import_model, model, example_inputs, dims, shapes, bind)
     with leaving_reproducer(job, source):
         parts, verdicts = job.verdicts(source, instruments)
     if problems := [problem for verdict in verdicts for problem in verdict.problems]:
@@ -84,6 +85,7 @@ def compile(
     example_inputs: Sequence[Any] | None = None,
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    bind: Mapping[str, Any] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     instruments: Sequence[Instrument] = (),
     **options: Any,
@@ -95,7 +97,7 @@ def compile(
     stage, so with them the cache is not used.
     """
     job = Job(resolve_target(target)).updated(options)
-    source = functools.partial(import_model, model, example_inputs, dims, shapes)
+    source = functools.partial(import_model, model, example_inputs, dims, shapes, bind)
     folder = None if cache_dir is None or instruments else Path(cache_dir)
     with leaving_reproducer(job, source):
         return job.program(source, instruments, folder)

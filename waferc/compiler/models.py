@@ -49,9 +49,12 @@ def import_model(
     example_inputs: Sequence[Any] | None,
     dims: Mapping[str, int] | None,
     shapes: Mapping[str, Sequence[int]] | None,
+    bind: Mapping[str, Any] | None = None,
 ) -> ModuleOp:
     """A module of the caller's own, which passes may change."""
     _check_sizes(dims, shapes)
+    if bind and not isinstance(bind, Mapping):
+        raise Error("bind must map inputs to values, such as {'sr': 16000}.")
     path = Path(model) if isinstance(model, str | os.PathLike) else None
     if path and not path.exists():
         raise Error(f"{path}: there is no such file. Check the path of the model.")
@@ -63,11 +66,13 @@ def import_model(
         from frontends.onnx import import_onnx
 
         try:
-            return import_onnx(path or cast(Any, model), dims, shapes, examples=example_inputs)
+            return import_onnx(path or cast(Any, model), dims, shapes, bind, example_inputs)
         except Error:
             if path:
                 _explain_unreadable(path)
             raise
+    if bind:
+        raise Error("bind is for an ONNX model's inputs. Close over the value in your function.")
     if (dims or shapes) and (isinstance(model, ModuleOp) or suffix == ".mlir"):
         raise Error(
             "dims and shapes do not apply to an nn module, whose sizes are fixed. Omit them."

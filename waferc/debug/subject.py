@@ -14,7 +14,7 @@ from waferc.compiler.job import Job, Source
 from waferc.compiler.models import import_model
 from waferc.compiler.snapshot import is_snapshot, read_snapshot
 
-_OF_IMPORT = ("example_inputs", "dims", "shapes")
+_OF_IMPORT = ("example_inputs", "dims", "shapes", "bind")
 
 
 class Subject(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import GraphProto, ValueInfoProto
 
-from dialects.diagnostics import limits
+from dialects.diagnostics import Problem, limits
 from frontends.onnx.definition import Family, Ints, Node
 from frontends.onnx.errors import (
     NotConstant,
@@ -49,8 +49,15 @@ def if_(
 ) -> tuple[Item, ...]:
     try:
         return tuple(node.run(then_branch if _truth(node, condition) else else_branch, []))
-    except NotConstant:
-        pairs = zip(node.run(then_branch, []), node.run(else_branch, []), strict=True)
+    except NotConstant as unknown:
+        before = node.b.problem_count
+        try:
+            pairs = zip(node.run(then_branch, []), node.run(else_branch, []), strict=True)
+        finally:
+            if node.b.problem_count > before:
+                cause = "its condition is fed, so both of its branches must compile"
+                remedy = f"Choose one with --bind {unknown.sources[0]}=VALUE"
+                node.b.problem(Problem(f"{node.b.layer} (If)", cause, remedy))
         return tuple(_choose(node, condition, *pair) for pair in pairs)
 
 

@@ -93,3 +93,32 @@ def test_the_example_leaves_padding_out_of_its_embeddings():
 def test_the_page_of_ops_is_current():
     page = (ROOT / "docs/ops.md").read_text()
     assert page == support_table() + "\n", "run: waferc ops > docs/ops.md"
+
+
+BY_RATE = """g (float[1, n] x, int64 sr, bool[1] flip) => (float[1, 2] y) {
+    fast = Equal(sr, high)
+    z = If(fast) <
+        then_branch = a () => (float[1, 2] t) { t = MatMul(x, wide) },
+        else_branch = b () => (float[1, 2] e) { e = MatMul(x, narrow) }>
+    minus = Neg(z)
+    y = Where(flip, minus, z)
+}"""
+
+
+def test_bind_picks_a_branch_and_an_npz_may_be_big_endian(models, floats, shell):
+    model, x = (
+        models.parse(BY_RATE, high=16000, wide=floats(6, 2), narrow=floats(3, 2)),
+        floats(1, 6),
+    )
+    Path("m.onnx").write_bytes(model.SerializeToString())
+    line = "waferc compile m.onnx -o out --target 4x4 --dim n=6"
+    assert "Choose one with --bind sr=VALUE" in shell(line)[1]
+    assert "its bound value is no int64" in shell(f"{line} --bind sr=0.5")[1]
+    assert "is not understood" in shell(f"{line} --bind sr")[1]
+    assert shell(f"{line} --bind sr=16000 --bind flip=True")[0] == 0
+    np.savez("in.npz", x=x.astype(">f4"))
+    assert shell("waferc run out --input in.npz -o out.npz")[0] == 0
+    (wanted,) = models.oracle(model, {"x": x, "sr": np.int64(16000), "flip": [True]})
+    np.testing.assert_allclose(np.load("out.npz")["y"], wanted, atol=1e-5)
+    program = waferc.compile(model, "4x4", dims={"n": 6}, bind={"sr": 16000, "flip": [True]})
+    np.testing.assert_allclose(program.run({"x": x.astype(">f4")})["y"], wanted, atol=1e-5)

@@ -100,6 +100,7 @@ def sweep(
     example_inputs: Sequence[Any] | None = None,
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    bind: Mapping[str, Any] | None = None,
     progress: Callable[[str], None] = lambda doing: None,
     **options: Any,
 ) -> Sweep:
@@ -118,7 +119,7 @@ def sweep(
     for _, mode in pairs:
         job.updated({"mode": mode})
     sizes = _parsed("batch", batches, "batches")
-    source = Source(model, example_inputs, dims or {}, shapes or {}, job.allow_host)
+    source = Source(model, example_inputs, dims or {}, shapes or {}, job.allow_host, bind)
     rows: list[Row] = []
     least: list[Row] = []
     refusals: list[Error] = []

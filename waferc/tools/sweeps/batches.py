@@ -63,6 +63,7 @@ class Source:
     dims: Mapping[str, int]
     shapes: Mapping[str, Sequence[int]]
     allow_host: bool
+    bind: Mapping[str, Any] | None = None
 
     def imported(self, batch: int | None) -> ModuleOp:
         """Raises what no precision, mode or target could mend. None keeps the model's own batch."""
@@ -73,7 +74,7 @@ class Source:
             name = _batch_name(self.model)
             dims |= {name: batch} if name else {}
             shapes = dict(zip(shapes, _resized(list(shapes.values()), batch)))
-        module = import_model(self.model, examples, dims, shapes)
+        module = import_model(self.model, examples, dims, shapes, self.bind)
         if problems := model_problems(module, self.allow_host):
             raise ValidationError(problems)
         if batch and batch_of(module) != batch:

@@ -18,7 +18,6 @@ from estimator_api import (
     set_variable,
     summary_scalar,
 )
-from tests import comparisons
 
 
 def small_model(features, labels, mode, params):
@@ -69,4 +68,7 @@ def cs_ip(request):
 
 @pytest.fixture
 def assert_matches():
+    # Scripts import this file too, and they cannot see `tests`.
+    from tests import comparisons
+
     return comparisons.assert_matches

@@ -66,6 +66,9 @@ class Definition:
         return [i for i, p in enumerate(self._positional) if _kind(p) in _CONSTANT_KINDS]
 
     def call(self, node: Node, attributes: dict[str, Any]) -> Any:
+        variadic = any(p.kind == p.VAR_POSITIONAL for p in self._positional)
+        count = len(node.inputs)
+        require(variadic or count <= len(self._positional), f"it has {count} input(s)")
         arguments = []
         for index, item in enumerate(node.inputs):
             parameter = self._positional[min(index, len(self._positional) - 1)]
@@ -76,7 +79,7 @@ class Definition:
         kind = _kind(parameter)
         if item is None and parameter.default is not parameter.empty:
             return parameter.default
-        if kind == Item:
+        if kind == Item or (item is None and type(None) in get_args(parameter.annotation)):
             return item
         if kind == list[Tensor]:
             require(isinstance(item, list), f"its input {parameter.name} must be a sequence")

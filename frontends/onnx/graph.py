@@ -19,14 +19,14 @@ from onnx import (
 )
 
 from dialects.diagnostics import Problem, ShapeError, limits
-from dialects.nn import Value
-from frontends.onnx import functions
-from frontends.onnx.definition import Node
+from dialects.nn import Value, isa
+from frontends.onnx import contrib, functions
+from frontends.onnx.definition import Definition, Node
 from frontends.onnx.errors import AlreadyReported, NotConstant, Refusal, Unsupported, require
 from frontends.onnx.host import OneNode, StaticType, names_read
 from frontends.onnx.loading import BadDataFile, Source
 from frontends.onnx.ops import DEFINITIONS
-from frontends.onnx.schemas import Schema, find_schema, require_current
+from frontends.onnx.schemas import NEWEST_OPSET, Schema, find_schema, require_current
 from frontends.onnx.tensors import Item, Tensor, TensorBuilder, numpy_type
 
 # On 64-bit constants these can outgrow 32 bits, so they are folded at full width.
@@ -147,8 +147,12 @@ class Importer:
             return self._call(function, node, scope, scope.standard)
         opset = scope.opsets.get(domain, 0)
         if (schema := find_schema(node.op_type, domain, opset)) is None:
+            if definition := contrib.DEFINITIONS.get((domain, node.op_type)):
+                return self._express_contrib(node, definition, scope)
             where = f"domain {domain!r}" if domain else f"opset {opset}"
             remedy = "Export the model with standard ONNX ops; `waferc ops` lists them"
+            if domain == f"{contrib.DOMAIN}.nchwc":
+                remedy = "It is laid out for one CPU: optimise at ORT_ENABLE_EXTENDED or lower"
             raise Refusal(f"{node.op_type} is not a known op of {where}", remedy)
         require_current(schema, opset)
         try:
@@ -171,6 +175,30 @@ class Importer:
             return self._call(body, node, scope, standard=True)
         if node.op_type in _GROWING and _may_outgrow_32_bits(node, inputs):
             raise Unsupported("its result may not fit in 32 bits")
+        results = self._results(node, definition, opset, inputs, scope)
+        typed = zip(results, schema.result_types(inputs, len(node.output)))
+        return [self.b.tensor(x, dtype) if isinstance(x, Value) else x for x, dtype in typed]
+
+    def _express_contrib(self, node: NodeProto, definition: Definition, scope: Scope) -> list[Item]:
+        """With no schema to say so, a float result has the type of the first float input."""
+        inputs = [scope.get(name) for name in node.input]
+        results = self._results(node, definition, NEWEST_OPSET, inputs, scope)
+        types = [x.dtype for x in inputs if isinstance(x, Tensor)]
+        floats = next((dtype for dtype in types if dtype.name in (*isa.FLOATS, "float64")), None)
+        for name, result in zip(node.output, results):
+            if name and result is None:
+                raise Unsupported(f"its output {name!r} cannot be computed on PEs")
+        return [
+            self.b.tensor(x, floats if x.dtype in isa.FLOATS else None)
+            if isinstance(x, Value)
+            else x
+            for x in results
+        ]
+
+    def _results(
+        self, node: NodeProto, definition: Definition, opset: int, inputs: list[Item], scope: Scope
+    ) -> list[Any]:
+        """A Value, an Item or None for each output."""
         attributes = {found.name: self._attribute(found) for found in node.attribute}
         context = Node(self.b, node, opset, inputs, functools.partial(self._run, scope))
         try:
@@ -185,10 +213,7 @@ class Importer:
         results = found if isinstance(found, tuple) else (found,)
         if any(node.output[len(results) :]):
             raise Unsupported(f"only its first {len(results)} output(s) can be computed on PEs")
-        typed = zip(
-            [*results, *[None] * len(node.output)], schema.result_types(inputs, len(node.output))
-        )
-        return [self.b.tensor(x, dtype) if isinstance(x, Value) else x for x, dtype in typed]
+        return [*results, *[None] * len(node.output)][: len(node.output)]
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)

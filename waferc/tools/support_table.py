@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from onnx import defs
 
+from frontends.onnx import contrib
 from frontends.onnx.definition import Definition
 from frontends.onnx.functions import has_body
 from frontends.onnx.ops import DEFINITIONS, FAMILIES
@@ -42,6 +43,15 @@ def support_table() -> str:
     lines += [
         f"| ONNX's function bodies | {', '.join(expanded)} |  | those of the ops in the body |",
         "",
+        "## onnxruntime's ops",
+        "",
+        f"These ops of `{contrib.DOMAIN}` run too, and so do SimplifiedLayerNormalization and",
+        "LayerNormalization in any opset of the default domain.",
+        "",
+        "| Family | Ops | Limits |",
+        "|---|---|---|",
+        *_contrib_rows(),
+        "",
         "## Ops that do not run on the wafer",
         "",
         "These, and the ops of `ai.onnx.ml`, are folded if their inputs are constant. Otherwise",
@@ -50,6 +60,14 @@ def support_table() -> str:
         ", ".join(name for name in others if name not in expanded),
     ]
     return "\n".join(lines)
+
+
+def _contrib_rows() -> list[str]:
+    rows: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for family in contrib.FAMILIES:
+        for name, definition in sorted(family.ops.items()):
+            rows[family.name, definition.note].append(name)
+    return [f"| {family} | {', '.join(names)} | {note} |" for (family, note), names in rows.items()]
 
 
 def _constant_inputs(definition: Definition, schema: defs.OpSchema) -> str:

@@ -29,12 +29,12 @@ def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value
     return along(parameter, axis, x.rank)
 
 
-def _centred(x: Value, zero: Value | None) -> Value:
+def centred(x: Value, zero: Value | None) -> Value:
     wide = x.builder.convert(x, "int32")
     return wide - x.builder.convert(zero, "int32") if zero else wide
 
 
-def _rounded(steps: Value, zero: Value | None, dtype: str) -> Value:
+def rounded(steps: Value, zero: Value | None, dtype: str) -> Value:
     b, limits = steps.builder, np.iinfo(isa.DTYPES[dtype])
     whole = b.map("round", b.convert(steps, "float32"))
     shifted = whole + b.convert(zero, "float32") if zero else whole
@@ -59,7 +59,7 @@ def quantize(
     working = b.held(numpy_type(precision)) if precision else scale.dtype
     working = working if working in isa.FLOATS else "float32"
     steps = b.convert(x, working) / _spread(b.convert(scale, working), x, axis, block_size)
-    return _rounded(steps, zero and _spread(zero, x, axis, block_size), dtype)
+    return rounded(steps, zero and _spread(zero, x, axis, block_size), dtype)
 
 
 @ops.define("DequantizeLinear", note="4-bit and 8-bit float types only as constants")
@@ -74,7 +74,7 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Tensor:
     b = node.b
-    steps = b.convert(_centred(x, zero and _spread(zero, x, axis, block_size)), "float32")
+    steps = b.convert(centred(x, zero and _spread(zero, x, axis, block_size)), "float32")
     y = steps * _spread(b.convert(scale, "float32"), x, axis, block_size)
     return b.tensor(y, numpy_type(output_dtype) if output_dtype else isa.DTYPES[scale.dtype])
 
@@ -88,14 +88,14 @@ def _per_row(parameter: Value) -> Value:
 def matmul_integer(
     node: Node, x: Value, y: Value, x_zero: Value | None = None, y_zero: Value | None = None
 ) -> Value:
-    return matmul(node, _centred(x, x_zero and _per_row(x_zero)), _centred(y, y_zero))
+    return matmul(node, centred(x, x_zero and _per_row(x_zero)), centred(y, y_zero))
 
 
 @ops.define("QLinearMatMul", in_float32=True)
 def quantized_matmul(node: Node, *inputs: Value) -> Value:
     x, x_scale, x_zero, y, y_scale, y_zero, scale, zero = inputs
     sums = node.b.convert(matmul_integer(node, x, y, x_zero, y_zero), "float32")
-    return _rounded(
+    return rounded(
         sums * (_per_row(x_scale) * y_scale / _per_row(scale)), _per_row(zero), zero.dtype
     )
 
@@ -109,7 +109,7 @@ def conv_integer(
     w_zero: Value | None = None,
     **attributes: Any,
 ) -> Value:
-    x, w = _centred(x, x_zero and reshape(x_zero)), _centred(w, w_zero and _spread(w_zero, w, 0))
+    x, w = centred(x, x_zero and reshape(x_zero)), centred(w, w_zero and _spread(w_zero, w, 0))
     return conv(node, x, w, **attributes)
 
 
@@ -120,4 +120,4 @@ def quantized_conv(node: Node, *inputs: Item, **attributes: Any) -> Value:
     sums = conv_integer(node, x, w, x_zero, w_zero, **attributes)
     sums = sums + along(bias[0], 1, sums.rank) if bias else sums
     factor = reshape(x_scale) * _spread(w_scale, sums, 1) / reshape(scale)
-    return _rounded(node.b.convert(sums, "float32") * factor, reshape(zero), zero.dtype)
+    return rounded(node.b.convert(sums, "float32") * factor, reshape(zero), zero.dtype)

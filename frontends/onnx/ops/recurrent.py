@@ -15,7 +15,7 @@ ops = Family("Recurrent")
 Activation = Callable[[Value], Value]
 
 # Each takes the node, x, and the attributes named here, in the order of the node's lists.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
+ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
     "relu": (activations.relu, ()),
     "tanh": (lambda node, x: node.b.map("tanh", x), ()),
     "sigmoid": (lambda node, x: node.b.map("logistic", x), ()),
@@ -86,7 +86,7 @@ def _activations(node: Node, names: Sequence[str], attributes: dict[str, Any]) -
     unused = {key: list(attributes.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
     found: list[Activation] = []
     for name in names:
-        function, keys = _ACTIVATIONS[one_of("activation", name.lower(), *_ACTIVATIONS)]
+        function, keys = ACTIVATIONS[one_of("activation", name.lower(), *ACTIVATIONS)]
         given = {key: unused[key].pop(0) for key in keys if unused[key]}
         found.append(functools.partial(function, node, **given))
     return found

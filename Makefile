@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 LOWEST ?= build/lowest
-LOWEST_EXTRAS ?= examples,flax,tensorflow,torch
+LOWEST_EXTRAS ?= examples,flax,tensorflow,torch,transformers
 LOWEST_INSTALL := $(LOWEST)/bin/pip install --quiet --prefer-binary --constraint $(LOWEST)/pins.txt
 BENCHMARKS ?= engine_speed compile_time cycle_speed placement report_page cluster streaming
 
@@ -63,7 +63,7 @@ test-lowest:
 		-k 'not estimator_api.tf'
 	$(PYTHON) tests/lowest_bounds.py $(LOWEST_EXTRAS) > $(LOWEST)/pins.txt
 	$(LOWEST_INSTALL) --editable '.[$(LOWEST_EXTRAS)]'
-	$(LOWEST)/bin/pytest -q -m 'not slow' tests/estimator_api/test_adapters.py
+	$(LOWEST)/bin/pytest -q -m 'not slow' tests/estimator_api/test_adapters.py tests/frontends/torch
 
 # Every benchmark runs, even after one has missed a goal.
 bench: setup

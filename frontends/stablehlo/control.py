@@ -2,27 +2,46 @@
 
 from dialects.diagnostics import limits
 from frontends.stablehlo.elementwise import select
-from frontends.stablehlo.reader import Op
+from frontends.stablehlo.reader import Op, Region
 from frontends.stablehlo.tensors import Context, Handler, Tensor, Unsupported
 
 
 def _while(context: Context, op: Op, *operands: Tensor) -> list[Tensor]:
+    """Where data may end the loop early, every turn runs, and selects keep the last that counts."""
     condition, body = op.regions
-    carried = list(operands)
+    carried = results = list(operands)
+    running: Tensor | None = None
     for _ in range(limits.MOST_LOOP_TURNS + 1):
-        again = context.run(condition, carried)[0].number
-        if again is None:
-            raise Unsupported(
-                "the number of turns of a while loop depends on data",
-                "Give the loop a fixed count, as scan and fori_loop have",
-            )
-        if not again:
-            return carried
+        (again,) = context.run(condition, carried)
+        if again.number is None:
+            if running is None and not _is_bounded(context, condition, carried):
+                raise Unsupported(
+                    "the number of turns of a while loop depends on data",
+                    "Bound it with a counter, as in `(i < 100) & (error > limit)`",
+                )
+            both = running and context.builder.map("and", running.compact, again.compact)
+            running = Tensor.of(both, ()) if both else again
+        elif not again.number:
+            return results
         carried = context.run(body, carried)
+        results = _either(context, running, carried, results) if running else carried
     raise Unsupported(
         f"a loop takes more than the {limits.MOST_LOOP_TURNS} turns that can be unrolled",
         "Shorten the loop, or write it as ops on whole tensors",
     )
+
+
+def _is_bounded(context: Context, condition: Region, carried: list[Tensor]) -> bool:
+    """Whether a known integer, once it has gone far enough up or down, ends the loop by itself."""
+    for at, x in enumerate(carried):
+        for far in (2**30, -(2**30)) if x.dtype == "int32" and x.number is not None else ():
+            moved = Tensor.of(context.builder.scalar(far, x.dtype), x.shape)
+            if (
+                context.run(condition, [*carried[:at], moved, *carried[at + 1 :]])[0].number
+                is False
+            ):
+                return True
+    return False
 
 
 def _if(context: Context, op: Op, condition: Tensor) -> list[Tensor]:

@@ -69,6 +69,10 @@ def _iota(context: Context, op: Op) -> Tensor:
 def _map(function: str, context: Context, op: Op, *operands: Tensor) -> Tensor:
     if operands[0].dtype == "bool":
         function = _ON_BOOL.get(function, function)
+        # This is how a loop's counter overrules the rest of its condition.
+        for x in operands if function in ("and", "or") else ():
+            if x.number is (function == "or"):
+                return x.resized(_shape(*operands))
     values = [x.compact for x in operands]
     if function == "xor" and (block := _threefry_block(*values)):
         function, values = "random_bits", block

@@ -312,3 +312,16 @@ def test_many_random_bits_on_the_fast_engine_are_jaxs():
     key = np.array([7, 2**32 - 9], np.uint32)
     program = waferc.compile(bits, "8x8", example_inputs=(key,))
     np.testing.assert_array_equal(program.run({"key": key})["output"], bits(key))
+
+
+@pytest.mark.parametrize("scale", [0.1, 3, 1000])
+def test_a_bounded_loop_stops_where_its_data_says(scale):
+    def halved(x):
+        def go_on(state):
+            return ~((state[0] <= 0) | (jnp.abs(state[1]).max() < 0.5))
+
+        return lax.while_loop(go_on, lambda s: (s[0] - 1, s[1] / 2), (6, x))
+
+    x = np.float32([1, -0.3]) * np.float32(scale)
+    found = nn.interpret(import_function(halved, (x,)), {"x": x}).outputs
+    np.testing.assert_equal(list(found.values()), jax.device_get(list(halved(x))))

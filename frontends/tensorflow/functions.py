@@ -1,6 +1,7 @@
 """TensorFlow functions, SavedModels and Keras models to StableHLO, and on to the nn dialect."""
 
 import re
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,8 @@ from xdsl.dialects.builtin import ModuleOp
 from dialects.diagnostics import Error
 from frontends.extras import require
 from frontends.jax.functions import first_lines, import_jax
-from frontends.stablehlo import Functions, Signature, import_stablehlo, read_text
+from frontends.stablehlo import Functions, Signature, import_stablehlo, narrowed, read_text
+from frontends.state import keep_as_state
 from frontends.trees import bind_examples, named_outputs
 
 BATCH = "batch"
@@ -184,7 +186,26 @@ def import_keras(model: Any, example_inputs: Any, pins: Pins) -> ModuleOp:
         def call(inputs: dict[str, Any]) -> Any:
             return bound.call(model, inputs, training=False)
 
-    backend = keras.backend.backend()
+    states = {f"{x.path}_{at}": x for at, x in enumerate(recurrent_states(model))}
+    if not states:
+        return _on_keras_backend(call, examples)
+
+    def with_states(inputs: dict[str, Any]) -> Any:
+        with keras.StatelessScope([(x, inputs[name]) for name, x in states.items()]) as scope:
+            results = named_outputs(call({name: inputs[name] for name in examples}))
+        return OrderedDict(
+            results | {name: scope.get_current_value(x) for name, x in states.items()}
+        )
+
+    first = {name: narrowed(x.numpy(), name) for name, x in states.items()}
+    module = _on_keras_backend(with_states, examples | first)
+    for name, value in first.items():
+        keep_as_state(module, name, name, value)
+    return module
+
+
+def _on_keras_backend(call: Callable[[dict[str, Any]], Any], examples: dict[str, Any]) -> ModuleOp:
+    backend = require("keras").backend.backend()
     if backend == "jax":
         return import_jax(lambda **inputs: call(inputs), examples)
     if backend != "tensorflow":

@@ -194,3 +194,26 @@ def test_64_bit_arithmetic_is_right_or_an_error(function):
     np.testing.assert_array_equal(found, function(tf.constant(small)))
     with pytest.raises(Error, match="64-bit integer needs more than the 32 bits"):
         nn.interpret(module, {"ids": np.int32(large)})
+
+
+def test_a_stateful_layer_keeps_its_state():
+    x, state = floats(2, 3, 2), {}
+    start = keras.Input(batch_shape=x.shape, name="x")
+    model = keras.Model(start, keras.layers.LSTM(3, stateful=True)(start))
+    model(x)
+    module = import_function(model, (x,))
+    module.verify()
+    for _ in range(2):
+        outputs, state = nn.interpret(module, {"x": x}, state)
+        assert list(outputs) == ["output"]
+        np.testing.assert_allclose(outputs["output"], model(x), atol=1e-6)
+
+
+def test_a_loop_with_maximum_iterations_may_stop_early():
+    @tf.function(autograph=False)
+    def doubled(x):
+        return tf.while_loop(lambda y: y[0] < 10, lambda y: [y * 2], [x], maximum_iterations=5)[0]
+
+    module = import_function(doubled, (floats(2),))
+    for x in np.float32([[3, 1], [0.1, 1], [20, 1]]):
+        np.testing.assert_array_equal(nn.interpret(module, {"x": x}).outputs["output"], doubled(x))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dialects.nn import Value
+from frontends.onnx.contrib import fused
 from frontends.onnx.contrib.common import require_unused
 from frontends.onnx.definition import Family, Node
 from frontends.onnx.errors import require
@@ -163,6 +164,19 @@ def dynamic_product(
     zero = rounded(-low / scale, None, "uint8")
     return scaled_product(
         node, _stored(x, scale, zero, "uint8"), y, scale, y_scale, zero, y_zero, bias
+    )
+
+
+@ops.define("QEmbedLayerNormalization")
+def embed_layer_normalization(
+    node: Node, ids: Value, segment_ids: Value | None, *inputs: Item, **attributes: Any
+) -> tuple[Value, ...]:
+    """Five tables, the mask, and then the tables' scales and their zero points."""
+    given = [node.b.value(x) if isinstance(x, Tensor) else None for x in inputs]
+    triples = zip(given[:5], given[6:11], given[11:], strict=True)
+    tables: list[Any] = [x and scale and _real(x, scale, zero) for x, scale, zero in triples]
+    return fused.embed_layer_normalization(
+        node, ids, segment_ids, *[*tables, given[5]], **attributes
     )
 
 

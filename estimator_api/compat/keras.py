@@ -1,5 +1,7 @@
 """Keras 2 as `tf.keras`, with the mixed precision of TensorFlow 2.2."""
 
+import os
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -10,6 +12,8 @@ from wafer_model.errors import Error
 
 keras = require("tf_keras")
 _precision = keras.mixed_precision
+# Importing a submodule through each of these makes a copy of it.
+_ROOTS = ("tensorflow.keras", "tf_keras.api._v1.keras", "tf_keras.api._v2.keras")
 
 
 class Policy(_precision.Policy):
@@ -40,10 +44,13 @@ class LossScaleOptimizer(_precision.LossScaleOptimizer):
 
 
 def extend() -> None:
+    if "tensorflow.keras" not in sys.modules and os.environ["TF_USE_LEGACY_KERAS"] == "1":
+        # TensorFlow may have been imported before that was set.
+        graft("tensorflow.keras", require("tf_keras.api._v2.keras"))
     if not tf.keras.layers.Layer.__module__.startswith("tf_keras."):
         log.warning(
             "tf.keras is Keras 3, where old code expects Keras 2. Call compat.install() before "
-            "importing tensorflow, and leave TF_USE_LEGACY_KERAS unset."
+            "importing it, and leave TF_USE_LEGACY_KERAS unset."
         )
         return
     experimental: Any = ModuleType("experimental")
@@ -52,11 +59,14 @@ def extend() -> None:
     experimental.global_policy = _precision.global_policy
     experimental.get_layer_policy = lambda layer: layer._dtype_policy
     experimental.__path__ = []
-    for root in (
-        "tensorflow.keras", "tensorflow.python.keras", "tf_keras.api._v1.keras",
-        "tf_keras.api._v2.keras",
-    ):  # fmt: skip
+    for root in _ROOTS:
         graft(f"{root}.mixed_precision.experimental", experimental)
+        # Today's optimizers lack `get_updates` and `decay`.
+        optimizers = require(f"{root}.optimizers")
+        for name, old in vars(optimizers.legacy).items():
+            if isinstance(old, type):
+                setattr(optimizers, name, old)
+    graft("tensorflow.python.keras.mixed_precision.experimental", experimental)
     for name in ("policy", "loss_scale_optimizer"):
         graft(f"tensorflow.python.keras.mixed_precision.experimental.{name}", experimental)
     # It would advise a GPU for 16-bit arithmetic.

@@ -184,6 +184,8 @@ class TensorFlowStep(Step):
                 results += self._apply_rules(state, before, moved, replay)
             return results + [state[name].read_value() for name in written if with_state]
 
+        # Each is traced once, but TensorFlow counts all steps as one function, and would warn.
+        step._omit_frequent_tracing_warning = True
         counted = [COUNTED_STEPS] if self._counts_itself else []
         return step, [*plain, *self._metrics.running, *counted, *self._rules.summaries], written
 

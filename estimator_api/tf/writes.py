@@ -25,8 +25,9 @@ def implied_writes(
     kept = [op for x in [*held, *collected] if (op := op_of(x, graph))]
     groups = [op for op in graph.get_operations() if op.type == "NoOp"]
     for_later, each_step, once = set(ancestors([*kept, *groups])), [], []
+    symbolic = _after_keras_inputs(graph)
     for op, author in graph.authors.items():
-        if op in asked:
+        if op in asked or op in symbolic:
             continue
         dropped = op not in for_later and graph.eager_style.intersection(writes(op))
         if (dropped or author == "setup") and _sets_up(op, author, variables):
@@ -35,6 +36,16 @@ def implied_writes(
         elif author == "layer" or (training and (author == "optimizer" or dropped)):
             each_step.append(op)
     return each_step, once
+
+
+def _after_keras_inputs(graph: ModelGraph) -> set[Any]:
+    """Keras 2 calls a model once on placeholders of its own, only to build it."""
+    found = set()
+    for op in graph.get_operations():
+        is_input = op.type == "Placeholder" and hasattr(op.outputs[0], "_keras_history")
+        if is_input or any(x.op in found for x in op.inputs):
+            found.add(op)
+    return found
 
 
 def op_of(value: Any, graph: Any) -> Any:

@@ -12,6 +12,7 @@ from cerebras.tf.run_config import CSRunConfig
 from cerebras.tf.summary import cs1_enable_summaries
 from cerebras.tf.tf_helper import GetWeights, summary_layer
 from tensorflow.keras.mixed_precision.experimental import Policy
+from tensorflow.keras.optimizers import Adam
 from tensorflow_estimator.python.estimator.estimator import Estimator
 
 v1 = tf.compat.v1
@@ -38,11 +39,16 @@ class Twins(tf.keras.layers.Layer):
 
 def model_fn(features, labels, mode):
     logits = summary_layer(v1.layers.dense(Twins()(features["x"]), 3, name="head"))
+    tracker = tf.keras.layers.BatchNormalization(momentum=0.0, input_shape=(5,), name="seen")
+    tracker = tf.keras.Sequential([tracker])
+    tracker(features["x"], training=mode == tf.estimator.ModeKeys.TRAIN)
     if mode == tf.estimator.ModeKeys.PREDICT:
         exports = {"logits": tf.estimator.export.PredictOutput(logits)}
         return tf.estimator.EstimatorSpec(mode, logits, export_outputs=exports)
     loss = v1.losses.sparse_softmax_cross_entropy(labels, logits)
-    train_op = v1.train.AdamOptimizer(0.05).minimize(loss, v1.train.get_global_step())
+    optimizer = Adam(lr=0.05)
+    optimizer.iterations = v1.train.get_global_step()
+    train_op = optimizer.get_updates(loss, v1.trainable_variables("twins|head"))
 
     def metrics(logits, labels):
         return {"accuracy": v1.metrics.accuracy(labels, tf.argmax(logits, 1))}

@@ -47,6 +47,7 @@ def test_an_old_program_runs_unedited_and_shows_its_results(tmp_path):
     w = {name: np.array(value) for name, value in found["weights"].items()}
     hidden = sum(found["x"] @ w[f"twins/{x}/kernel"] + w[f"twins/{x}/bias"] for x in "ab")
     np.testing.assert_allclose(found["logits"], hidden @ found["head"] + w["head/bias"], atol=1e-5)
+    np.testing.assert_allclose(w["seen/moving_mean"], np.mean(found["x"][14:], 0), atol=1e-6)
     # Layers that began alike would have stayed alike.
     assert not np.allclose(w["twins/a/kernel"], w["twins/b/kernel"], atol=0.01)
     # The warm start brought step 6 along, which left one to train.

@@ -1,6 +1,7 @@
 """Small kernels written straight in the pe dialect's records, for timing the machine itself."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -9,11 +10,19 @@ import waferc
 from dialects.fabric import Routes, RoutesOp, TargetOp
 from dialects.nn import Weight
 from dialects.pe import write_kernels
-from passes.routing.geometry import Area, collective_routes
+from passes.routing.geometry import Area, pattern_routes
 from wafer_model import isa
-from wafer_model.loader.network import Route
-from wafer_model.program.kernel import Buffer, ChainReduce, Compute, Kernel, Multicast
-from wafer_model.program.layout import Axis, Split
+from wafer_model.loader.network import EAST, RAMP, WEST, Route
+from wafer_model.program.collectives import Pattern, patterns
+from wafer_model.program.instructions import (
+    Algorithm,
+    AllReduce,
+    ChainReduce,
+    Compute,
+    Instruction,
+)
+from wafer_model.program.kernel import Buffer, Kernel
+from wafer_model.program.layout import AXES, Axis, Split
 from wafer_model.target import Target
 
 
@@ -35,9 +44,9 @@ def assemble(
     return waferc.assemble(module)
 
 
-def _routes(kind: str, target: Target, axis: Axis, color: int) -> list[Route]:
-    rows = collective_routes(kind, Area(0, target.width - 1, 0, target.height - 1), axis)
-    return [row._replace(color=color + row.color) for row in rows]
+def _routes(pattern: Pattern, target: Target, axis: Axis, color: int) -> list[Route]:
+    rows = pattern_routes(pattern, Area(0, target.width - 1, 0, target.height - 1), axis)
+    return [row._replace(color=color ^ row.color) for row in rows]
 
 
 def gemv(rows: int, columns: int, target: Target) -> waferc.Program:
@@ -51,35 +60,49 @@ def gemv(rows: int, columns: int, target: Target) -> waferc.Program:
     return assemble(target, [Kernel("gemv", "fc", 0, 0, 1, 1, 1, buffers, program)], [])
 
 
-def all_reduce(target: Target, words: int, broadcast: bool = True) -> waferc.Program:
+def all_reduce(target: Target, words: int, algorithm: Algorithm = "chain") -> waferc.Program:
     """Sums a vector from every PE of the fabric, along rows and then columns, and hands it back."""
     width, height = target.width, target.height
-    splits = (Split("y", height, 1), Split("x", width, 1), None)
-    shape = (height, width, words)
-    buffers = (
+    shape, splits = (height, width, words), (Split("y", height, 1), Split("x", width, 1), None)
+    buffers = [
         Buffer("one", (), kind="constant", source="one"),
         Buffer("parts", shape, splits=splits),
-        Buffer("sum", (1, 1, words)),
-    )
-    program = [
+    ]
+    buffers.append(Buffer("sum", (1, 1, words)))
+    program: list[Instruction] = [
         Compute(isa.Broadcast(shape), ("one",), "parts"),
         Compute(isa.Reduce("add", (0, 1)), ("parts",), "sum"),
     ]
-    axes: list[tuple[Axis, int]] = [("x", 0), ("y", 4)][: 1 + (height > 1)]
-    routes = []
-    for axis, color in axes:
-        program.append(ChainReduce("sum", axis, "add", color, color + 1))
-        routes += _routes("reduce", target, axis, color)
-    for axis, color in axes if broadcast else []:
-        program.append(Multicast("sum", axis, color + 3))
-        routes += _routes("broadcast", target, axis, color + 2)
-    kernel = Kernel("sum", "generic", 0, 0, width, height, 1, buffers, tuple(program))
+    routes, colors = [], iter(range(0, target.colors, 2))
+    for axis, length in zip(AXES, (width, height)[: 1 + (height > 1)]):
+        buffers.append(Buffer(f"sum.{axis}", (1, 1, words)))
+        step = AllReduce(buffers[-1].name, axis, buffers[-2].name, length, algorithm)
+        taken = dict(zip(patterns(step), colors))
+        routes += [
+            row for pattern, color in taken.items() for row in _routes(pattern, target, axis, color)
+        ]
+        program.append(
+            replace(
+                step, colors=tuple(c ^ pattern.second_color_only for pattern, c in taken.items())
+            )
+        )
+    kernel = Kernel("sum", "generic", 0, 0, width, height, 1, tuple(buffers), tuple(program))
     return assemble(target, [kernel], routes, {"one": np.ones((), np.float32)})
 
 
 def chain_cycles(pes: int, words: int) -> int:
     """The simulated time of a chain reduce with no software overhead."""
-    program = all_reduce(Target(width=pes, height=1, issue_cycles=0), words, broadcast=False)
+    shape, target = (pes, words), Target(width=pes, height=1, issue_cycles=0)
+    buffers = (
+        Buffer("parts", shape, splits=(Split("x", pes, 1), None), kind="constant", source="parts"),
+        Buffer("sum", (1, words)),
+    )
+    program = (
+        Compute(isa.Reduce("add", (0,)), ("parts",), "sum"),
+        ChainReduce("sum", "x", "add", 0, 1),
+    )
+    routes = [Route(1, 0, pes - 1, 1, 0, RAMP, WEST, 1), Route(0, 0, pes - 1, 1, 1, EAST, RAMP)]
+    timed = assemble(target, [Kernel("sum", "generic", 0, 0, pes, 1, 1, buffers, program)], routes)
     # The local sum comes first; the chain has the same name.
-    span = [span for span in program.simulate({}, steps=1).timeline if span.name == "reduce"][1]
+    span = [span for span in timed.simulate({}, steps=1).timeline if span.name == "reduce"][1]
     return span.end - span.start

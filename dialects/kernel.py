@@ -1,10 +1,10 @@
-"""The kernel dialect: which nn ops are fused, and how each fused group is tiled."""
+"""The kernel dialect: which nn ops are fused, where each group runs, and how each op is tiled."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
 from xdsl.dialects.utils import AbstractYieldOperation
 from xdsl.ir import Attribute, Block, Dialect, Operation, Region
@@ -12,6 +12,7 @@ from xdsl.irdl import (
     IRDLOperation,
     irdl_attr_definition,
     irdl_op_definition,
+    opt_prop_def,
     prop_def,
     region_def,
     traits_def,
@@ -25,18 +26,16 @@ from xdsl.utils.exceptions import VerifyException
 from dialects import nn
 from dialects.nn.regions import Inline
 from dialects.properties import FieldsOp, fields_op_definition
-from dialects.syntax import RecordData, RecordOp, parse_attributes
+from dialects.syntax import RecordData, parse_attributes
 from wafer_model.isa import Half, View
 from wafer_model.program.kernel import WORD_BYTES
-from wafer_model.program.layout import AXES, Axis, Split, even_split
+from wafer_model.program.layout import Layout
 from wafer_model.target import Target
-
-WHOLE = -1
 
 
 @dataclass(frozen=True)
 class Group:
-    """Ops that share one tiling: a layer with its epilogue, and in training its gradients too."""
+    """Ops that share a rectangle: a layer with its epilogue, and in training its gradients too."""
 
     name: str
     kind: str
@@ -90,11 +89,15 @@ class GroupRegion(IRDLOperation):
 
 @irdl_op_definition
 class GroupOp(GroupRegion):
-    """`%y = kernel.group @fc1 kind "fc" { ... kernel.yield %h : type }` defines a group."""
+    """`%y = kernel.group @fc1 kind "fc" on @rect { ... kernel.yield %h : type }` defines a group.
+
+    It has no `on` until it is placed.
+    """
 
     name = "kernel.group"
     sym_name = prop_def(StringAttr)
     kind = prop_def(StringAttr)
+    on = opt_prop_def(SymbolRefAttr)
     traits = traits_def(SymbolOpInterface(), Inline(), HasParent(ModuleOp))
 
     @property
@@ -105,18 +108,31 @@ class GroupOp(GroupRegion):
     def record(self) -> Group:
         return Group(self.sym_name.data, self.kind.data)
 
+    @property
+    def kernel(self) -> str | None:
+        return self.on.root_reference.data if self.on else None
+
+    def place_on(self, kernel: str) -> None:
+        self.on = SymbolRefAttr(kernel)
+
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         name = parser.parse_symbol_name()
         parser.parse_keyword("kind")
         kind = StringAttr(parser.parse_str_literal())
-        return cls._parse_rest(parser, {"sym_name": name, "kind": kind})
+        properties: dict[str, Attribute] = {"sym_name": name, "kind": kind}
+        if parser.parse_optional_keyword("on"):
+            properties["on"] = SymbolRefAttr(parser.parse_symbol_name())
+        return cls._parse_rest(parser, properties)
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
         printer.print_symbol_name(self.sym_name)
         printer.print_string(" kind ")
         printer.print_string_literal(self.kind.data)
+        if self.on:
+            printer.print_string(" on ")
+            printer.print_attribute(self.on)
         self._print_rest(printer)
 
 
@@ -148,18 +164,33 @@ class ResumeOp(GroupRegion):
             raise VerifyException(f"there is no kernel.group {name!r}")
 
 
+@dataclass(frozen=True)
+class Tiling:
+    """How each of an op's `loops` splits over x, y and time.
+
+    An operand is `held` in the layout that the op reads, unless another is given here, of which
+    it reads a window or all-gathers it. Partial results are all-reduced, or reduce-scattered into
+    `result`. With `overlaps`, the collectives in a loop run beside its arithmetic.
+    """
+
+    loops: Layout = ()
+    held: tuple[Layout | None, ...] = ()
+    result: Layout | None = None
+    overlaps: bool = False
+
+
 @irdl_attr_definition
-class DimsAttr(RecordData[tuple[int, ...]]):
-    name = "kernel.dims"
-    RECORD = tuple[int, ...]
+class TilingAttr(RecordData[Tiling]):
+    name = "kernel.tiling"
+    RECORD = Tiling
 
 
 @dataclass(frozen=True)
 class Site:
-    """An op's group, and for each of its loops the group's dimension that it follows, or WHOLE."""
+    """An op's group, and its tiling once it is placed."""
 
     group: str
-    dims: tuple[int, ...]
+    tiling: Tiling | None = None
 
 
 def _is_free(op: Operation) -> bool:
@@ -173,7 +204,7 @@ def site_of(op: Operation) -> Site | None:
     holder = op.parent_op()
     if not isinstance(holder, GroupRegion) or _is_free(op):
         return None
-    return Site(holder.group_name, DimsAttr.of(op) or ())
+    return Site(holder.group_name, TilingAttr.of(op))
 
 
 def group_ops(module: ModuleOp) -> dict[str, GroupOp]:
@@ -194,7 +225,6 @@ def write_groups(
             continue
         site = sites.get(op)
         if site:
-            DimsAttr.set_on(op, site.dims)
             if site.group == current:
                 runs[-1][1].extend([*free, op])
             else:
@@ -233,42 +263,6 @@ def _enclose(name: str, defines: Group | None, ops: Sequence[Operation]) -> Grou
     return holder
 
 
-Factors = tuple[tuple[int, PositiveInt], ...]
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """Puts a group in a kernel. Each axis lists (dimension, parts), the fastest changing first."""
-
-    group: str
-    kernel: str
-    x: Factors = ()
-    y: Factors = ()
-
-    def splits(self, site: Site, loops: tuple[int, ...]) -> list[Split | None]:
-        """How each loop of an op splits."""
-        found: dict[int, tuple[Axis, int, int]] = {}
-        for axis, factors in zip(AXES, (self.x, self.y)):
-            stride = 1
-            for dim, parts in factors:
-                if parts > 1:
-                    found[dim] = (axis, parts, stride)
-                stride *= parts
-        spots: list[Any] = [found.get(dim) for dim in site.dims]
-        return [s and even_split(s[0], s[1], size, s[2]) for s, size in zip(spots, loops)]
-
-
-@irdl_op_definition
-class TilingOp(RecordOp[Tiling]):
-    name = "kernel.tiling"
-    RECORD: ClassVar[type] = Tiling
-
-    def verify_(self) -> None:
-        dims = [dim for dim, _ in self.record.x + self.record.y]
-        if len(set(dims)) < len(dims) or min(dims, default=0) < 0:
-            raise VerifyException("kernel.tiling needs distinct dimensions of 0 or more")
-
-
 @dataclass(frozen=True)
 class Execution:
     """With `half`, large flows are 16-bit. With an `overlay` the weights stream: all groups take
@@ -297,4 +291,4 @@ def execution_of(module: ModuleOp) -> Execution:
     return next((op.record for op in module.ops if isinstance(op, ExecutionOp)), Execution())
 
 
-KERNEL = Dialect("kernel", [ExecutionOp, GroupOp, ResumeOp, YieldOp, TilingOp], [DimsAttr])
+KERNEL = Dialect("kernel", [ExecutionOp, GroupOp, ResumeOp, YieldOp], [TilingAttr])

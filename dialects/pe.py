@@ -27,7 +27,8 @@ from dialects.syntax import RecordAttr, RecordOp, parse_checked, parse_plain, pr
 from wafer_model.errors import Error
 from wafer_model.isa import DTYPES
 from wafer_model.loader.checks.dataflow import check_dataflow
-from wafer_model.program.kernel import INSTRUCTIONS, Buffer, Kernel
+from wafer_model.program.instructions import INSTRUCTIONS
+from wafer_model.program.kernel import Buffer, Kernel
 from wafer_model.records import from_plain, to_plain
 
 # The values of resident buffers, by the `source` that each names.

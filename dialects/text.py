@@ -17,7 +17,7 @@ from dialects.kernel import KERNEL
 from dialects.nn import NN, NnOp
 from dialects.pe import PE
 from dialects.syntax import TextParser
-from dialects.upgrade import UnversionedParser
+from dialects.upgrade import UnversionedParser, add_tables
 
 DIALECTS = (NN, KERNEL, FABRIC, PE)
 # Text that states no version is of version 1, or was written by hand: see `dialects.upgrade`.
@@ -120,6 +120,8 @@ def parse_module(text: str, name: str = "<text>") -> ModuleOp:
     module.attributes.pop(_VERSION_KEY, None)
     try:
         verify(module)
+        if parser is UnversionedParser:
+            add_tables(module)
     except Error as error:
         raise Error(f"{name}: {error}") from None
     return module

@@ -3,26 +3,78 @@
 Today's forms are accepted beside them, so that text written by hand needs no version.
 """
 
+import itertools
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from pydantic import NonNegativeInt, PositiveInt
 from xdsl.dialects.builtin import DictionaryAttr, ModuleOp
 from xdsl.ir import Operation
 from xdsl.irdl import irdl_attr_definition, irdl_op_definition
 
 from dialects import nn
 from dialects.diagnostics import Error, Problem
-from dialects.kernel import Execution, Group, GroupOp, Site, write_groups
+from dialects.fabric import target_of
+from dialects.kernel import Execution, Group, GroupOp, Site, TilingAttr, group_ops, write_groups
+from dialects.kernel import Tiling as OpTiling
+from dialects.pe import read_kernels, write_kernels
 from dialects.properties import FieldsOp
 from dialects.syntax import RecordAttr, RecordData, RecordOp, TextParser, register_records
+from wafer_model.isa.halves import FORMAT_1_HALVES
+from wafer_model.program.descriptors import with_tables
+from wafer_model.program.kernel import word_aligned
+from wafer_model.program.layout import AXES, even_split
 
 register_records(nn.Boundary, nn.HostCall, Problem, Execution, *nn.isa.OPERATIONS.values())
 
 
+@dataclass(frozen=True)
+class _Site:
+    """An op's group, and for each of its loops the group's dimension that it follows, or -1."""
+
+    group: str
+    dims: tuple[int, ...]
+
+
 @irdl_attr_definition
-class _SiteAttr(RecordData[Site]):
+class _SiteAttr(RecordData[_Site]):
     name = "kernel.site"
-    RECORD = Site
+    RECORD = _Site
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A group had one tiling. Each axis lists (dimension, parts), the fastest changing first."""
+
+    group: str
+    kernel: str
+    x: tuple[tuple[NonNegativeInt, PositiveInt], ...] = ()
+    y: tuple[tuple[NonNegativeInt, PositiveInt], ...] = ()
+
+    def __post_init__(self) -> None:
+        if len({dim for dim, _ in self.x + self.y}) < len(self.x + self.y):
+            raise Error("kernel.tiling needs distinct dimensions")
+
+    def of(self, op: nn.NnOp[Any], site: _Site) -> OpTiling:
+        found: dict[int, tuple[str, int, int]] = {}
+        for axis, factors in zip(AXES, (self.x, self.y)):
+            stride = 1
+            for dim, parts in factors:
+                found |= {dim: (axis, parts, stride)} if parts > 1 else {}
+                stride *= parts
+        specs = [nn.spec_of(value) for value in (*op.operands, *op.results)]
+        computes = isinstance(op, nn.ComputeOp)
+        sizes = op.record.rule(specs[:-1], specs[-1]).loops if computes else specs[-1].shape
+        # Loops that ops have gained since then stay whole.
+        spots = itertools.zip_longest(map(found.get, site.dims[: len(sizes)]), sizes)
+        return OpTiling(tuple(s and even_split(s[0], s[1], size or 0, s[2]) for s, size in spots))
+
+
+@irdl_op_definition
+class _TilingOp(RecordOp[Tiling]):
+    name = "kernel.tiling"
+    RECORD: ClassVar[type] = Tiling
 
 
 @irdl_op_definition
@@ -36,12 +88,19 @@ class _GroupOp(RecordOp[Group]):
 class UnversionedParser(TextParser):
     def parse_module(self, allow_implicit_module: bool = True) -> ModuleOp:
         self.ctx.load_attr_or_type(_SiteAttr)
+        self.ctx.load_op(_TilingOp)
         module = super().parse_module(allow_implicit_module)
         for op in module.ops:
             if isinstance(op, FieldsOp):
                 _unpack_records(op)
         _draw_regions(module)
         return module
+
+    def parse_optional_str_literal(self) -> str | None:
+        """cbfloat16 had another bias, with which the stored bits were written."""
+        before = "".join(self.lexer.input.content[max(self.pos - 12, 0) : self.pos].split())
+        text = super().parse_optional_str_literal()
+        return FORMAT_1_HALVES.get(text, text) if text and before.endswith("half=") else text
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
         if name == GroupOp.name and self._is_followed_by("{", "() <{fields"):
@@ -60,6 +119,18 @@ class UnversionedParser(TextParser):
         return super().parse_optional_attr_dict_with_keyword(reserved_attr_names)
 
 
+def add_tables(module: ModuleOp) -> None:
+    """Index tables took no memory. Buffers that have addresses move up to make room for them."""
+    target, (kernels, weights) = target_of(module), read_kernels(module)
+    tabled = with_tables(kernels)
+    for number, (old, new) in enumerate(zip(kernels, tabled)):
+        room = word_aligned(new.code_bytes(target) - old.code_bytes(target), "uint8")
+        moved = (replace(b, address=b.address and b.address + room) for b in new.buffers)
+        tabled[number] = new.with_contents(moved, new.program)
+    if tabled != kernels:
+        write_kernels(module, tabled, weights)
+
+
 def _unpack_records(op: FieldsOp[Any]) -> None:
     """The generic form held all of an op's fields in one record, and its layer in another."""
     fields, source = op.properties.get("fields"), op.properties.get("source")
@@ -74,13 +145,20 @@ def _unpack_records(op: FieldsOp[Any]) -> None:
 def _draw_regions(module: ModuleOp) -> None:
     declared = [op for op in module.ops if isinstance(op, _GroupOp)]
     groups = {op.record.name: op.record for op in declared}
+    tilings = {op.record.group: op.record for op in module.ops if isinstance(op, _TilingOp)}
     sites: dict[Operation, Site] = {}
     for op in module.ops:
         if isinstance(site := op.attributes.pop("site", None), _SiteAttr):
             if site.data.group not in groups:
                 raise Error(f"{op.name}: there is no kernel.group {site.data.group!r}")
-            sites[op] = site.data
-    for op in declared:
+            sites[op] = Site(site.data.group)
+            if site.data.group in tilings and isinstance(op, nn.NnOp):
+                op.verify_()
+                TilingAttr.set_on(op, tilings[site.data.group].of(op, site.data))
+    for op in [op for op in module.ops if isinstance(op, _GroupOp | _TilingOp)]:
         module.body.block.erase_op(op)
     if groups:
         write_groups(module, list(groups.values()), sites)
+    for name, holder in group_ops(module).items():
+        if name in tilings:
+            holder.place_on(tilings[name].kernel)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from wafer_model.errors import Error
+from wafer_model.limits import MOST_RUN
 from wafer_model.spelling import chosen_word
 
 if TYPE_CHECKING:
@@ -77,8 +78,17 @@ class CompileOptions:
         bf16="bfloat16",
         cb16="cbfloat16",
     )
+    short_sums: int = _option(
+        0, _count(0), "N", "In mixed precision, sum N terms at a time in 16 bits."
+    )
     replicas: int | Literal["auto"] = _option(
         1, _count(1, "auto"), "N|auto", "Copies that share the batch."
+    )
+    objective: Literal["throughput", "latency"] = _choice(
+        "latency: the soonest result of one step.", "throughput", "latency"
+    )
+    dataflow: Literal["auto", "result", "activations", "weights"] = _choice(
+        "What stays put in every product.", "auto", "result", "activations", "weights"
     )
     allow_host: bool = _switch("Run on the host what cannot be placed.")
     batch: int | None = _option(
@@ -90,6 +100,11 @@ class CompileOptions:
     def __post_init__(self) -> None:
         for name in OPTIONS:
             object.__setattr__(self, name, parse_option(name, getattr(self, name)))
+        if self.short_sums > MOST_RUN or (self.short_sums and self.precision != "mixed"):
+            raise Error(
+                f"short_sums: 16-bit sums need precision mixed, and runs of at most {MOST_RUN}. "
+                "Set that, or leave short_sums out."
+            )
         if self.mode == "streaming" and self.least_replicas > 1:
             raise Error(
                 "replicas: a streamed model has the whole fabric. Use one replica, or mode "

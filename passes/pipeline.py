@@ -12,6 +12,7 @@ from passes.lowering.lower import LowerPass
 from passes.manager import plugins
 from passes.manager.stages import Runner
 from passes.match import MatchPass
+from passes.partition.long_axes import BlockAxesPass
 from passes.partition.precision import MixedPrecisionPass
 from passes.partition.replicas import ReplicatePass
 from passes.partition.streaming.chunks import ChunkPass
@@ -30,7 +31,12 @@ BACKEND: tuple[ModulePass, ...] = (
 )
 PIPELINE: tuple[ModulePass, ...] = (ValidatePass(), *SIMPLIFY, *BACKEND)
 # `passes.partition.plan` puts these between SIMPLIFY and BACKEND where the settings ask for them.
-OPTIONAL: tuple[ModulePass, ...] = (MixedPrecisionPass(), ReplicatePass(), ChunkPass())
+OPTIONAL: tuple[ModulePass, ...] = (
+    MixedPrecisionPass(),
+    ReplicatePass(),
+    BlockAxesPass(),
+    ChunkPass(),
+)
 
 
 def installed_plugins() -> tuple[plugins.Plugin, ...]:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
@@ -62,9 +62,17 @@ class Target(_Description, frozen=True):
     io_channels: int = _constant(60, "published", "most I/O channels on the east or west edge")
     io_pitch: int = _constant(16, "published", "rows from one I/O channel to the next")
     io_cycles_per_word: int = _constant(4, "published", "a channel's pace, from about 7 Gb/s")
+    input_queues: int = _constant(8, "published", "a PE's queues from the fabric", least=2)
+    output_queues: int = _constant(6, "published", "a PE's queues to the fabric")
+    microthreads: int = _constant(8, "published", "transfers in flight on a PE", least=2, most=32)
+    filters: int = _constant(3, "published", "streams of which a PE drops a part for free")
+    color_swap: int = _constant(1, "published", "1 if routers change colors", least=0, most=1)
+    rearm_cycles: int = _constant(30, "assumed", "resetting a merge before each use", least=0)
+    rebind_cycles: int = _constant(0, "assumed", "giving a queue another color", least=0)
     add_rate: int = _constant(2, "published", "fp32 adds or moves per cycle")
     multiply_rate: int = _constant(1, "published", "fp32 multiplies or multiply-adds per cycle")
     half_multiply_rate: int = _constant(2, "published", "16-bit products into fp32 sums per cycle")
+    short_multiply_rate: int = _constant(4, "published", "those into 16-bit sums per cycle")
     compare_rate: int = _constant(1, "published", "fp32 maxima per cycle; compares assumed equal")
     convert_rate: int = _constant(1, "published", "conversions per cycle")
     loop_start_cycles: int = _constant(41, "fitted", "start-up of a nested loop", least=0)
@@ -72,6 +80,11 @@ class Target(_Description, frozen=True):
     issue_cycles: int = _constant(4, "assumed", "start-up of any other instruction", least=0)
     instruction_bytes: int = _constant(32, "assumed", "code size of an instruction", least=0)
     runtime_bytes: int = _constant(2048, "assumed", "a PE's stack and library code", least=0)
+    fixed_colors: tuple[Annotated[int, Field(ge=0, lt=32)], ...] = Field(
+        default=(),
+        description="colors on which routers cannot merge",
+        json_schema_extra={"origin": "published"},
+    )
     unusable: tuple[Region, ...] = ()
 
     @field_validator("unusable")
@@ -118,8 +131,13 @@ WSE3 = Target(
     width=755,
     height=1170,
     io_channels=62,
+    output_queues=8,
+    color_swap=0,
+    rebind_cycles=30,
+    fixed_colors=(10, 11, 14, 15, 18, 19, 22, 23),
     add_rate=4,
     half_multiply_rate=4,
+    short_multiply_rate=8,
     compare_rate=4,
     convert_rate=4,
 )

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from codegen.report.data import Configuration, build_report, stalled_report
+from codegen.report.data import ADDED_SINCE_FORMAT_1, Configuration, build_report, stalled_report
 from codegen.report.text import format_report
 from wafer_model.artifact import folder as artifact
 from wafer_model.artifact.folder import Artifact, HostStep, Interface
 from wafer_model.errors import Error, Fault
 from wafer_model.isa import DTYPES
 from wafer_model.loader.phase import LoadedPhase
-from wafer_model.program.layout import to_tiles
+from wafer_model.program.tiles import to_tiles
 from wafer_model.records import from_plain
 from wafer_model.runtime.feeds import checked_feeds, to_wafer_dtype
 from wafer_model.runtime.machine import Machine, Tensors
@@ -29,7 +29,8 @@ ENGINES = ("fast", "tiles", "cycle")
 
 
 def _configuration_of(report: Mapping[str, Any], mode: str) -> Configuration:
-    fields = {key: report.get(key) for key in Configuration._fields}
+    added = {key: Configuration._field_defaults[key] for key in ADDED_SINCE_FORMAT_1}
+    fields = {key: report.get(key, added.get(key)) for key in Configuration._fields}
     return from_plain(Configuration, fields | {"mode": mode})
 
 
@@ -97,11 +98,12 @@ class Program(Machine):
         artifact.save(present, os.fspath(folder))
 
     def _run_tiles(self, number: int, inputs: Tensors) -> Tensors:
-        from wafer_model.engines.tiles import RoutedPost, TileEngine
+        from wafer_model.engines.tiles import TileEngine
+        from wafer_model.engines.tiles.transport import RoutedTransport
 
         loaded = self.phases[number].fed(inputs)
         loaded.check_liveness()
-        engine = TileEngine(loaded, self._state[number], RoutedPost(loaded))
+        engine = TileEngine(loaded, self._state[number], RoutedTransport(loaded))
         outputs = engine.step(inputs)
         self._state[number] = engine.state()
         return outputs
@@ -163,7 +165,7 @@ class Program(Machine):
             engines.append(engine := CycleEngine(loaded))
             with progress_bar(rounds) as show:
                 engine.run(rounds, limit, lambda at, done: show(f"cycle {at:,}", done), rounds > 1)
-                pes = TileEngine(loaded, self._state[number], engine.post())
+                pes = TileEngine(loaded, self._state[number], engine.transport())
                 for done in range(rounds):
                     show("computing tiles", done)
                     outputs = pes.step(inputs)

@@ -4,15 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from codegen.estimate.cells import Cells, Clock
 from codegen.estimate.contention import Contention
+from codegen.estimate.local import LocalTiming
 from codegen.estimate.timetable import Timetable
-from codegen.estimate.transfers import LumpedTiming, timing_of
+from codegen.estimate.transfers import LaneTiming, lane_timings
 from wafer_model.loader.phase import LoadedPhase
-from wafer_model.program.kernel import Compute
+from wafer_model.program.instructions import Compute, End, Recv, Send
 
 _STEPS, _SETTLING_STEPS = 16, 9
-# Past this product of PEs and kernels, each kernel gets one clock instead of one for each PE.
-MOST_DETAIL = 400_000
+# The most clocks along each side of a kernel.
+MOST_CELLS = 8
 
 
 @dataclass
@@ -41,43 +43,84 @@ class Estimate:
     link_cycles: float
 
 
-def _occupations(loaded: LoadedPhase, durations: list[float]) -> list[Occupation]:
-    found = [
-        Occupation(
-            sum(loaded.compute_cycles(k, s) for s in kernel.program if isinstance(s, Compute))
-        )
-        for k, kernel in enumerate(loaded.kernels)
-    ]
-    for (sender, receiver, _), duration in zip(loaded.transfers, durations):
-        ends = {sender.kernel, receiver.kernel}
-        part = "collectives" if len(ends) == 1 else "flows"
-        part = "io" if any(loaded.kernels[k].on_host for k in ends) else part
-        for k in ends:
-            setattr(found[k], part, getattr(found[k], part) + duration + loaded.target.issue_cycles)
+def _charged(
+    loaded: LoadedPhase, timings: list[LaneTiming], local: list[LocalTiming]
+) -> list[list[float]]:
+    cycles = [list(timing.cycles) for timing in local]
+    for transfer, timing in zip(loaded.transfers, timings):
+        for (k, index), moved in dict(zip(transfer[:2], timing.moved)).items():
+            overlaps = getattr(loaded.kernels[k].program[index], "token", "")
+            busy = float(moved.max()) if overlaps else timing.duration
+            cycles[k][index] += loaded.setup_cycles(transfer, (k, index)) + busy
+    return cycles
+
+
+def _occupation(loaded: LoadedPhase, k: int, cycles: list[float]) -> Occupation:
+    found = Occupation()
+    for index, step in enumerate(loaded.kernels[k].program):
+        part = "compute" if isinstance(step, Compute | End) else "collectives"
+        if isinstance(step, Send | Recv):
+            ends = {kernel for kernel, _ in loaded.transfer_at[k, index][:2]}
+            part = "collectives" if len(ends) == 1 else "flows"
+            part = "io" if any(loaded.kernels[kernel].on_host for kernel in ends) else part
+        setattr(found, part, getattr(found, part) + cycles[index])
     return found
 
 
-def estimate(loaded: LoadedPhase, most_detail: int = MOST_DETAIL) -> Estimate:
-    loaded.check_liveness()
-    sizes = [kernel.width * kernel.height for kernel in loaded.kernels]
-    timings = [timing_of(loaded, transfer) for transfer in loaded.transfers]
-    durations = [timing.duration for timing in timings]
-    contention = Contention(loaded, durations)
-    if sum(sizes) * len(sizes) > most_detail:
-        ends = (
-            (sizes[sender.kernel], sizes[receiver.kernel])
-            for sender, receiver, _ in loaded.transfers
+def _relayed(loaded: LoadedPhase, cells: list[Cells]) -> list[Clock]:
+    """The words that each kernel's cores pass on in a step, for flows that it does not wait for."""
+    stolen = [np.zeros(each.shape) for each in cells]
+    if not len(loaded.relays.lanes):
+        return stolen
+    words = np.zeros(len(loaded.network.lane_senders))
+    own: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in cells]
+    for transfer in loaded.transfers:
+        lanes, totals = (
+            transfer.bus.network_lanes,
+            transfer.bus.lanes.totals(loaded.sent_words(transfer)),
         )
-        timings = [LumpedTiming(timing, *pair) for timing, pair in zip(timings, ends)]
-        clocks = [0.0] * len(sizes)
-    else:
-        clocks = [np.zeros(size) for size in sizes]
-    times = Timetable(loaded, timings, contention, clocks).output_times(_STEPS)
+        words[lanes] += totals
+        for k, index in set(transfer[:2]):
+            if not getattr(loaded.kernels[k].program[index], "token", ""):
+                own[k].append((lanes, totals))
+    for k, kernel in enumerate(loaded.kernels):
+        (x, y, lanes), others = loaded.relays.within(kernel), words.copy()
+        for waited, totals in own[k]:
+            others[waited] -= totals
+        each = np.bincount(y * kernel.width + x, others[lanes])
+        stolen[k] = cells[k].largest(np.arange(len(each)), each)
+    return stolen
+
+
+def _timed(
+    loaded: LoadedPhase, most_cells: int
+) -> tuple[list[Cells], list[LaneTiming], list[LocalTiming]]:
+    cells = [Cells(kernel.grid, most_cells) for kernel in loaded.kernels]
+    return (
+        cells,
+        lane_timings(loaded, cells),
+        [LocalTiming(loaded, k, each) for k, each in enumerate(cells)],
+    )
+
+
+def instruction_cycles(loaded: LoadedPhase) -> list[list[float]]:
+    """For each kernel, what each instruction takes of its occupation."""
+    return _charged(loaded, *_timed(loaded, MOST_CELLS)[1:])
+
+
+def estimate(loaded: LoadedPhase, most_cells: int = MOST_CELLS) -> Estimate:
+    loaded.check_liveness()
+    cells, timings, local = _timed(loaded, most_cells)
+    contention = Contention(loaded, [timing.duration for timing in timings])
+    times = Timetable(loaded, timings, local, contention, _relayed(loaded, cells)).output_times(
+        _STEPS
+    )
     period = (times[-1] - times[_SETTLING_STEPS]) / (_STEPS - 1 - _SETTLING_STEPS)
+    cycles = _charged(loaded, timings, local)
     return Estimate(
         max(period, contention.link_cycles),
         times[0],
-        _occupations(loaded, durations),
+        [_occupation(loaded, k, each) for k, each in enumerate(cycles)],
         loaded.network.describe_link(contention.link),
         contention.link_cycles,
     )

@@ -1,44 +1,70 @@
 """How far a phase is from the ideal: its arithmetic spread evenly, and its shortest routes."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from wafer_model import isa
+from wafer_model import costs, isa
 from wafer_model.limits import MOST_FABRIC_SIDE
 from wafer_model.loader.network import Ends
 from wafer_model.loader.phase import LoadedPhase
-from wafer_model.program.kernel import Compute
+from wafer_model.program.instructions import Compute, Exchange
 from wafer_model.target import Target
 
 _NO_START_UP = {"loop_start_cycles": 0, "vector_start_cycles": 0, "issue_cycles": 0}
 
 
-def arithmetic(loaded: LoadedPhase) -> float:
-    """The cycles that one PE would take on the whole tensors, with no start-up and no copies.
+class Arithmetic(NamedTuple):
+    """The cycles that one PE would take on the whole tensors, with no start-up and no copies, and
+    the multiply-adds among that work."""
+
+    cycles: float
+    multiply_adds: float
+
+
+def arithmetic(loaded: LoadedPhase) -> Arithmetic:
+    """Zero weights that are skipped do not count.
 
     What several kernels each work out from the same resident values counts once.
     """
-    ideal, total = loaded.target.model_copy(update=_NO_START_UP), 0.0
+    ideal, total, products = loaded.target.model_copy(update=_NO_START_UP), 0.0, 0.0
     numbers: dict[Hashable, int] = {}
     for k, kernel in enumerate(loaded.kernels):
         values: dict[str, Hashable] = {
             b.name: (b.kind, b.source) if b.resident else (k, b.name) for b in kernel.buffers
         }
         for step in kernel.program:
+            if isinstance(step, Exchange):
+                values[step.buffer] = values[step.source]
             if not isinstance(step, Compute):
                 continue
-            operation, key = step.operation, (step.operation, *map(values.get, step.inputs))
+            operation, key = (
+                step.operation,
+                (step.operation, *(values[kernel.storage(x)] for x in step.inputs)),
+            )
             copies = isinstance(operation, isa.View) or operation == isa.Map("copy")
             if key not in numbers and not copies:
                 shapes = [kernel.by_name[name].shape for name in step.inputs]
-                dense = int(operation.cycles(ideal, shapes, kernel.by_name[step.output].shape))
+                result = kernel.by_name[step.output].shape
                 # Skipping zero weights saves as much here as on the busiest PE.
-                unskipped = max(kernel.compute_cycles(step, loaded.target), 1)
-                total += dense * loaded.compute_cycles(k, step) / unskipped
-            values[step.output] = numbers.setdefault(key, len(numbers))
-    return total
+                unskipped = max(costs.compute_cycles(loaded.target, kernel, step), 1)
+                done = loaded.compute_cycles(k, step) / unskipped
+                if isinstance(operation, isa.Product):
+                    products += (count := done * math.prod(operation.dimensions(shapes, result)))
+                    total += count / peak_rate(ideal, operation.half, operation.run)
+                else:
+                    total += done * int(operation.cycles(ideal, shapes, result))
+            values[kernel.storage(step.output)] = numbers.setdefault(key, len(numbers))
+    return Arithmetic(total, products)
+
+
+def peak_rate(target: Target, half: str | None, short_sums: int) -> int:
+    """A PE's multiply-adds in a cycle."""
+    if half:
+        return target.short_multiply_rate if short_sums else target.half_multiply_rate
+    return target.multiply_rate
 
 
 class Lengths(NamedTuple):
@@ -64,7 +90,7 @@ def route_lengths(loaded: LoadedPhase) -> Lengths:
     network, lanes = loaded.network, len(loaded.network.lane_senders)
     counted = np.zeros(lanes, bool)
     for sender, receiver, bus in loaded.transfers:
-        counted[bus.network_lanes] = sender.kernel != receiver.kernel
+        counted[bus.network_lanes] = sender[0] != receiver[0]
     lane_of_node = network.lane[: len(network)]
     links = np.bincount(lane_of_node, minlength=lanes) - 1
     for ends in (network.senders, network.receivers):
@@ -78,12 +104,15 @@ def route_lengths(loaded: LoadedPhase) -> Lengths:
     return Lengths(*(int(found[counted].sum()) for found in (links, among + gaps, among)))
 
 
-def bounds(phases: Sequence[LoadedPhase], target: Target, cycles: int) -> dict[str, Any]:
-    """The report's fields, for a step of `cycles`."""
-    least = sum(map(arithmetic, phases)) / max(target.usable_pes, 1)
+def bounds(phases: Sequence[LoadedPhase], target: Target, cycles: int, rate: int) -> dict[str, Any]:
+    """The report's fields, for a step of `cycles` on PEs whose peak is `rate`."""
+    work, pes = [arithmetic(loaded) for loaded in phases], max(target.usable_pes, 1)
+    least, products = sum(x.cycles for x in work) / pes, round(sum(x.multiply_adds for x in work))
     lengths = [route_lengths(loaded) for loaded in phases]
     return {
         "usable_pes": target.usable_pes,
+        "multiply_adds": products,
+        "efficiency": products / (pes * rate * max(cycles, 1)),
         "lower_bound": {"cycles": least, "distance": cycles / least if least else None},
         "routes": {key: sum(getattr(found, key) for found in lengths) for key in Lengths._fields},
     }

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from codegen.estimate.cells import Clock
 from codegen.estimate.contention import Contention
-from codegen.estimate.transfers import Clock, Finish, Timing
+from codegen.estimate.local import LocalTiming
+from codegen.estimate.transfers import Finish, LaneTiming
+from wafer_model.loader.ordering import flow_events
 from wafer_model.loader.phase import LoadedPhase
-from wafer_model.loader.wiring import Site
-from wafer_model.program.kernel import Recv
+from wafer_model.loader.wiring import StepKey
 
 
 @dataclass
@@ -36,25 +38,37 @@ class _Running:
 
 
 class Timetable:
+    """`stolen` is what relaying others' lanes takes of each kernel's cells in a step."""
+
     def __init__(
         self,
         loaded: LoadedPhase,
-        timings: Sequence[Timing],
+        timings: Sequence[LaneTiming],
+        local: Sequence[LocalTiming],
         contention: Contention,
-        clocks: list[Clock],
+        stolen: Sequence[Clock],
     ) -> None:
-        self._loaded, self._timings, self._contention, self._clocks = (
+        self._loaded, self._timings, self._local, self._contention = (
             loaded,
             timings,
+            local,
             contention,
-            clocks,
         )
+        self._stolen, self._clocks = stolen, [0 * clock for clock in stolen]
         self._transfer_at = {
-            site: t for t, found in enumerate(loaded.transfers) for site in found[:2]
+            key: t for t, found in enumerate(loaded.transfers) for key in found[:2]
         }
-        self._action = [0] * len(clocks)
-        self._step = [-max(action.lead for action in actions) for actions in loaded.actions]
-        self._reached: set[int] = set()
+        self._free = {t.bus: np.zeros(t.bus.lanes.size) for t in loaded.transfers}
+        self._events_of = [list(flow_events(kernel)) for kernel in loaded.kernels]
+        self._position = [0] * len(stolen)
+        self._step = [
+            -max((getattr(step, "lead", 0) for step in kernel.program), default=0)
+            for kernel in loaded.kernels
+        ]
+        # The clock at which an end started its transfer, and that at which it is done with it.
+        self._started: dict[StepKey, Clock] = {}
+        self._done: dict[StepKey, Clock] = {}
+        self._waiting: set[StepKey] = set()
         self._running: dict[int, _Running] = {}
         self._active: set[int] = set()
         self._events: list[tuple[float, int, int]] = []
@@ -62,51 +76,66 @@ class Timetable:
         self._now = 0.0
         # When each transfer last ran.
         self._ran = [(0.0, 0.0)] * len(timings)
-        self._step_ends: list[list[float]] = [[] for _ in clocks]
-        kernels = loaded.kernels
-        drains = [
-            k
-            for k, kernel in enumerate(kernels)
-            if kernel.on_host and isinstance(kernel.program[0], Recv)
-        ]
-        self._watched = drains or list(range(len(kernels)))
+        self._step_ends: list[list[float]] = [[] for _ in stolen]
 
     def output_times(self, steps: int) -> list[float]:
         """When each of the first `steps` steps has come out."""
-        self._steps = steps
+        self._steps, drains = steps, self._loaded.drains
         for k in range(len(self._clocks)):
             self._proceed(k)
-        while any(self._step[k] < steps for k in self._watched):
+        while any(self._step[k] < steps for k in drains):
             self._next_event()
-        return [max(self._step_ends[k][step] for k in self._watched) for step in range(steps)]
+        return [max(self._step_ends[k][step] for k in drains) for step in range(steps)]
 
     def _proceed(self, k: int) -> None:
-        """Runs a kernel up to its next transfer."""
-        actions = self._loaded.actions[k]
-        while len(actions) > 1 or self._step[k] < self._steps:
-            site, action = Site(k, self._action[k]), actions[self._action[k]]
-            self._action[k] = (site.action + 1) % len(actions)
-            if self._step[k] + action.lead >= 0:
-                self._clocks[k] = self._clocks[k] + action.delay
-                if site in self._transfer_at:
-                    self._reach(self._transfer_at[site], k)
-                    return
-                self._step_ends[k].append(float(np.max(self._clocks[k])))
-            self._step[k] += self._action[k] == 0
+        """Runs a kernel until it has to wait for a transfer."""
+        events, program, local = self._events_of[k], self._loaded.kernels[k].program, self._local[k]
+        while events or self._step[k] < self._steps:
+            position, begun = self._position[k], self._step[k] >= 0
+            index, flow, waits, _ = (
+                events[position] if position < len(events) else (len(program), 0, False, False)
+            )
+            key = k, flow
+            if begun and key not in self._waiting:
+                after = events[position - 1][0] if position else -1
+                self._clocks[k] = local.run(after, index, self._clocks[k])
+            if position == len(events):
+                if begun:
+                    self._step_ends[k].append(float(self._clocks[k].max()))
+                self._clocks[k] = self._clocks[k] + self._stolen[k]
+                self._step[k], self._position[k] = self._step[k] + 1, 0
+                continue
+            if waits and key in self._started:
+                self._waiting.add(key)
+                return
+            if waits and key in self._done:
+                self._waiting.discard(key)
+                clock = np.maximum(self._clocks[k], self._done.pop(key))
+                self._clocks[k] = clock if index != flow else local.after_receive(flow, clock)
+            elif not waits and self._step[k] + getattr(program[flow], "lead", 0) >= 0:
+                self._start(key)
+            self._position[k] += 1
 
-    def _reach(self, t: int, k: int) -> None:
-        (sender, receiver, _), timing = self._loaded.transfers[t], self._timings[t]
-        if sender != receiver and t not in self._reached:
-            self._reached.add(t)
-            if timing.early and k == sender.kernel:
+    def _start(self, key: StepKey) -> None:
+        (k, index), t = key, self._transfer_at[key]
+        transfer, timing = self._loaded.transfers[t], self._timings[t]
+        sender, receiver, bus = transfer
+        self._started[key] = self._clocks[k] = self._clocks[k] + self._loaded.setup_cycles(
+            transfer, key
+        )
+        if getattr(self._loaded.kernels[k].program[index], "token", ""):
+            self._clocks[k] = self._local[k].after_receive(
+                index, self._clocks[k] + timing.moved[key != sender]
+            )
+        if not (sender in self._started and receiver in self._started):
+            if timing.early and key == sender:
                 start = max(float(np.max(self._clocks[k])), self._now)
                 self._running[t] = _Running(None, start, timing.early)
                 self._expect(t, start)
             return
-        self._reached.discard(t)
         if t in self._running:
             self._end(t)
-        finish = timing.finish(self._clocks[sender.kernel], self._clocks[receiver.kernel])
+        finish = timing.finish(self._started[sender], self._started[receiver], self._free[bus])
         # Lanes of one bus may share a link too.
         extra = max(self._contention.busiest[t] - timing.duration - 1, 0)
         # PEs that were done early have begun already, beside transfers that have ended since.
@@ -148,12 +177,13 @@ class Timetable:
         self._active.discard(t)
         self._share_links(t)
         if done.finish is None:
-            self._clocks[sender.kernel] = self._clocks[sender.kernel] + done.delay
+            self._started[sender] = self._started[sender] + done.delay
             return
         end = done.finish.end + done.delay
         self._ran[t] = (end - self._timings[t].duration, end)
-        clocks = {sender.kernel: done.finish.sender, receiver.kernel: done.finish.receiver}
-        for k, clock in clocks.items():
-            self._clocks[k] = clock + done.delay
-        for k in clocks:
-            self._proceed(k)
+        ends = {sender: done.finish.sender, receiver: done.finish.receiver}
+        for key, clock in ends.items():
+            self._done[key] = clock + done.delay
+            del self._started[key]
+        for key in [key for key in ends if key in self._waiting]:
+            self._proceed(key[0])

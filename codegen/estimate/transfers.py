@@ -1,15 +1,13 @@
-"""When each PE finishes a transfer, given when each is ready, if nothing else uses its links."""
+"""When each cell finishes a flow, given when each is ready, if nothing else uses its links."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
+from codegen.estimate.cells import Cells, Clock
+from wafer_model import costs
 from wafer_model.loader.phase import LoadedPhase
 from wafer_model.loader.wiring import Transfer
-from wafer_model.program.kernel import ChainReduce
-
-# A kernel's clock: one time for each PE, row by row, or a single time for them all.
-Clock = Any
 
 
 class Finish(NamedTuple):
@@ -20,14 +18,21 @@ class Finish(NamedTuple):
     end: float
 
 
-class Timing(Protocol):
-    """`duration` is the longest lane's time; an I/O channel can do `early` of it before the
-    receivers are ready, into the queues on the way."""
+def _by_cell(lanes: np.ndarray, cells: np.ndarray, *columns: np.ndarray) -> list[np.ndarray]:
+    """For the PEs that share a lane and a cell: those two, and the largest of each column.
 
-    duration: float
-    early: float
-
-    def finish(self, sender: Clock, receiver: Clock) -> Finish: ...
+    They come in order of lane and then of the first column.
+    """
+    size = int(cells.max()) + 1
+    keys = lanes * size + cells
+    used = np.flatnonzero(np.bincount(keys))
+    found = list(np.divmod(used, size))
+    for column in columns:
+        table = np.full(used[-1] + 1, -np.inf)
+        np.maximum.at(table, keys, column.astype(float))
+        found.append(table[used])
+    order = np.lexsort((found[2], found[0]))
+    return [column[order] for column in found]
 
 
 class LaneTiming:
@@ -35,114 +40,87 @@ class LaneTiming:
 
     A queue holds two wavelets and a hop takes a cycle. So a PE h hops from the hub is h cycles
     ahead of it or behind it, and the 2h words between them need not wait for the other end.
+    `duration` is the longest lane's time; an I/O channel can do `early` of it before the receivers
+    are ready, into the queues on the way. `moved` are the words of each end's cells.
     """
 
-    def __init__(self, loaded: LoadedPhase, transfer: Transfer) -> None:
+    def __init__(self, loaded: LoadedPhase, transfer: Transfer, cells: tuple[Cells, Cells]) -> None:
         network, target, bus = loaded.network, loaded.target, transfer.bus
-        stream = loaded.actions[transfer.sender.kernel][transfer.sender.action].send
-        assert stream is not None
-        from_host, to_host = (loaded.kernels[site.kernel].on_host for site in transfer[:2])
-        pace = target.io_cycles_per_word if from_host or to_host else 1
-        self._same = transfer.sender == transfer.receiver
-        self._senders, self._receivers, self._starts = (
+        source, sink = (loaded.kernels[k] for k, _ in transfer[:2])
+        from_host, to_host, self._same = source.on_host, sink.on_host, source is sink
+        relayed = np.isin(bus.network_lanes, loaded.relays.within(sink).lanes).any()
+        pace = (
+            target.io_cycles_per_word
+            if from_host or to_host
+            else costs.corner_pace(target) ** relayed
+        )
+        senders, starts, listens = (
             bus.lanes.senders,
-            bus.receivers,
             bus.lanes.starts[:-1],
+            bus.lanes.listens.ravel(),
         )
-        self._lane = np.repeat(np.arange(bus.lanes.size), np.diff(bus.lanes.starts))
-        self._listens = bus.lanes.listens.ravel()[bus.receivers]
-        self._to_hub = network.hops[len(network) + bus.sender_ends] + target.ramp_cycles
-        self._from_hub = (
-            network.hops[network.receivers.node[bus.receiver_ends]] + target.ramp_cycles
-        )
-        words = stream.words.ravel()[self._senders]
-        self._own = words + 1
+        lane = np.repeat(np.arange(bus.lanes.size), np.diff(bus.lanes.starts))
+        to_hub = network.hops[len(network) + bus.sender_ends] + target.ramp_cycles
+        from_hub = network.hops[network.receivers.node[bus.receiver_ends]] + target.ramp_cycles
+        from_hub = from_hub + (not target.color_swap) * (2 * target.ramp_cycles + 1)
+        words = loaded.sent_words(transfer).ravel()[senders].astype(np.int64)
+        own, last = words + 1, bus.lanes.starts[1:] - 1
         # A marker that is absorbed while its router waits for its turn costs the lane nothing.
-        slots = (words + (words > 1)) * pace if pace == 1 else words * pace
-        last = bus.lanes.starts[1:] - 1
-        slots[last] = self._own[last] * pace
+        slots = words + (words > 1) if pace == 1 else words * pace
+        slots[last] = own[last] * pace
         through = np.cumsum(slots)
-        self._through = through - (through - slots)[self._starts][self._lane]
-        self._before = self._through - slots
-        self._total = self._through[last]
-        self._heard = (np.add.reduceat(words, self._starts) + 1)[self._listens]
+        through -= (through - slots)[starts][lane]
+        heard = (np.add.reduceat(words, starts) + 1)[listens]
         # Queues before or after a slow channel fill up, and are then used at full speed.
-        past_channel = (
-            self._to_hub[self._starts][self._listens] - target.ramp_cycles + self._from_hub
+        room = from_hub + (to_hub[starts][listens] - target.ramp_cycles) * from_host
+        head_start = np.where(
+            heard > 2 * room, from_hub + 2 * room * (pace - 1) * from_host, np.inf
         )
-        room = past_channel if from_host else self._from_hub
-        self._head_start = np.where(
-            self._heard > 2 * room, self._from_hub + 2 * room * (pace - 1) * from_host, np.inf
+        waits = (own > 2 * target.ramp_cycles + 2) & (
+            through > 2 * to_hub * (pace if to_host else 1)
         )
-        waits = (self._own > 2 * target.ramp_cycles) & (
-            self._through > 2 * self._to_hub * (pace if to_host else 1)
-        )
-        self._leaves_early = np.where(
-            waits, self._to_hub * (2 * pace - 1 if to_host else 1), np.inf
-        )
-        self.early = float(np.minimum(self._heard, 2 * room).min() * pace * from_host)
-        self._order = np.argsort(self._listens, kind="stable")
-        self._first_listener = np.searchsorted(
-            self._listens[self._order], np.arange(bus.lanes.size)
-        )
-        self._last, self.duration = last, float(self._total.max())
-        self._free = np.zeros(bus.lanes.size)
+        leaves_early = np.where(waits, to_hub * (2 * pace - 1 if to_host else 1), np.inf)
+        self.early = float(np.minimum(heard, 2 * room).min() * pace * from_host)
+        self._totals, self.duration = through[last], float(through[last].max())
+        columns = through, to_hub - through + slots, own, through - leaves_early
+        self._senders = _by_cell(lane, cells[0].of(senders), *columns)
+        everyone = np.arange(len(listens))
+        self._receivers = _by_cell(listens, cells[1].of(everyone), from_hub, -head_start, heard)
+        lanes = np.arange(bus.lanes.size)
+        self._last = np.searchsorted(self._senders[0], lanes, "right") - 1
+        self._first_listener = np.searchsorted(self._receivers[0], lanes)
+        self.moved = cells[0].largest(senders, own), cells[1].largest(everyone, heard)
+        self.lanes = bus.lanes.size
 
-    def finish(self, sender: Clock, receiver: Clock) -> Finish:
-        sends, hears = sender[self._senders], receiver[self._receivers]
-        opens = np.maximum.reduceat((hears - self._head_start)[self._order], self._first_listener)
+    def finish(self, sender: Clock, receiver: Clock, free: np.ndarray) -> Finish:
+        """`free` is when each lane's last use ended, and is brought up to date."""
+        lane, cell, _, lag, own, leaves = self._senders
+        listens, listener, from_hub, opens_after, heard = self._receivers
+        sends, hears = sender.ravel()[cell], receiver.ravel()[listener]
+        opens = np.maximum.reduceat(hears + opens_after, self._first_listener)
+        earliest = np.maximum(sends + lag, np.maximum(opens, free)[lane])
         # Lifting each lane above the one before restarts the running maximum in each.
-        earliest = np.maximum(
-            sends + self._to_hub - self._before, np.maximum(opens, self._free)[self._lane]
-        )
-        lift = self._lane * (np.ptp(earliest) + 1)
-        passed = np.maximum.accumulate(earliest + lift) - lift + self._through
-        self._free = passed[self._last]
+        lift = lane * (np.ptp(earliest) + 1)
+        begun = np.maximum.accumulate(earliest + lift) - lift
+        free[:] = begun[self._last] + self._totals
         sender = sender.copy()
         receiver = sender if self._same else receiver.copy()
-        sender[self._senders] = np.maximum(sends + self._own, passed - self._leaves_early)
-        arrived = np.maximum(self._free[self._listens] + self._from_hub, hears + self._heard)
-        receiver[self._receivers] = np.maximum(receiver[self._receivers], arrived)
-        return Finish(sender, receiver, float(self._free.max()))
+        np.maximum.at(sender.ravel(), cell, np.maximum(sends + own, begun + leaves))
+        np.maximum.at(
+            receiver.ravel(), listener, np.maximum(free[listens] + from_hub, hears + heard)
+        )
+        return Finish(sender, receiver, float(free.max()))
 
 
-class ChainTiming:
-    """B words down a chain of P PEs take B + (2 * ramp + 2) * (P - 1) cycles."""
-
-    def __init__(self, loaded: LoadedPhase, transfer: Transfer) -> None:
-        k, a = transfer.sender
-        action, kernel = loaded.actions[k][a], loaded.kernels[k]
-        step = kernel.program[action.instruction]
-        assert isinstance(step, ChainReduce) and action.recv is not None
-        self._grid, self._along_x = kernel.grid, step.axis == "x"
-        self._words = self._lines(action.recv.words)[:, :1] + 1
-        self._lag = (2 * loaded.target.ramp_cycles + 2) * np.arange(kernel.grid.length(step.axis))
-        self.duration, self.early = float(self._words.max()), 0.0
-
-    def _lines(self, array: np.ndarray) -> np.ndarray:
-        return array if self._along_x else array.T
-
-    def finish(self, sender: Clock, receiver: Clock) -> Finish:
-        ready = self._lines(sender.reshape(self._grid)) + self._lag
-        starts = np.maximum.accumulate(ready[:, ::-1], 1)[:, ::-1]
-        starts = np.where(self._words > 2 * self._lag, starts[:, :1], starts) - self._lag
-        clock = self._lines(starts + self._words).ravel()
-        return Finish(clock, clock, float(clock.max()))
-
-
-class LumpedTiming:
-    """A transfer between kernels that each have one clock, which is quicker to follow."""
-
-    def __init__(self, timing: Timing, senders: int, receivers: int) -> None:
-        found = timing.finish(np.zeros(senders), np.zeros(receivers))
-        self.duration, self.early = timing.duration, timing.early
-        self.alone = Finish(float(found.sender.max()), float(found.receiver.max()), found.end)
-
-    def finish(self, sender: Clock, receiver: Clock) -> Finish:
-        start = max(sender, receiver)
-        return Finish(*(start + time for time in self.alone))
-
-
-def timing_of(loaded: LoadedPhase, transfer: Transfer) -> Timing:
-    relay = loaded.actions[transfer.sender.kernel][transfer.sender.action].relay
-    return (ChainTiming if relay else LaneTiming)(loaded, transfer)
+def lane_timings(loaded: LoadedPhase, cells: list[Cells]) -> list[LaneTiming]:
+    """One for each transfer. Those that move alike tensors on one bus share theirs."""
+    known: dict[tuple[object, ...], LaneTiming] = {}
+    found = []
+    for transfer in loaded.transfers:
+        key = transfer.bus, hash(loaded.sent_words(transfer).tobytes())
+        if key not in known:
+            known[key] = LaneTiming(
+                loaded, transfer, (cells[transfer.sender[0]], cells[transfer.receiver[0]])
+            )
+        found.append(known[key])
+    return found

@@ -9,7 +9,7 @@ from codegen.report.data import PARTS
 from codegen.report.formatting import percent
 from codegen.report.page.floor_plan import FloorPlan
 from wafer_model import isa
-from wafer_model.program.kernel import Compute
+from wafer_model.program.instructions import Compute
 
 Report = dict[str, Any]
 _FULL_MEMORY, _SPARE_FABRIC, _WORTH_SAYING, _MUCH_IO = 0.9, 0.5, 0.1, 1 / 3
@@ -61,7 +61,7 @@ def headline(report: Report) -> str:
 def _skips(plan: FloorPlan) -> list[_Skip]:
     loaded, graph = plan.loaded, nx.DiGraph()
     for transfer in loaded.transfers:
-        (sender, _), (receiver, index) = (loaded.step_key(transfer, side) for side in (0, 1))
+        (sender, _), (receiver, index) = transfer[:2]
         if sender != receiver and sender in plan.kernels and receiver in plan.kernels:
             kernel = loaded.kernels[receiver]
             buffer = kernel.by_name[kernel.program[index].writes[0]]

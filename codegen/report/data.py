@@ -5,10 +5,11 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from codegen.estimate import Estimate, Occupation, estimate
-from codegen.estimate.bounds import bounds
+from codegen.estimate.bounds import bounds, peak_rate
 from wafer_model.artifact.folder import Interface
 from wafer_model.loader.phase import LoadedPhase
-from wafer_model.program.kernel import Compute, Kernel
+from wafer_model.program.instructions import Compute
+from wafer_model.program.kernel import Kernel
 from wafer_model.target import Target
 
 REPORT_VERSION = 1
@@ -26,7 +27,9 @@ def memory_by_part(kernel: Kernel, target: Target) -> dict[str, int]:
     def held(*kinds: str) -> int:
         return sum(buffer.bytes_per_pe for buffer in kernel.buffers if buffer.kind in kinds)
 
-    skips = sum(buffer.bytes_per_pe for buffer in kernel.buffers if buffer.slots > 1)
+    skips = sum(
+        buffer.bytes_per_pe for buffer in kernel.buffers if buffer.slots > 1 and not buffer.turns
+    )
     parts = {
         "code": kernel.code_bytes(target),
         "constants": held("constant"),
@@ -105,6 +108,11 @@ class Configuration(NamedTuple):
     half: str | None = None
     replicas: int = 1
     batch: int = 1
+    short_sums: int = 0
+    objective: str = "throughput"
+
+
+ADDED_SINCE_FORMAT_1 = ("short_sums", "objective")
 
 
 def _heading(target: Target, configuration: Configuration) -> dict[str, Any]:
@@ -158,7 +166,9 @@ def build_report(
         "transmission_samples_per_second": rate(max(moving, default=0)),
         "active_pes": active,
         "utilization": work / max(active * cycles, 1),
-        **bounds(phases, target, cycles),
+        **bounds(
+            phases, target, cycles, peak_rate(target, configuration.half, configuration.short_sums)
+        ),
         "bottleneck": _bottleneck(kernels, cycles, phases, estimates),
         "host_ops": [
             {"name": s.layer, "op": s.op_type, "reason": s.reason} for s in interface.host_steps

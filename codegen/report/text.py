@@ -32,6 +32,7 @@ def _table(kernels: list[dict[str, Any]], phases: int) -> list[str]:
 
 def manner_text(report: dict[str, Any]) -> str:
     precision = f"mixed with {report['half']}" if report["half"] else report["precision"]
+    precision += f" and 16-bit sums of {report['short_sums']}" if report.get("short_sums") else ""
     replicas = f", {report['replicas']} replicas" if report["replicas"] > 1 else ""
     return f"{report['mode']}, {precision}{replicas}"
 

@@ -199,6 +199,7 @@ _OPERANDS: dict[type, tuple[str, ...]] = {
     **dict.fromkeys((isa.Patches, isa.Cumulative, isa.Argsort), ("operand",)),
     isa.Iota: (),
     isa.Contract: ("lhs", "rhs"),
+    isa.MergeRank: ("others", "own"),
     isa.Conv: ("image", "filters"),
     isa.Gather: ("table", "indices"),
     isa.Scatter: ("table", "indices", "updates"),

@@ -42,7 +42,17 @@ def blocked_regions(target: Target) -> tuple[Rect, ...]:
     return tuple(regions)
 
 
+@functools.lru_cache(maxsize=4)
+def largest_rectangles(target: Target) -> tuple[tuple[int, int], ...]:
+    """The sizes of the free rectangles that no other would hold."""
+    free = free_space(Problem(target.width, target.height, (), (), blocked=blocked_regions(target)))
+    found: list[tuple[int, int]] = []
+    for width, height in sorted(free[:, 2:].tolist(), reverse=True):
+        found += [(width, height)] * (not found or height > found[-1][1])
+    return tuple(found)
+
+
 def has_room(target: Target, widths: np.ndarray, heights: np.ndarray) -> np.ndarray:
     """Which of these rectangles would fit somewhere, with the fabric to itself."""
-    free = free_space(Problem(target.width, target.height, (), (), blocked=blocked_regions(target)))
-    return np.asarray(((widths <= free[:, 2:3]) & (heights <= free[:, 3:4])).any(0))
+    free = np.array(largest_rectangles(target))
+    return np.asarray(((widths <= free[:, :1]) & (heights <= free[:, 1:])).any(0))

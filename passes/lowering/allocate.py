@@ -12,6 +12,7 @@ from dialects.fabric import target_of
 from dialects.pe import read_kernels, write_kernels
 from wafer_model.errors import Error
 from wafer_model.program.kernel import Kernel, word_aligned
+from wafer_model.program.lifetimes import lifetimes, overwritable
 from wafer_model.target import Target
 
 
@@ -21,16 +22,16 @@ class OutOfMemory(Error):
 
 def with_addresses(kernel: Kernel, target: Target) -> Kernel:
     """First fit: what lasts the whole step, and then the largest. Elementwise ops work in place."""
-    lifetimes = kernel.lifetimes()
+    spans = lifetimes(kernel)
     always = (0, len(kernel.program))
-    home = {name: name for name in lifetimes}
-    for old, new in kernel.overwritable():
+    home = {name: name for name in spans}
+    for old, new in overwritable(kernel, dict(spans)):
         if home[new] == new:
             home[new] = home[old]
-            lifetimes[home[old]] = (lifetimes[home[old]][0], lifetimes[new][1])
+            spans[home[old]] = (spans[home[old]][0], spans[new][1])
     buffers = [buffer for buffer in kernel.buffers if home.get(buffer.name) == buffer.name]
-    buffers.sort(key=lambda buffer: (lifetimes[buffer.name] != always, -buffer.bytes_per_pe))
-    born, dead = np.array([lifetimes[b.name] for b in buffers], np.int64).reshape(-1, 2).T
+    buffers.sort(key=lambda buffer: (spans[buffer.name] != always, -buffer.bytes_per_pe))
+    born, dead = np.array([spans[b.name] for b in buffers], np.int64).reshape(-1, 2).T
     low, high = np.zeros((2, len(buffers)), np.int64)
     base = word_aligned(kernel.code_bytes(target), "uint8")
     for index, buffer in enumerate(buffers):
@@ -42,15 +43,23 @@ def with_addresses(kernel: Kernel, target: Target) -> Kernel:
         high[index] = low[index] + buffer.bytes_per_pe
     address = {buffer.name: int(start) for buffer, start in zip(buffers, low)}
     placed = (
-        dataclasses.replace(b, address=address[home[b.name]])
+        dataclasses.replace(b, address=address[home[b.name]]) if b.name in home else b
         for b in kernel.buffers
-        if b.name in home
+        if kernel.storage(b.name) in home
     )
     return kernel.with_contents(placed, kernel.program)
 
 
 def spare_bytes(kernel: Kernel, target: Target) -> int:
     return target.sram_bytes - with_addresses(kernel, target).bytes_per_pe(target)
+
+
+def free_bytes(kernel: Kernel, target: Target) -> np.ndarray:
+    """What is not in use during each instruction, though it may lie in several gaps."""
+    changes = np.zeros(len(kernel.program) + 2, np.int64)
+    for name, (first, last) in lifetimes(kernel).items():
+        changes[[first, last + 1]] += np.array([1, -1]) * kernel.by_name[name].bytes_per_pe
+    return target.sram_bytes - kernel.code_bytes(target) - changes.cumsum()
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ too large a one stalls the long path, so an integer program picks them with a ti
 kernel can do its transfers in order within one period, the pipeline keeps it and cannot lock.
 """
 
-import math
 from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, replace
@@ -18,11 +17,16 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from dialects.fabric import FlowOp, target_of
+from dialects.fabric import FlowOp, RoutesOp, target_of
 from dialects.pe import read_kernels, write_kernels
 from passes.lowering.allocate import spare_bytes
-from wafer_model.program.kernel import Collective, Compute, Instruction, Kernel, Recv, Send
-from wafer_model.program.layout import AXES
+from passes.lowering.overlap import overlapped
+from passes.routing.footprint import cells_of
+from wafer_model import costs
+from wafer_model.loader.checks.rules import Relays
+from wafer_model.loader.network import Route
+from wafer_model.program.instructions import Instruction, Recv, Send
+from wafer_model.program.kernel import Kernel
 from wafer_model.target import Target
 
 Pair = tuple[int, int]
@@ -44,7 +48,10 @@ class _Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class BalancePass(ModulePass):
+    """With `overlaps` it also lets flows run beside work: see `passes.lowering.overlap`."""
+
     name = "balance"
+    overlaps: bool = True
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         kernels, weights = read_kernels(op)
@@ -52,11 +59,26 @@ class BalancePass(ModulePass):
             inner.record.name: inner.record.cycles for inner in op.ops if isinstance(inner, FlowOp)
         }
         placed = [kernel for kernel in kernels if not kernel.on_host]
-        pipeline = _Pipeline(placed, cycles, target_of(op))
+        pipeline = _Pipeline(placed, cycles, target := target_of(op))
         if pipeline.applies and (leads := pipeline.leads()):
-            write_kernels(
-                op, pipeline.rewritten(leads) + [k for k in kernels if k.on_host], weights
-            )
+            placed = pipeline.rewritten(leads)
+        ports = [kernel for kernel in kernels if kernel.on_host]
+        inputs = {step.flow for k in ports for step in k.program if isinstance(step, Send)}
+        if self.overlaps:
+            relays = _relays(op)
+            placed = [
+                overlapped(k, target, cycles, inputs, relays.within(k).most_on_a_pe())
+                for k in placed
+            ]
+        write_kernels(op, placed + ports, weights)
+
+
+def _relays(module: ModuleOp) -> Relays:
+    rows = [
+        row for op in module.ops if isinstance(op, RoutesOp) for row in op.record.rows if row.relay
+    ]
+    y, x = cells_of(np.array(rows, np.int64).reshape(-1, len(Route._fields)))
+    return Relays(x - 1, y - 1, 0 * x)
 
 
 def _stage(kernel: Kernel) -> _Stage:
@@ -87,17 +109,8 @@ class _Pipeline:
         self._busiest = max(busy, default=0) + 1
 
     def _work(self, kernel: Kernel, stage: _Stage) -> int:
-        total = 0
-        for step in stage.work:
-            if isinstance(step, Compute):
-                total += kernel.compute_cycles(step, self.target)
-            elif isinstance(step, Collective):
-                hop = 1 if step.mnemonic == "broadcast" else 2 * self.target.ramp_cycles + 2
-                length = dict(zip(AXES, (kernel.width, kernel.height)))[step.axis]
-                total += math.prod(kernel.by_name[step.buffer].tile) + hop * length
-            elif isinstance(step, Recv):
-                total += self.cycles[step.flow]
-        return total
+        own = [step for step in stage.work if isinstance(step, Recv)]
+        return round(costs.local_cycles(self.target, kernel)) + self._time(own)
 
     def _time(self, steps: list[Recv] | list[Send]) -> int:
         return sum(self.cycles[step.flow] for step in steps)
@@ -184,6 +197,6 @@ class _Pipeline:
             recvs, work, sends = self._ordered(stage, leads)
             recvs = [replace(r, lead=leads.get(self.pairs.get(r.flow, (0, 0)), 0)) for r in recvs]
             extra = Counter({recv.buffer: recv.lead for recv in recvs})
-            buffers = [replace(buffer, slots=1 + extra[buffer.name]) for buffer in kernel.buffers]
+            buffers = [replace(b, slots=b.slots + extra[b.name]) for b in kernel.buffers]
             kernels.append(kernel.with_contents(buffers, [*recvs, *work, *sends]))
         return kernels

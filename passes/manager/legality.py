@@ -10,16 +10,19 @@ from xdsl.dialects.builtin import ModuleOp
 
 from dialects import nn
 from dialects.fabric import RectangleOp, RoutesOp, TargetOp, target_of
-from dialects.kernel import GroupOp, TilingOp
+from dialects.kernel import GroupOp, group_ops
 from dialects.nn.types import WeightAttr
 from dialects.pe import BufferOp, ProgramOp, read_kernels, write_kernels
 from dialects.text import verify
 from passes.analysis.graph import read_graph
+from passes.lowering.lower import checked_tiling
 from wafer_model import isa
-from wafer_model.errors import Fault
+from wafer_model.errors import Error, Fault
 from wafer_model.loader.checks.space import check_rectangles
-from wafer_model.loader.phase import LoadedPhase, StepKey
-from wafer_model.program.kernel import Kernel, Recv, Send, word_aligned
+from wafer_model.loader.phase import LoadedPhase
+from wafer_model.loader.wiring import StepKey
+from wafer_model.program.instructions import Recv, Send
+from wafer_model.program.kernel import Kernel, word_aligned
 from wafer_model.target import Target
 
 # `codegen.emit.emit_phase`, which passes may not import.
@@ -33,7 +36,7 @@ _REACHED_BY = {
     "balance": ROUTED,
     "allocate": ALLOCATED,
 }
-_SHOWN_BY = {GroupOp: MATCHED, TilingOp: PLACED, ProgramOp: LOWERED, RoutesOp: ROUTED}
+_SHOWN_BY = {GroupOp: MATCHED, RectangleOp: PLACED, ProgramOp: LOWERED, RoutesOp: ROUTED}
 
 
 def level_of(module: ModuleOp, stage_name: str = "") -> int:
@@ -43,23 +46,25 @@ def level_of(module: ModuleOp, stage_name: str = "") -> int:
     return max([_REACHED_BY.get(stage_name, MODEL), *levels])
 
 
-def _check_sites(module: ModuleOp) -> None:
+def _check_sites(module: ModuleOp, placed: bool) -> None:
     for node in read_graph(module):
         place = f"{node.op.name} from {node.op.layer!r}"
         if node.needs_site and not node.site:
             raise Fault(f"{place} is in no group")
-        if node.site and len(node.site.dims) != len(node.rule.loops):
-            raise Fault(f"{place} has {len(node.rule.loops)} loops, and its site another number")
+        if node.site and placed:
+            try:
+                checked_tiling(node)
+            except Error as error:
+                raise Fault(f"{place} {error}") from None
 
 
 def _check_placement(module: ModuleOp) -> None:
     rectangles = [op.record for op in module.ops if isinstance(op, RectangleOp)]
     check_rectangles([Kernel(**dataclasses.asdict(r)) for r in rectangles], target_of(module))
-    kernel_of = {op.record.group: op.record.kernel for op in module.ops if isinstance(op, TilingOp)}
     names = {rectangle.name for rectangle in rectangles}
-    for op in module.ops:
-        if isinstance(op, GroupOp) and kernel_of.get(op.record.name) not in names:
-            raise Fault(f"group {op.record.name!r} has no tiling on a rectangle")
+    for name, group in group_ops(module).items():
+        if group.kernel not in names:
+            raise Fault(f"group {name!r} is on no rectangle")
 
 
 def flow_order(kernels: list[Kernel]) -> tuple[list[StepKey], dict[StepKey, StepKey]]:
@@ -129,7 +134,7 @@ def check_legal(module: ModuleOp, stage_name: str, emit: Emit) -> LoadedPhase | 
     verify(module)
     level = level_of(module, stage_name)
     if level in (MATCHED, PLACED):
-        _check_sites(module)
+        _check_sites(module, level == PLACED)
     if level == PLACED:
         _check_placement(module)
     if level >= LOWERED and (left := next((x for x in module.ops if isinstance(x, nn.NnOp)), None)):

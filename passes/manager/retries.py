@@ -8,13 +8,14 @@ from xdsl.passes import ModulePass
 
 from dialects.diagnostics import ValidationError
 from passes.lowering.allocate import OutOfMemory
+from passes.lowering.lower import LowerPass
 from passes.manager.stages import Runner
 from passes.pipeline import run_passes
 from passes.placement.place import PlacePass
 from passes.routing.crowding import best_joins, first_groups
 from passes.routing.router import OutOfColors
 
-_MEMORY_STEP, _LEAST_MEMORY = 15, 40
+_MEMORY_STEP, _LEAST_MEMORY = 10, 40
 _GENTLE_RETRIES = 3
 
 
@@ -41,14 +42,19 @@ def run_backend(
         try:
             run_passes([*passes[:at], place], module, runner)
             kernels = first_groups(module)
-            run_passes(passes[at + 1 :], module, runner)
+            rest = [
+                LowerPass(place.frugal) if isinstance(x, LowerPass) else x for x in passes[at + 1 :]
+            ]
+            run_passes(rest, module, runner)
             return module
         except OutOfColors as error:
             failure = error
-            if len(kernels) == 1:
+            if len(kernels) == 1 and place.frugal:
                 raise
-            place = _fewer_buses(place, kernels, error, gently=gentle_retries > 0)
+            if len(kernels) > 1:
+                place = _fewer_buses(place, kernels, error, gently=gentle_retries > 0)
             gentle_retries -= 1
+            place = replace(place, frugal=len(kernels) == 1 or gentle_retries < 0)
         except OutOfMemory as error:
             failure = error
             place = replace(place, memory_percent=place.memory_percent - _MEMORY_STEP)

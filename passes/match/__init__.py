@@ -10,7 +10,6 @@ from xdsl.passes import ModulePass
 from dialects import nn
 from dialects.kernel import Group, Site, group_ops, write_groups
 from passes.analysis.graph import COPY, Node, read_graph, steps_overlap
-from passes.match.dimensions import assign_dimensions
 from passes.match.grouping import fuse
 from passes.match.naming import kind_of, name_of
 from wafer_model import isa
@@ -40,8 +39,8 @@ class MatchPass(ModulePass):
         groups, taken = [], {HOST}
         for members in fuse(nodes):
             groups.append(group := Group(name_of(members, taken), kind_of(members)))
-            for node, dims in assign_dimensions(members).items():
-                node.site = Site(group.name, dims)
+            for node in members:
+                node.site = Site(group.name)
         _reorder(op, _schedule(nodes, [group.name for group in groups]))
         write_groups(op, groups, {node.op: node.site for node in nodes if node.site})
 

@@ -1,10 +1,10 @@
 """Decides which ops fuse: each heavy op leads a group, and light ops join a neighbour's."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from passes.analysis.graph import COPY, Edge, Node, steps_overlap
-from passes.match.dimensions import paired_loops
 from wafer_model import isa
 from wafer_model.isa.operation import Access
 
@@ -34,6 +34,13 @@ def is_heavy(node: Node) -> bool:
 
 def _hands_on_input(node: Node) -> bool:
     return node.operation == COPY and node.edges[0].root.is_input and len(node.users) > 1
+
+
+def paired_loops(edge: Edge, access: Access) -> Iterator[tuple[int, int]]:
+    """(the root's loop, the user's loop) for each dimension that both index."""
+    for (source, _), index in zip(edge.dims(), access):
+        if index and source is not None and (theirs := edge.root.rule.result[source]):
+            yield theirs.loop, index.loop
 
 
 def _unpaired_work(node: Node, paired: set[int]) -> int:
@@ -180,4 +187,7 @@ def _gradients(nodes: list[Node]) -> dict[Node, list[Node]]:
 def fuse(nodes: list[Node]) -> list[list[Node]]:
     """The groups, in the order in which a step first reaches them."""
     groups = sorted(_Grouper(nodes).groups, key=lambda group: group.rank)
+    if not steps_overlap(nodes):
+        # Only neighbours share a kernel, so each replica's groups stay together.
+        groups.sort(key=lambda group: group.members[0].op.replica)
     return [sorted(group.members, key=lambda node: node.position) for group in groups]

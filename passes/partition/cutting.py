@@ -14,7 +14,8 @@ def axis_of(access: Access, loop: int) -> int | None:
 
 def can_cut(rule: Rule, loop: int) -> bool:
     """Whether each operand that follows the loop does so element for element."""
-    return all(i.plain for access in rule.operands for i in access if i and i.loop == loop)
+    plain = all(i.plain for access in rule.operands for i in access if i and i.loop == loop)
+    return plain and loop not in rule.ordered
 
 
 def sliced(b: Builder, x: Value, axis: int, span: range) -> Value:

@@ -9,6 +9,7 @@ from dialects import nn
 from dialects.kernel import Execution, ExecutionOp
 from passes.manager.stages import PLAN, Runner
 from passes.options import CompileOptions
+from passes.partition.long_axes import BlockAxesPass, has_long_axes, longest_axis
 from passes.partition.phases import HostWork, split_phases
 from passes.partition.precision import MixedPrecisionPass
 from passes.partition.replicas import ReplicatePass
@@ -19,7 +20,8 @@ from passes.pipeline import run_passes, with_plugins
 from wafer_model.runtime.store import CODE, StorePlan
 from wafer_model.target import Target
 
-_MOST_OVERLAY, _OVERLAY_SHARE = 128, 12
+# An overlay holds at least the longest loop, and the receive that brings it.
+_LEAST_OVERLAY, _MOST_OVERLAY, _OVERLAY_SHARE = 12, 128, 12
 
 
 class Partition(NamedTuple):
@@ -41,8 +43,12 @@ def partition(
     runner = runner or Runner()
     runner.way = "streaming" if streaming else f"{replicas} replicas" * (replicas > 1)
     runner.phase, runner.attempt = 0, 0
-    passes: list[Any] = [MixedPrecisionPass(half)] if (half := options.mixed_format) else []
+    passes: list[Any] = (
+        [MixedPrecisionPass(half, options.short_sums)] if (half := options.mixed_format) else []
+    )
     passes += [ReplicatePass(replicas, options.batch or 0)] * (replicas > 1)
+    longest = longest_axis(target)
+    passes += [BlockAxesPass(longest)] * has_long_axes(simplified, longest)
     passes += [ChunkPass(most_elements(target))] * streaming
     module = simplified.clone() if passes else simplified
     run_passes(with_plugins(passes), module, runner)
@@ -60,7 +66,7 @@ def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partiti
     execution = Execution(half)
     if streaming:
         overlay = target.sram_bytes // _OVERLAY_SHARE // max(target.instruction_bytes, 1)
-        overlay = min(max(overlay, 2), _MOST_OVERLAY)
+        overlay = min(max(overlay, _LEAST_OVERLAY), _MOST_OVERLAY)
         execution = Execution(half, overlay, split.streamed)
         # No engine reads these words; they stand for the code's time and memory.
         stored[CODE] = np.zeros(execution.code_words(target), np.uint32)

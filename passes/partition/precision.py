@@ -14,6 +14,7 @@ from dialects.nn import Value
 from passes.simplify.rewriter import Rewriter
 from wafer_model import isa
 from wafer_model.isa.halves import encode
+from wafer_model.isa.short_sums import run_letter
 
 
 def narrowed_view(view: isa.View, half: isa.Half) -> isa.View:
@@ -28,10 +29,18 @@ def narrowed_view(view: isa.View, half: isa.Half) -> isa.View:
 
 @dataclass(frozen=True)
 class MixedPrecisionPass(ModulePass):
-    """A constant is stored narrow. A state stays a float32 master copy, narrowed at each step."""
+    """A constant is stored narrow. A state stays a float32 master copy, narrowed at each step.
+
+    With a `run`, products sum that many terms at a time in 16 bits.
+    """
 
     name = "mixed-precision"
     half: isa.Half = "fp16"
+    run: int = 0
+
+    def halved(self, product: isa.Product) -> isa.Product:
+        sums = not isinstance(product, isa.Contract) or run_letter(product.terms)
+        return dataclasses.replace(product, half=self.half, run=self.run if sums else 0)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         known: dict[SSAValue, Value] = {}
@@ -49,7 +58,6 @@ class MixedPrecisionPass(ModulePass):
         def rule(b: Rewriter, operation: isa.Operation, operands: Sequence[Value]) -> Value | None:
             if not isinstance(operation, isa.Product) or operands[0].dtype != "float32":
                 return None
-            halved = dataclasses.replace(operation, half=self.half)
-            return b.apply(halved, *(narrowed(b, x) for x in operands))
+            return b.apply(self.halved(operation), *(narrowed(b, x) for x in operands))
 
         Rewriter(op).sweep(rule)

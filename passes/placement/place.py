@@ -1,109 +1,112 @@
-"""Size and place: gives each group a tiling and each kernel a rectangle."""
+"""Size and place: gives each op a tiling, each group a kernel, and each kernel a rectangle."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
-from itertools import pairwise
+from typing import Literal, NamedTuple
 
 import numpy as np
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from dialects.diagnostics import ValidationError
 from dialects.fabric import Rectangle, RectangleOp
-from dialects.kernel import TilingOp
+from dialects.kernel import TilingAttr, group_ops
 from passes.analysis.usable import blocked_regions
-from passes.placement import solve
-from passes.placement.problem import Edge, Problem, Shapes
-from passes.sizing.tables import FITS, Fit, Sized, share, size_groups
-from passes.sizing.verdict import crowding, judge
+from passes.placement import cost, solve
+from passes.placement.problem import Edge, Problem, Rect, Shapes
+from passes.sizing.planner import Planner, Share
+from passes.sizing.rectangles import fine
+from passes.sizing.tables import Row, Sizer
+from passes.sizing.verdict import crowding, oversized
+
+
+class _Placed(NamedTuple):
+    cycles: float
+    kernels: list[tuple[range, Row, Rect]]
 
 
 @dataclass(frozen=True)
 class PlacePass(ModulePass):
-    """Each group is a kernel if they all fit; otherwise neighbouring groups share rectangles.
-
-    `most_kernels` (0 is any number), `joined` and `memory_percent` let a failed compile try again.
-    Each group whose number is in `joined` shares the kernel of the group before it.
-    """
+    """`most_kernels` (0 is any number), `joined`, `frugal` and `memory_percent` let a failed
+    compile try again. Each group whose number is in `joined` joins the one before it."""
 
     name = "place"
     most_kernels: int = 0
     joined: tuple[int, ...] = ()
+    frugal: bool = False
     memory_percent: int = 100
     effort: int = 1
     seed: int = 0
+    dataflow: Literal["auto", "result", "activations", "weights"] = "auto"
+    objective: Literal["throughput", "latency"] = "throughput"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        sized = size_groups(op)
-        if problems := judge(sized).problems:
-            raise ValidationError(problems)
-        count = min(len(sized.groups), sized.target.usable_pes)
-        count = min(count, 1 if sized.execution.streaming else self.most_kernels or count)
-        while count:
-            kernels = _merged(sized, count, self.joined)
-            for fit in FITS[: 3 if count == 1 else 2]:
-                if placed := self._place(sized, kernels, fit):
-                    op.body.block.add_ops(placed)
-                    return
-            count = math.ceil(count / 2) if count > 1 else 0
-        if sized.groups:
-            raise ValidationError([crowding(sized)])
-
-    def _place(self, sized: Sized, kernels: list[list[int]], fit: Fit) -> list[Operation] | None:
-        budget = sized.budget * self.memory_percent / 100
-        options = [share([sized.tables[g] for g in kernel], budget, fit) for kernel in kernels]
-        cells = [np.flatnonzero(option.bytes <= budget) for option in options]
-        if not all(map(len, cells)):
-            return None
-        table, target = sized.tables[0], sized.target
-        shapes = tuple(
-            Shapes(table.widths[fits], table.heights[fits], option.cycles[fits].astype(float))
-            for option, fits in zip(options, cells)
+        sizer = Sizer(
+            op, self.memory_percent, self.dataflow, self.frugal, self.objective == "latency"
         )
-        time = "max" if sized.overlap else "sum"
-        edges, blocked = _edges(sized, kernels), blocked_regions(target)
-        problem = Problem(target.width, target.height, shapes, edges, time, blocked=blocked)
+        if not sizer.groups:
+            return
+        serial = not sizer.policy.overlap or self.objective == "latency"
+        planner = Planner(sizer, serial, self.joined)
+        tried = (self._place(planner, plan) for plan in planner.plans(self.most_kernels))
+        if (placed := next(filter(None, tried), None)) is None:
+            raise ValidationError(oversized(sizer) or [crowding(sizer)])
+        if len(placed.kernels) > 1 and planner.alone() < placed.cycles:
+            placed = self._place(planner, next(planner.plans(1))) or placed
+        _write(op, sizer, placed)
+
+    def _place(self, planner: Planner, plan: list[Share]) -> _Placed | None:
+        sizer, target = planner.sizer, planner.sizer.target
+        rows = [
+            planner.rows(run) + sizer.table(run, fine(target, _rounded(area))).rows
+            for run, area in plan
+        ]
+        shapes = tuple(
+            Shapes(
+                np.array([r.size[0] for r in each]),
+                np.array([r.size[1] for r in each]),
+                np.array([r.cycles(planner.serial) for r in each]),
+            )
+            for each in rows
+        )
+        time, edges = "sum" if planner.serial else "max", _edges(sizer, plan)
+        problem = Problem(
+            target.width, target.height, shapes, edges, time, blocked=blocked_regions(target)
+        )
         if (placement := solve(problem, effort=self.effort, seed=self.seed)) is None:
             return None
-        ops: list[Operation] = []
-        for kernel, option, fits, (shape, rect) in zip(kernels, options, cells, placement):
-            leader = sized.groups[max(kernel, key=lambda g: _weight(sized, g))]
-            name = leader.name if len(kernel) == 1 else f"{leader.name} +{len(kernel) - 1}"
-            ops.append(RectangleOp(Rectangle(name, leader.kind, *map(int, rect))))
-            for group, choice in zip(kernel, option.choices[:, fits[shape]]):
-                ops.append(
-                    TilingOp(sized.tables[group].tiling(sized.groups[group].name, name, choice))
-                )
-        return ops
+        kernels = [
+            (share.run, each[shape], rect)
+            for share, each, (shape, rect) in zip(plan, rows, placement)
+        ]
+        return _Placed(cost(problem, placement).time, kernels)
 
 
-def _weight(sized: Sized, group: int) -> int:
-    """A group's cycles on one PE."""
-    return int(sized.tables[group].prices.cycles[0])
+def _rounded(area: int) -> int:
+    """Areas that are nearly equal share their rectangles, and so the searches on them."""
+    return round(1.2 ** round(np.log(max(area, 1)) / np.log(1.2)))
 
 
-def _merged(sized: Sized, count: int, joined: tuple[int, ...]) -> list[list[int]]:
-    """Joins the lightest neighbours until `count` remain. Neighbours keep a pipeline acyclic."""
-    starts = sorted({0, len(sized.groups), *(set(range(len(sized.groups))) - set(joined))})
-    kernels = [list(range(start, stop)) for start, stop in pairwise(starts)]
-    weights = [sum(_weight(sized, group) for group in kernel) for kernel in kernels]
-    while len(kernels) > count:
-        first = int(np.argmin(np.add(weights[:-1], weights[1:])))
-        kernels[first] += kernels.pop(first + 1)
-        weights[first] += weights.pop(first + 1)
-    return kernels
+def _write(module: ModuleOp, sizer: Sizer, placed: _Placed) -> None:
+    holders = group_ops(module)
+    for run, row, rect in placed.kernels:
+        leader = sizer.groups[max(run, key=lambda n: sizer.stage(range(n, n + 1)).work)]
+        name = leader.name if len(run) == 1 else f"{leader.name} +{len(run) - 1}"
+        module.body.block.add_op(RectangleOp(Rectangle(name, leader.kind, *map(int, rect))))
+        for number in run:
+            holders[sizer.groups[number].name].place_on(name)
+        for node, tiling in row.tilings(sizer.stage(run)):
+            TilingAttr.set_on(node.op, tiling)
 
 
-def _edges(sized: Sized, kernels: list[list[int]]) -> tuple[Edge, ...]:
-    kernel_of = {sized.groups[g].name: k for k, kernel in enumerate(kernels) for g in kernel}
+def _edges(sizer: Sizer, plan: list[Share]) -> tuple[Edge, ...]:
+    kernel_of = {sizer.groups[n].name: k for k, share in enumerate(plan) for n in share.run}
     pairs: Counter[tuple[int, int]] = Counter()
-    for group, members in zip(sized.groups, sized.members):
-        for root in dict.fromkeys(edge.root for node in members for edge in node.edges):
-            if root.site and (one := kernel_of[root.site.group]) != (
-                other := kernel_of[group.name]
-            ):
-                pairs[min(one, other), max(one, other)] += 1
+    for k, share in enumerate(plan):
+        for root in dict.fromkeys(
+            e.root for node in sizer.stage(share.run).nodes for e in node.edges
+        ):
+            if root.site and (other := kernel_of[root.site.group]) != k:
+                pairs[min(k, other), max(k, other)] += 1
     return tuple(Edge(*pair, float(flows)) for pair, flows in pairs.items())

@@ -11,17 +11,17 @@ from dialects.pe import read_kernels, write_kernels
 from passes.routing.negotiation import route_all
 from passes.routing.options import Demand
 from passes.routing.relays import with_relays
-from passes.routing.router import Choice, Routing
-from wafer_model.program.kernel import (
-    HOST,
-    Buffer,
-    ChainReduce,
-    Kernel,
-    Multicast,
+from passes.routing.router import Choice, Routing, second_leg
+from wafer_model.errors import Error
+from wafer_model.program.collectives import patterns
+from wafer_model.program.instructions import (
+    Collective,
+    Exchange,
+    LineGather,
     Recv,
     Send,
-    Spread,
 )
+from wafer_model.program.kernel import HOST, Buffer, Kernel
 from wafer_model.target import Target
 
 
@@ -77,18 +77,22 @@ def _with_colors(kernel: Kernel, routing: Routing, choices: dict[str, Choice]) -
             (plan, *_), bus = choices[step.flow]
             step = replace(step, color=bus.color ^ 1, own=step.own and sending(step.own))
             if plan.shares:
-                color = routing.collectives[kernel.name, "spread", plan.sink_axis]
+                color = routing.collectives[kernel.name, *second_leg(kernel, plan)]
                 dtype = kernel.by_name[step.buffer].dtype
                 buffers.append(Buffer(f"{step.buffer}.shares", (plan.shares,), dtype))
                 step = replace(
-                    step, spread=Spread(plan.sink_axis, buffers[-1].name, color, color ^ 1)
+                    step, spread=LineGather(plan.sink_axis, buffers[-1].name, color, color ^ 1)
                 )
-        elif isinstance(step, ChainReduce):
-            color = routing.collectives[kernel.name, step.mnemonic, step.axis]
-            step = replace(step, send_color=color, recv_color=color ^ 1)
-        elif isinstance(step, Multicast):
-            step = replace(
-                step, color=routing.collectives[kernel.name, step.mnemonic, step.axis] ^ 1
+        elif isinstance(step, Exchange):
+            colors = (
+                routing.collectives[kernel.name, pattern, step.axis] ^ pattern.second_color_only
+                for pattern in patterns(step)
+            )
+            step = replace(step, colors=tuple(colors))
+        elif isinstance(step, Collective):
+            raise Error(
+                f"route: kernel {kernel.name!r} has a pe.{step.mnemonic}, which takes "
+                "routes written by hand. Use pe.all_reduce."
             )
         program.append(step)
     return kernel.with_contents(buffers, program)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 
-from dialects.kernel import GroupOp, TilingOp
+from dialects.kernel import group_ops
 
 # One retry joins at most one kernel in this many to its neighbour.
 _KERNELS_FOR_A_JOIN = 6
@@ -13,10 +13,9 @@ _KERNELS_FOR_A_JOIN = 6
 
 def first_groups(placed: ModuleOp) -> dict[str, int]:
     """The kernels of a placed module in order, each with the number of its first group."""
-    kernel_of = {op.record.group: op.record.kernel for op in placed.ops if isinstance(op, TilingOp)}
     firsts: dict[str, int] = {}
-    for number, group in enumerate(op.record for op in placed.ops if isinstance(op, GroupOp)):
-        firsts.setdefault(kernel_of[group.name], number)
+    for number, group in enumerate(group_ops(placed).values()):
+        firsts.setdefault(group.kernel or "", number)
     return firsts
 
 

@@ -62,7 +62,7 @@ class Detours:
         )
 
     def _take(self, lane: Lane) -> None:
-        for x, y, width, height, color, _, _, swap in lane:
+        for x, y, width, height, color, _, _, swap, _ in lane:
             halves = slice(None) if swap else color
             self._taken[halves, y + 1 : y + 1 + height, x + 1 : x + 1 + width] = True
 

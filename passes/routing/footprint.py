@@ -84,6 +84,16 @@ class Footprint:
         return any(marked[part.where].any() for part in self.parts)
 
     @functools.cached_property
+    def merges(self) -> bool:
+        """Whether routers switch on its first color."""
+        return bool((np.bitwise_count(self.rows[:, 5]) > 1).any())
+
+    @functools.cached_property
+    def corners(self) -> tuple[np.ndarray, np.ndarray]:
+        """The routers at which its lanes change color."""
+        return cells_of(self.rows[self.rows[:, 7] > 0])
+
+    @functools.cached_property
     def excess(self) -> float:
         """The links by which a lane, on average, is longer than the Manhattan bound."""
         if self.ends is None:
@@ -118,7 +128,7 @@ class Footprint:
         """A tooth of a gathering comb carries only the words of its own line."""
         if self.ends is None:
             return np.ones(len(self.rows))
-        color, _, tx, swap = self.rows[:, 4:].T
+        color, _, tx, swap = self.rows[:, 4:8].T
         x0, x1, y0, y1 = np.array(self.ends.sources)[self._lane].T
         inside = _inside(self.rows, x0, x1, y0, y1)
         by_rows = self.ends.source_axis == "y"
@@ -131,4 +141,5 @@ class Footprint:
         """Its rows of the router tables, on `color` and color ^ 1."""
         rows = self.rows[(self.rows[:, 0] >= 0) & (self.rows[:, 0] < self.target.width)]
         rows[:, 4] ^= color
+        rows[:, 8] = rows[:, 7] * (not self.target.color_swap)
         return [Route(*row) for row in rows.tolist()]

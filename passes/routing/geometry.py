@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from wafer_model.loader.network import EAST, NORTH, RAMP, SOUTH, WEST, Route
+from wafer_model.program.collectives import Pattern
 from wafer_model.program.layout import Axis
 from wafer_model.target import Target
 
@@ -199,21 +200,31 @@ def draw_lanes(ends: Ends, course: Course, target: Target) -> list[Lane] | None:
     return [_flip(lane) for lane in lanes] if lanes and flip else lanes
 
 
-def _along_rows(kind: str, area: Area) -> list[Route]:
-    x, y, width, height = area.x0, area.y0, area.x1 - area.x0 + 1, area.y1 - area.y0 + 1
-    if kind == "reduce":
-        return [
-            Route(x + 1, y, width - 1, height, 0, RAMP, WEST, 1),
-            Route(x, y, width - 1, height, 1, EAST, RAMP),
-        ]
-    inward = [Route(area.x1, y, 1, height, 0, RAMP, WEST)]
-    if width > 2:
-        inward.append(Route(x + 1, y, width - 2, height, 0, RAMP | EAST, WEST))
-    if kind == "spread":
+def _stretch(kind: str, x: int, y: int, length: int, height: int) -> list[Route]:
+    last = x + length - 1
+    inward = [Route(last, y, 1, height, 0, RAMP, WEST)]
+    if length > 2:
+        inward.append(
+            Route(x + 1, y, length - 2, height, 0, EAST | RAMP * (kind != "return"), WEST)
+        )
+    if kind == "merge":
         return [*inward, Route(x, y, 1, height, 0, RAMP | EAST, RAMP | EAST, 1), *_reversed(inward)]
-    return [Route(x, y, 1, height, 1, RAMP, EAST), *_reversed(inward)]
+    return [Route(x, y, 1, height, 1, RAMP, EAST | RAMP * (kind != "return")), *_reversed(inward)]
 
 
-def collective_routes(kind: str, area: Area, axis: Axis) -> list[Route]:
-    """A "reduce" or a "spread" sends on color 0 and receives on 1; a "broadcast" uses only 1."""
-    return _along_rows(kind, area) if axis == "x" else _flip(_along_rows(kind, area.flipped))
+def _along_rows(pattern: Pattern, area: Area) -> list[Route]:
+    (kind, span), y, height = pattern, area.y0, area.y1 - area.y0 + 1
+    if kind != "chain":
+        starts = range(area.x0, area.x1, span)
+        return [row for x in starts for row in _stretch(kind, x, y, span, height)]
+    rows = []
+    for number, x in enumerate(range(area.x0 + span, area.x1 + 1, span), 1):
+        rows += [Route(x, y, 1, height, number % 2, RAMP, WEST)]
+        rows += [Route(x - span + 1, y, span - 1, height, number % 2, EAST, WEST)] * (span > 1)
+        rows += [Route(x - span, y, 1, height, number % 2, EAST, RAMP)]
+    return rows
+
+
+def pattern_routes(pattern: Pattern, area: Area, axis: Axis) -> list[Route]:
+    """On every line of an area. A multicast and a return use only color 1."""
+    return _along_rows(pattern, area) if axis == "x" else _flip(_along_rows(pattern, area.flipped))

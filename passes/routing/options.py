@@ -19,9 +19,12 @@ from passes.routing.plans import (
     single_lane,
     with_spread,
 )
+from wafer_model import costs
 from wafer_model.program.index_maps import Source
-from wafer_model.program.kernel import Buffer, Kernel, Recv
-from wafer_model.program.layout import Axis, Grid, Layout, Split, axes_of, even_split
+from wafer_model.program.instructions import Recv
+from wafer_model.program.kernel import Buffer, Kernel
+from wafer_model.program.layout import Axis, Layout, Split, axes_of, even_split
+from wafer_model.program.wire import per_word
 from wafer_model.target import Target
 
 _HOST_LANES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -126,7 +129,7 @@ def _lane_counts(most: int) -> list[int]:
 def _from_host(demand: Demand, sink: Sink, target: Target, plain: bool) -> Iterator[Option]:
     shape, pace, area = demand.sent.shape, target.io_cycles_per_word, area_of(demand.sink)
     whole = Source(shape, (None,) * len(shape), 1, 1)
-    plan = single_lane(whole, sink.grid, pace)[0]
+    plan = single_lane(whole, sink, pace)[0]
     for channel in _channels(demand.sink, 1, target):
         yield _option(plan, channel, (area,))
     # Past this many lanes, the way to the furthest channel takes longer than the words do.
@@ -140,8 +143,8 @@ def _from_host(demand: Demand, sink: Sink, target: Target, plain: bool) -> Itera
             {*_lane_counts(limit)[-3:], *(min(side, limit) for side in sink.grid)} - {0, 1}
         ):
             split = even_split("y", lanes, shape[dim])
-            if not sink.views and (tiles := sink.layout[dim]) and demand.recv.sparse:
-                # A sparse stream cannot be spread, so each lane must bring whole tiles.
+            if not sink.views and (tiles := sink.layout[dim]) and not (tiles.halo or tiles.offset):
+                # Lanes of whole tiles need no second leg, which a sparse stream cannot have.
                 step = -(-split.step // tiles.step) * tiles.step
                 split = Split("y", lanes := -(-shape[dim] // step), step)
             layout = tuple(split if d == dim else None for d in range(len(shape)))
@@ -152,11 +155,13 @@ def _from_host(demand: Demand, sink: Sink, target: Target, plain: bool) -> Itera
                         yield _option(plan, channels, sinks, layout=layout)
 
 
-def _to_host(demand: Demand, source: Source, target: Target, plain: bool) -> Iterator[Option]:
+def _to_host(
+    demand: Demand, source: Source, sink: Sink, target: Target, plain: bool
+) -> Iterator[Option]:
     pace = target.io_cycles_per_word
-    plans = [single_lane(source, Grid(1, 1), pace)[1]]
+    plans = [single_lane(source, sink, pace)[1]]
     for axis in [] if plain else sorted(axes_of(source.layout)):
-        words = line_words(source, axis) * pace
+        words = line_words(source, axis, sink.packing) * pace
         most = min(len(target.channel_rows), int(np.count_nonzero(words)))
         for lanes in _lane_counts(most) if most > 1 else ():
             bounds = even_bounds(words, lanes)
@@ -168,20 +173,27 @@ def _to_host(demand: Demand, source: Source, target: Target, plain: bool) -> Ite
             yield _option(plan, _senders(demand, plan, plain), channels, plain)
 
 
-def _tensors(demand: Demand) -> tuple[Source, Sink]:
+def _tensors(demand: Demand, target: Target) -> tuple[Source, Sink]:
     sent, received = demand.sent, demand.received
     source = Source(sent.shape, sent.layout, demand.source.width, demand.source.height)
-    return source, Sink(received.shape, received.layout, demand.sink.grid, demand.recv.views)
+    return source, Sink(
+        received.shape,
+        received.layout,
+        demand.sink.grid,
+        demand.recv.views,
+        target,
+        per_word(sent.dtype),
+    )
 
 
 def options_for(demand: Demand, target: Target, plain: bool) -> list[Option]:
     """A `plain` option is one lane with every sender on it: it can carry any tensor."""
-    source, sink = _tensors(demand)
+    source, sink = _tensors(demand, target)
     if demand.source.on_host:
         return list(_from_host(demand, sink, target, plain))
     if demand.sink.on_host:
-        return list(_to_host(demand, source, target, plain))
-    area = area_of(demand.sink)
+        return list(_to_host(demand, source, sink, target, plain))
+    area, pace = area_of(demand.sink), costs.corner_pace(target)
     return [
         _option(
             plan,
@@ -189,15 +201,20 @@ def options_for(demand: Demand, target: Target, plain: bool) -> list[Option]:
             _bands(area, plan.sink_axis, plan.sink_bounds),
             plain,
         )
-        for plan in (*single_lane(source, sink.grid), *(() if plain else lane_plans(source, sink)))
+        for plan in (
+            *single_lane(source, sink, pace),
+            *(() if plain else lane_plans(source, sink, pace)),
+        )
     ]
 
 
-def borrowed(demand: Demand, lender: Option) -> Option | None:
+def borrowed(demand: Demand, lender: Option, target: Target) -> Option | None:
     """The transfer on a bus of several lanes that was laid for another between the same kernels."""
     if lender.plan.lanes > 1 and not demand.with_host:
         for everyone in (False, True):
             if _senders(demand, lender.plan, everyone) == lender.ends.sources:
-                plan = with_spread(*_tensors(demand), lender.plan)
+                plan = with_spread(
+                    *_tensors(demand, target), lender.plan, costs.corner_pace(target)
+                )
                 return _option(plan, lender.ends.sources, lender.ends.sinks, everyone)
     return None

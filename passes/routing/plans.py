@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wafer_model import isa
+from wafer_model import costs, isa
+from wafer_model.isa.operation import ceil_div
 from wafer_model.program.index_maps import Source, count_labels, spread_shares, through_views
 from wafer_model.program.layout import (
     AXES,
@@ -15,9 +16,10 @@ from wafer_model.program.layout import (
     Layout,
     across,
     axes_of,
-    line_boxes,
+    line_regions,
     owner_positions,
 )
+from wafer_model.target import Target
 
 Bounds = tuple[int, ...]
 # Below this many words, more lanes cannot repay their routes.
@@ -29,6 +31,9 @@ class Sink(NamedTuple):
     layout: Layout
     grid: Grid
     views: tuple[isa.Operation, ...]
+    target: Target
+    # The elements in a word.
+    packing: int
 
 
 class Plan(NamedTuple):
@@ -49,9 +54,9 @@ class Plan(NamedTuple):
         return len(self.source_bounds) - 1
 
 
-def line_words(source: Source, axis: Axis) -> np.ndarray:
+def line_words(source: Source, axis: Axis, packing: int) -> np.ndarray:
     """The words, end markers included, from the senders at each position on `axis`."""
-    words = source.words()
+    words = ceil_div(source.words(), packing)
     return (words + (words > 0)).sum(int(axis == "y"))
 
 
@@ -65,11 +70,13 @@ def longest_lane(words: np.ndarray, bounds: Bounds) -> int:
     return int(np.add.reduceat(words, bounds[:-1]).max())
 
 
-def single_lane(source: Source, sink: Grid, pace: int = 1) -> list[Plan]:
+def single_lane(source: Source, sink: Sink, pace: int = 1) -> list[Plan]:
     """With one bend, from rows and from columns, and then with two."""
-    cycles = int(line_words(source, "y").sum()) * pace
+    cycles = int(line_words(source, "y", sink.packing).sum()) * pace
     axes: tuple[tuple[Axis, Axis], ...] = (("y", "x"), ("x", "y"), ("y", "y"), ("x", "x"))
-    return [Plan(cycles, a, (0, source.grid.length(a)), b, (0, sink.length(b))) for a, b in axes]
+    return [
+        Plan(cycles, a, (0, source.grid.length(a)), b, (0, sink.grid.length(b))) for a, b in axes
+    ]
 
 
 def _aligned_bounds(counts: np.ndarray) -> tuple[Bounds, Bounds]:
@@ -94,7 +101,9 @@ def _needs(source: Source, axis: Axis, sink: Sink) -> dict[Axis, np.ndarray]:
     )
     return {
         lines: count_labels(
-            labels, line_boxes(sink.shape, sink.layout, sink.grid, lines), source.grid.length(axis)
+            labels,
+            line_regions(sink.shape, sink.layout, sink.grid, lines),
+            source.grid.length(axis),
         )
         for lines in AXES
     }
@@ -105,15 +114,21 @@ def with_spread(source: Source, sink: Sink, bands: Plan, pace: int = 1) -> Plan:
     counts = _needs(source, bands.source_axis, sink)[across(bands.sink_axis)]
     listens = np.repeat(np.arange(bands.lanes), np.diff(bands.sink_bounds))
     shares = spread_shares(np.add.reduceat(counts, bands.source_bounds[:-1], 1), listens)
-    spread = int(shares.sum(1).max()) + 3 * len(listens)
-    cycles = longest_lane(line_words(source, bands.source_axis) * pace, bands.source_bounds)
+    spread = int(
+        costs.line_gather_cycles(
+            sink.target, len(listens), ceil_div(int(shares.sum(1).max()), sink.packing)
+        )
+    )
+    cycles = longest_lane(
+        line_words(source, bands.source_axis, sink.packing) * pace, bands.source_bounds
+    )
     return bands._replace(
         cycles=cycles + spread, shares=max(int(shares.max()), 1), spread_cycles=spread
     )
 
 
 def _lane_plans(source: Source, axis: Axis, sink: Sink, pace: int) -> Iterator[Plan]:
-    words = line_words(source, axis) * pace
+    words = line_words(source, axis, sink.packing) * pace
     for lines, counts in _needs(source, axis, sink).items():
         sources, sinks = _aligned_bounds(counts)
         if len(sources) > 2:

@@ -14,7 +14,8 @@ import networkx as nx
 
 from passes.routing.options import Demand
 from passes.routing.quotas import Pair
-from wafer_model.program.kernel import Buffer, Instruction, Kernel, Recv, Send
+from wafer_model.program.instructions import Instruction, Recv, Send
+from wafer_model.program.kernel import Buffer, Kernel
 from wafer_model.target import Target
 
 _MOST_WORDS = 64

@@ -6,21 +6,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from passes.lowering.allocate import spare_bytes
+from passes.lowering.allocate import free_bytes, spare_bytes
 from passes.routing.colors import Colors
 from passes.routing.drawings import Drawings
 from passes.routing.footprint import Footprint, hull
-from passes.routing.geometry import Course, Ends, collective_routes
+from passes.routing.geometry import Course, Ends, pattern_routes
 from passes.routing.links import Links
 from passes.routing.options import Demand, Option, area_of, borrowed, options_for
+from passes.routing.plans import Plan
 from passes.routing.quotas import SPREAD_COLORS, Pair, Quotas
+from wafer_model import costs
 from wafer_model.errors import Error
 from wafer_model.loader.network import Route
-from wafer_model.program.kernel import Collective, Compute, Kernel, word_aligned
+from wafer_model.program.collectives import Pattern, patterns
+from wafer_model.program.instructions import Exchange, Recv
+from wafer_model.program.kernel import Kernel, word_aligned
 from wafer_model.program.layout import Axis
 from wafer_model.target import Target
 
-CollectiveKey = tuple[str, str, Axis]
+CollectiveKey = tuple[str, Pattern, Axis]
 
 # Colors are scarce: a new bus has to save this many cycles, and this share, over one in place.
 _NEW_BUS_CYCLES, _NEW_BUS_SHARE = 16, 0.1
@@ -35,6 +39,10 @@ _HISTORY_SHARE, _MOST_HISTORY = 0.02, 5
 # Added to the cycles of a plain bus, so that not even a scalar clashes to save a few hops.
 _LEAST_STAKE = 4000
 _PRICING_WORK = 10_000
+# The share of the free memory that can be expected in one piece.
+_UNBROKEN = 0.7
+# Of two flows that both hide behind work, the shorter is still worth this much.
+_AWAITED_SHARE = 0.1
 # The user of a kernel's own collectives, which are never taken up.
 _PROGRAM = -1
 
@@ -103,17 +111,49 @@ class Router:
         self._collectives: dict[CollectiveKey, Footprint] = {}
         self._priced, self._clash_price = 0, 1.0
         placed = [kernel for kernel in kernels if not kernel.on_host]
-        self._spare = {kernel.name: spare_bytes(kernel, target) for kernel in placed}
+        streams = any(demand.recv.sparse or demand.recv.code for demand in demands)
+        self._local = {} if streams else {k.name: costs.local_cycles(target, k) for k in placed}
+        self._room = {
+            flow: size for kernel in placed for flow, size in _room_for_shares(kernel, target)
+        }
         self._fitted = [self._roomy(d, options_for(d, target, plain=False)) for d in demands]
         self._plain = [options_for(demand, target, plain=True) for demand in demands]
         # Transfers that share a kernel take turns, and so do those of steps that cannot overlap.
         self.links = Links(target, self._period(placed)) if overlap and len(placed) > 1 else None
         for kernel in placed:
-            for (kind, axis), cycles in _collective_loads(kernel).items():
-                self._join(self._collective(kernel, kind, axis).nets[0], _PROGRAM, cycles)
+            for (pattern, axis), cycles in _collective_loads(kernel, target).items():
+                self._join(self._collective(kernel, pattern, axis).nets[0], _PROGRAM, cycles)
+        self._keep_second_legs()
         taken = {k.name: self.colors.in_use(area_of(k)).bit_count() for k in placed}
         free = {name: target.colors - colors for name, colors in taken.items()}
         self.quotas = Quotas([demand.pair for demand in demands], free)
+
+    def _keep_second_legs(self) -> None:
+        """Those that save most get their colors before any bus can take them."""
+        saved: Counter[CollectiveKey] = Counter()
+        sinks = {demand.sink.name: demand.sink for demand in self.demands}
+        for demand, options in zip(self.demands, self._fitted):
+            best = min(options, key=lambda option: option.cycles, default=None)
+            if best and best.plan.shares:
+                others = (
+                    o
+                    for o in options
+                    if not o.plan.shares or o.plan.sink_axis != best.plan.sink_axis
+                )
+                gain = min(option.cycles for option in others) - best.cycles
+                saved[demand.sink.name, *second_leg(demand.sink, best.plan)] += gain * (
+                    gain > best.cycles
+                )
+        partners = Counter(
+            name for pair in {demand.pair for demand in self.demands} for name in pair
+        )
+        for (name, pattern, axis), gain in saved.most_common():
+            taken = self.colors.in_use(area_of(sinks[name])).bit_count()
+            if (
+                gain > _LEAST_STAKE
+                and taken + partners[name] + 2 * SPREAD_COLORS <= self.target.colors
+            ):
+                self._join(self._collective(sinks[name], pattern, axis).nets[0], _PROGRAM, 0)
 
     @property
     def work(self) -> int:
@@ -123,15 +163,12 @@ class Router:
         return [net for nets in self.nets.values() for net in nets.values()]
 
     def _roomy(self, demand: Demand, options: Sequence[Option | None]) -> list[Option]:
-        room = max(self._spare.get(demand.sink.name, 0), 0)
+        room = self._room.get(demand.recv.flow, 0)
         return [o for o in options if o and word_aligned(o.plan.shares, demand.sent.dtype) <= room]
 
     def _period(self, kernels: Sequence[Kernel]) -> float:
         """The busiest kernel's cycles, if every transfer gets its fastest bus to itself."""
-        busy = {kernel.name: _collective_loads(kernel).total() for kernel in kernels}
-        for kernel in kernels:
-            steps = (step for step in kernel.program if isinstance(step, Compute))
-            busy[kernel.name] += sum(kernel.compute_cycles(step, self.target) for step in steps)
+        busy = {kernel.name: costs.local_cycles(self.target, kernel) for kernel in kernels}
         for demand, options in zip(self.demands, self._fitted):
             for name in busy.keys() & demand.pair:
                 busy[name] += min(option.cycles for option in options)
@@ -192,14 +229,14 @@ class Router:
     def _history_price(self, rounds: int) -> float:
         return self._clash_price * _HISTORY_SHARE * min(rounds, _MOST_HISTORY)
 
-    def _collective(self, kernel: Kernel, kind: str, axis: Axis) -> _Offer:
+    def _collective(self, kernel: Kernel, pattern: Pattern, axis: Axis) -> _Offer:
         pair, area = (kernel.name, kernel.name), area_of(kernel)
-        key: CollectiveKey = (kernel.name, kind, axis)
+        key: CollectiveKey = (kernel.name, pattern, axis)
         if net := self.nets[pair].get(key):
             return _Offer(0, (net,))
         if key not in self._collectives:
             self._collectives[key] = Footprint(
-                [collective_routes(kind, area, axis)], None, self.target
+                [pattern_routes(pattern, area, axis)], None, self.target
             )
         price, nets = self._colored(pair, key, None, self._collectives[key])
         return _Offer(price + self._history_price(self.colors.worst_history(area)), nets)
@@ -232,17 +269,26 @@ class Router:
                 break
         return best
 
+    def _blocking(self, demand: Demand, option: Option) -> float:
+        """An input that takes one leg can be fetched while the step before is worked on."""
+        if not (demand.source.on_host and self._local and not option.plan.shares):
+            return option.cycles
+        moves = option.plan.cycles / self.target.io_cycles_per_word
+        return max(
+            moves + _AWAITED_SHARE * option.cycles, option.cycles - self._local[demand.sink.name]
+        )
+
     def _candidates(self, index: int) -> Iterator[tuple[float, Option]]:
         """Each option that is allowed, with the least that it can cost."""
         demand, plain = self.demands[index], self._plain[index]
         buses, plain_ends = self._buses(demand.pair), [option.ends for option in plain]
         lenders = [self._laid[next(iter(net.users))][0] for net in buses.values()]
-        shared = self._roomy(demand, [borrowed(demand, lender) for lender in lenders])
+        shared = self._roomy(demand, [borrowed(demand, lender, self.target) for lender in lenders])
         fitted = [option for option in self._fitted[index] if option.ends not in plain_ends]
         for option in (*plain, *fitted, *shared):
-            sink, cycles = demand.sink.name, option.cycles
+            sink, cycles = demand.sink.name, self._blocking(demand, option)
             new_buses = [] if option.ends in buses else [option.ends in plain_ends]
-            has_spread = (sink, "spread", option.plan.sink_axis) in self.nets[sink, sink]
+            has_spread = (sink, *second_leg(demand.sink, option.plan)) in self.nets[sink, sink]
             if self.quotas.allow(demand.pair, new_buses, option.plan.shares > 0 and not has_spread):
                 yield (
                     cycles * (1 + _NEW_BUS_SHARE) + _NEW_BUS_CYCLES if new_buses else cycles,
@@ -258,7 +304,7 @@ class Router:
                 break
             spread = _Offer(0, ())
             if option.plan.shares:
-                spread = self._collective(demand.sink, "spread", option.plan.sink_axis)
+                spread = self._collective(demand.sink, *second_leg(demand.sink, option.plan))
             price += spread.price
             if net := self.nets[demand.pair].get(option.ends):
                 bus = _Offer(self._travel(net.footprint, option), (net,))
@@ -305,9 +351,9 @@ class Router:
         routing, buses = Routing([], {}, {}), {}
         for net in self.all_nets():
             if not isinstance(net.key, Ends):
-                kernel, kind, axis = net.key
+                kernel, (kind, span), axis = net.key
                 routing.collectives[net.key] = net.color
-                routing.routes[f"{kernel}: {kind} {axis}"] = net.footprint.routes(net.color)
+                routing.routes[f"{kernel}: {kind} {span} {axis}"] = net.footprint.routes(net.color)
         for index in range(len(self.demands)):
             option, (net, *_) = self._laid[index]
             if net not in buses:
@@ -317,9 +363,23 @@ class Router:
         return routing
 
 
-def _collective_loads(kernel: Kernel) -> Counter[tuple[str, Axis]]:
-    loads: Counter[tuple[str, Axis]] = Counter()
+def _room_for_shares(kernel: Kernel, target: Target) -> Iterator[tuple[str, float]]:
+    spare, free = max(spare_bytes(kernel, target), 0), free_bytes(kernel, target)
+    for index, step in enumerate(kernel.program):
+        if isinstance(step, Recv):
+            yield step.flow, max(spare, _UNBROKEN * free[index])
+
+
+def second_leg(sink: Kernel, plan: Plan) -> tuple[Pattern, Axis]:
+    return Pattern("merge", sink.grid.length(plan.sink_axis)), plan.sink_axis
+
+
+def _collective_loads(kernel: Kernel, target: Target) -> Counter[tuple[Pattern, Axis]]:
+    """The words that a step puts on each set of routes along a kernel's lines."""
+    loads: Counter[tuple[Pattern, Axis]] = Counter()
     for step in kernel.program:
-        if isinstance(step, Collective):
-            loads[step.mnemonic, step.axis] += math.prod(kernel.by_name[step.buffer].tile) + 1
+        if isinstance(step, Exchange):
+            turns = max(kernel.by_name[name].turns for name in (step.source, step.buffer)) or 1
+            words = round(costs.collective_cost(target, kernel, step).words + 1) * turns
+            loads.update({(pattern, step.axis): words for pattern in patterns(step)})
     return loads

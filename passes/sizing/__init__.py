@@ -1,1 +1,1 @@
-"""Sizing: the time and memory of each group on each rectangle, in its best tiling."""
+"""How each op is tiled on each rectangle that it might get, and at what price."""

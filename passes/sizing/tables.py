@@ -1,167 +1,115 @@
-"""For each rectangle, the best tiling of each group that shares it."""
+"""A stage's time and memory on each rectangle, with the tilings that give them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from dialects.fabric import target_of
-from dialects.kernel import Execution, Group, Tiling, execution_of
+from dialects.kernel import Tiling, execution_of
 from passes.analysis.graph import Node, read_graph, read_groups, steps_overlap
-from passes.sizing.candidates import Candidates
-from passes.sizing.pricing import Pricer, Prices
-from wafer_model.target import Target
+from passes.sizing.policy import THRIFTS, Dataflow, Policy
+from passes.sizing.rectangles import Rectangles
+from passes.sizing.stage import Stage
+from passes.sizing.tiler import Tiler
 
-# Groups that share PEs try ever smaller shares of the memory, until together they fit.
-_SHARES = (1.0, 0.7, 0.5, 0.35, 0.25, 0.12, 0.06, 0.03, 0.0)
-
-# Roomy leaves space for what only adds speed. Lean is an upper bound on what is needed. Hopeful is
-# a lower bound, which allocation then has to confirm.
-Fit = Literal["roomy", "lean", "hopeful"]
-FITS: tuple[Fit, ...] = ("roomy", "lean", "hopeful")
+# A rectangle under this share of a stage's due is not worth a thriftier tiling.
+_LEAST_SHARE = 0.3
+# First-fit allocation leaves gaps, and index tables take a little too.
+_USABLE_MEMORY = 0.97
 
 
-class Table:
-    """A group's candidates, less those that another on the same rectangle beats in every way."""
-
-    def __init__(self, candidates: Candidates, prices: Prices) -> None:
-        order = np.lexsort((prices.peak, prices.cycles, candidates.cell))
-        keep = np.zeros(len(order), bool)
-        for memory in (prices.peak, prices.peak + prices.extra):
-            # Later cells are shifted down, so that one running minimum restarts in each.
-            shifted = memory[order] - candidates.cell[order] * (int(memory.max()) + 1)
-            keep |= np.append(True, np.diff(np.minimum.accumulate(shifted)) < 0)
-        chosen = order[keep]
-        self.prices = Prices(*(column[chosen] for column in prices))
-        self.cell = candidates.cell[chosen]
-        self.starts = np.flatnonzero(np.append(True, np.diff(self.cell) > 0))
-        self.widths, self.heights = (
-            side[chosen][self.starts] for side in (candidates.width, candidates.height)
-        )
-        self.factors = {
-            axis: {dim: parts[chosen] for dim, parts in found.items()}
-            for axis, found in candidates.parts.items()
-        }
-
-    def best(self, most_bytes: float, roomy: bool) -> np.ndarray:
-        """For each rectangle the fastest candidate within this memory, or else the leanest."""
-        memory = self.prices.peak + self.prices.extra * roomy
-        limit = np.maximum(np.minimum.reduceat(memory, self.starts), most_bytes)[self.cell]
-        positions = np.where(memory <= limit, np.arange(len(memory)), len(memory))
-        return np.minimum.reduceat(positions, self.starts)
-
-    def tiling(self, group: str, kernel: str, candidate: int) -> Tiling:
-        x, y = (
-            tuple(
-                (dim, int(p[candidate]))
-                for dim, p in self.factors[axis].items()
-                if p[candidate] > 1
-            )
-            for axis in "xy"
-        )
-        return Tiling(group, kernel, x, y)
-
-
-class Shared(NamedTuple):
-    """Groups on one rectangle: for each rectangle their time, memory and chosen candidates."""
-
-    cycles: np.ndarray
-    bytes: np.ndarray
-    choices: np.ndarray
-
-
-def share(tables: Sequence[Table], budget: float, fit: Fit) -> Shared:
-    roomy = fit == "roomy"
-    found: Any = None
-    for fraction in _SHARES if len(tables) > 1 else _SHARES[:1]:
-        choices = np.array([table.best(budget * fraction, roomy) for table in tables])
-        rows = [[column[best] for column in t.prices] for t, best in zip(tables, choices)]
-        cycles, peak, kept, fixed, extra = np.array(rows).transpose(1, 0, 2)
-        kept = fixed if fit == "hopeful" else kept
-        tried = Shared(cycles.sum(0), kept.sum(0) + (peak - kept + extra * roomy).max(0), choices)
-        if found:
-            tried = Shared(
-                *(np.where(found.bytes <= budget, old, new) for old, new in zip(found, tried))
-            )
-        found = tried
-    return found
-
-
-@dataclass(frozen=True)
-class Sized:
-    target: Target
-    overlap: bool
-    groups: list[Group]
-    members: list[list[Node]]
-    tables: list[Table]
-    execution: Execution
+class Row(NamedTuple):
+    tiler: Tiler
+    rectangle: int
 
     @property
-    def budget(self) -> int:
-        """The bytes of a PE that are left for code and buffers."""
+    def size(self) -> tuple[int, int]:
+        return self.tiler.rectangles.sizes[self.rectangle]
+
+    @property
+    def bytes(self) -> int:
+        return int(self.tiler.bytes[self.rectangle])
+
+    def cycles(self, serial: bool) -> float:
+        return self.tiler.cycles[serial][self.rectangle]
+
+    def tilings(self, stage: Stage) -> Iterator[tuple[Node, Tiling]]:
+        """For the stage that was tiled, or any with its signature."""
+        for node, twin in zip(stage.nodes, self.tiler.stage.nodes):
+            yield node, self.tiler.decisions[twin].tiling(twin, self.rectangle)
+
+
+class Table(NamedTuple):
+    """The rows that fit, and the one that came closest to it."""
+
+    rows: list[Row]
+    leanest: Row | None
+
+
+class Sizer:
+    """Prices runs of a matched module's groups. A run is a range of their numbers."""
+
+    def __init__(
+        self,
+        module: ModuleOp,
+        memory_percent: int = 100,
+        dataflow: Dataflow = "auto",
+        frugal: bool = False,
+        for_latency: bool = False,
+    ) -> None:
+        nodes, self.execution = read_graph(module), execution_of(module)
+        self.target = target = target_of(module)
+        grouped = read_groups(module, nodes)
+        self.groups, self.members = list(grouped), list(grouped.values())
         # Streamed code takes room for the stretch that runs, and for the one that arrives.
-        code = 2 * self.execution.overlay * self.target.instruction_bytes
-        return self.target.sram_bytes - self.target.runtime_bytes - code
-
-
-def _levels(groups: list[Group], members: list[list[Node]]) -> dict[str, int]:
-    levels: dict[str, int] = {}
-    for group, nodes in zip(groups, members):
-        sites = (edge.root.site for node in nodes for edge in node.edges)
-        before = [levels[site.group] for site in sites if site and site.group != group.name]
-        levels[group.name] = max(before, default=-1) + 1
-    return levels
-
-
-def _signature(members: list[Node], levels: dict[str, int] | None) -> tuple[Any, ...]:
-    """All that a group's prices depend on; repeated layers are priced once."""
-    number: dict[Node, int] = {node: index for index, node in enumerate(members)}
-    inside = set(members)
-
-    def origin(root: Node, node: Node) -> tuple[Any, ...]:
-        gap = (
-            levels[node.site.group] - levels[root.site.group]
-            if levels and root.site and node.site
-            else 0
+        self.reserved = target.runtime_bytes + 2 * self.execution.overlay * target.instruction_bytes
+        budget = (target.sram_bytes - self.reserved) * memory_percent // 100
+        self.policy = Policy(
+            int(budget * _USABLE_MEMORY),
+            steps_overlap(nodes),
+            dataflow,
+            frugal,
+            not (for_latency or self.execution.streaming),
         )
-        return (
-            number.setdefault(root, len(number)),
-            type(root.op),
-            root.spec,
-            root.repeated,
-            gap,
-            root.narrowed_for(node),
-            root.streams_to(node),
-        )
+        self.budget, self.everything = budget, range(len(self.groups))
+        self._stages: dict[range, Stage] = {}
+        self._tables: dict[tuple[object, ...], Table] = {}
 
-    return tuple(
-        (
-            (node.operation or type(node.op), node.spec, node.site and node.site.dims),
-            tuple((origin(edge.root, node), edge.views) for edge in node.edges),
-            tuple(
-                (user.is_output, node.narrowed_for(user))
-                for user in node.users
-                if user not in inside
-            ),
-            # In a training step, it matters how long other groups keep a value waiting.
-            None if levels is not None or node.execution.streaming else node.position,
-        )
-        for node in members
-    )
+    def stage(self, run: range) -> Stage:
+        if run not in self._stages:
+            nodes: Sequence[Node] = [node for group in run for node in self.members[group]]
+            self._stages[run] = Stage(nodes, self.target)
+        return self._stages[run]
 
+    def code_fits(self, run: range) -> bool:
+        count = sum(len(self.members[group]) for group in run)
+        return self.execution.streaming or count * self.target.instruction_bytes < self.budget
 
-def size_groups(module: ModuleOp) -> Sized:
-    nodes, target = read_graph(module), target_of(module)
-    grouped = read_groups(module, nodes)
-    groups, members, overlap = list(grouped), list(grouped.values()), steps_overlap(nodes)
-    levels = _levels(groups, members) if overlap else None
-    known: dict[tuple[Any, ...], Table] = {}
-    tables = []
-    for group in members:
-        if (key := _signature(group, levels)) not in known:
-            candidates = Candidates(group, target)
-            known[key] = Table(candidates, Pricer(group, candidates, target, levels).prices())
-        tables.append(known[key])
-    return Sized(target, overlap, groups, members, tables, execution_of(module))
+    def table(self, run: range, rectangles: Rectangles) -> Table:
+        stage = self.stage(run)
+        if (key := (stage.signature, rectangles)) not in self._tables:
+            self._tables[key] = self._tiled(stage, rectangles)
+        return self._tables[key]
+
+    def _tiled(self, stage: Stage, rectangles: Rectangles) -> Table:
+        """Where the fastest tiling does not fit, it tries thriftier ones."""
+        rows: list[Row] = []
+        leanest, whole = None, self.stage(self.everything)
+        due = stage.work / max(whole.work, 1) * self.target.usable_pes
+        least = max(stage.weight_bytes, *(node.spec.nbytes for node in stage.nodes)) / self.budget
+        for thrift in THRIFTS:
+            if not len(rectangles):
+                break
+            tiler = Tiler(stage, rectangles, self.policy, thrift)
+            fits, areas = tiler.bytes <= self.budget, rectangles.areas
+            rows += [Row(tiler, number) for number in np.flatnonzero(fits).tolist()]
+            closest = Row(tiler, int(tiler.bytes.argmin()))
+            leanest = min(leanest or closest, closest, key=lambda row: row.bytes)
+            smallest = min((row.size[0] * row.size[1] for row in rows), default=np.inf)
+            if smallest <= _LEAST_SHARE * due:
+                break
+            worth = (areas >= max(least, _LEAST_SHARE * due)) | (areas == areas.max())
+            rectangles = rectangles.where(~fits & (worth if rows else (areas >= least) | worth))
+        return Table(rows, leanest)

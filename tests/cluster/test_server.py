@@ -19,7 +19,7 @@ import pytest
 
 import waferc
 from wafer_model import isa
-from wafer_model.program.kernel import Compute
+from wafer_model.program.instructions import Compute
 from wafer_model.records import to_plain
 from wafer_model.runtime.store import StorePlan, StoreProgram
 from wafer_model.server import connection as connection_module

@@ -30,10 +30,10 @@ def test_it_does_so_for_each_feature(seed, feature):
     assert comparison.value_error < (MIXED_TOLERANCE if feature == "mixed" else 1e-4)
 
 
-def test_one_clock_a_kernel_stays_close_when_transfers_are_long():
+def test_a_clock_for_blocks_of_pes_stays_close_to_one_for_each():
     loaded = waferc.compile(random_case(1, "residual", scale=40).module, "32x32").phases[0]
-    assert estimate(loaded, most_detail=0).period == pytest.approx(
-        estimate(loaded).period, rel=0.05
+    assert estimate(loaded, most_cells=32).period == pytest.approx(
+        estimate(loaded).period, rel=0.02
     )
 
 
@@ -44,7 +44,8 @@ def test_the_bottleneck_is_named():
 
     assert bottleneck("mlp", io_cycles_per_word=1, loop_start_cycles=5000)["kind"] == "compute"
     assert bottleneck("mlp", io_cycles_per_word=400)["kind"] == "io"
-    assert bottleneck("train_mlp")["kind"] == "training"
+    # Its code does not fit in one kernel, and two must take turns.
+    assert bottleneck("train_mlp", instruction_bytes=600)["kind"] == "training"
 
 
 def test_a_small_share_is_never_rounded_to_nothing():

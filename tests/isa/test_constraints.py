@@ -63,6 +63,7 @@ REJECTIONS = [
     (isa.Gather(1), [f32(2, 3), i32(3, 3)], "table[*B, V, *D]"),
     (isa.Scatter(0, "add"), [f32(4, 3), i32(2), f32(2, 2)], "updates[*B, *I, *D]"),
     (isa.Scatter(0, "add"), [flags(4), i32(2), flags(2)], "set, max or min for bool"),
+    (isa.MergeRank(), [f32(2, 3), f32(3, 3)], "two tensors of the same runs"),
     (isa.Reshape((5,)), [f32(2, 3)], "as many elements"),
     (isa.Reshape((-2, -3)), [f32(2, 3)], "as many elements"),
     (isa.Transpose((0, 0)), [f32(2, 3)], "a permutation"),

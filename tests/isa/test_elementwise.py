@@ -217,9 +217,12 @@ def test_bitcast(source, dtype, codes):
         assert tuple(found.tolist()) == wanted
 
 
-@pytest.mark.parametrize(("half", "mantissa"), [("fp16", 10), ("bfloat16", 7), ("cbfloat16", 9)])
-def test_narrowing_rounds_ties_to_even_and_widening_is_exact(half, mantissa):
-    step, one = 2.0**-mantissa, (2 ** (14 - mantissa) - 1) << mantissa
+@pytest.mark.parametrize(
+    ("half", "mantissa", "bias"),
+    [("fp16", 10, 15), ("bfloat16", 7, 127), ("cbfloat16", 9, 42), ("cbfloat16-31", 9, 31)],
+)
+def test_narrowing_rounds_ties_to_even_and_widening_is_exact(half, mantissa, bias):
+    step, one = 2.0**-mantissa, bias << mantissa
     x = np.float32([0, 1, 1 + step / 2, 1 + 3 * step / 2, -2, INF])
     infinity = 0x7FFF >> mantissa << mantissa
     bits = [0, one, one, one + 2, 0x8000 + one + (1 << mantissa), infinity]

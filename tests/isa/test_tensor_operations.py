@@ -122,7 +122,7 @@ def test_every_operation_has_a_case_and_a_lowering():
     kinds = set(isa.OPERATIONS.values())
     assert set(LOWERINGS) == kinds
     untested = kinds - {type(case[0]) for case in cases("float32")}
-    assert untested == {isa.Map, isa.Convert, isa.Bitcast, isa.Narrow, isa.Widen}
+    assert untested == {isa.Map, isa.Convert, isa.Bitcast, isa.Narrow, isa.Widen, isa.MergeRank}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "uint16", "bool"])
@@ -158,6 +158,11 @@ def check(operation, operands, wanted):
     spec = operation.infer(*map(isa.spec_of_array, operands))
     for found in (isa.evaluate(operation, operands, spec), lower(operation, *operands)):
         np.testing.assert_array_equal(np.asarray(found).astype(float), wanted)
+
+
+def test_merged_ranks_are_those_of_a_stable_sort():
+    runs = np.float32([[1, 2, 2, np.nan], [-0.0, 0, 2, 5], [0, 1, np.nan, np.nan]])
+    check(isa.MergeRank(), [runs, runs], [[3, 5, 6, 9], [0, 1, 7, 8], [2, 4, 10, 11]])
 
 
 def test_nan_spreads_through_extremes_and_sorts_last():

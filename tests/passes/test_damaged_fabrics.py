@@ -87,11 +87,12 @@ def test_validation_does_not_promise_room_that_damage_has_split_up():
         return x @ np.random.default_rng(0).random((200, 260), np.float32)
 
     inputs = (np.ones((2, 200), np.float32),)
-    # Four fifths of the PEs are left, but no rectangle of more than six.
+    # Four fifths of the PEs are left, but no rectangle that could hold the weights.
     pits = [(x, y, 1, 1) for x in range(12) for y in range(12) if (x + 2 * y) % 5 == 1]
     settings = {"example_inputs": inputs, "mode": "pipelined"}
     assert waferc.validate(layer, damaged(12, 12, (5, 5, 1, 1)), **settings).certain
-    assert not waferc.validate(layer, damaged(12, 12, *pits), **settings).certain
+    with pytest.raises(waferc.ValidationError, match=r"even with all (4x1|2x2|1x4) to itself"):
+        waferc.validate(layer, damaged(12, 12, *pits), **settings)
 
 
 def test_loading_faults_where_a_kernel_or_route_touches_damage():

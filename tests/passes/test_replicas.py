@@ -49,7 +49,7 @@ def test_replicas_train_as_one_does(count):
     assert len(homes) == program.report["replicas"] == count
 
 
-@pytest.mark.parametrize("kind", ["train_mlp", pytest.param("residual", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["residual", pytest.param("attention", marks=pytest.mark.slow)])
 def test_the_compiler_picks_a_count_that_gains(kind):
     case = random_case(3, kind, copies=32)
     one, many = (waferc.compile(case.module, "128x128", replicas=n).report for n in (1, "auto"))

@@ -8,12 +8,13 @@ import pytest
 import waferc
 from dialects import nn
 from dialects.fabric import Rectangle, RectangleOp, TargetOp
-from dialects.kernel import Group, Site, Tiling, TilingOp, write_groups
+from dialects.kernel import Group, Site, Tiling, TilingAttr, group_ops, write_groups
 from passes.lowering.allocate import AllocatePass
 from passes.lowering.lower import LowerPass
 from passes.pipeline import run_passes
 from passes.routing import RoutePass
-from wafer_model.program.kernel import Recv
+from wafer_model.program.instructions import Recv
+from wafer_model.program.layout import even_split
 from wafer_model.target import Target
 
 X = np.random.default_rng(0).standard_normal((7, 11, 12)).astype(np.float32)
@@ -43,11 +44,13 @@ def retiled(view, before, after, corners):
     for name, value, dims, corner, size in zip(
         "ab", (first, second), (before, after), corners, sizes
     ):
-        sites[value.ssa.owner] = Site(name, tuple(range(value.rank)))
-        factors = (((dim, parts),) for dim, parts in zip(dims, size))
-        ops.append(TilingOp(Tiling(name, name, *factors)))
+        sites[value.ssa.owner] = Site(name)
+        splits = {d: even_split(axis, n, value.shape[d]) for d, axis, n in zip(dims, "xy", size)}
+        TilingAttr.set_on(value.ssa.owner, Tiling(tuple(map(splits.get, range(value.rank)))))
         ops.append(RectangleOp(Rectangle(name, "generic", *corner, *size)))
     write_groups(builder.module, [Group(name, "generic") for name in "ab"], sites)
+    for name, group in group_ops(builder.module).items():
+        group.place_on(name)
     builder.module.body.block.add_ops(ops)
     run_passes([LowerPass(), RoutePass(), AllocatePass()], builder.module)
     return waferc.assemble(builder.module)

@@ -7,13 +7,14 @@ import waferc
 from benchmarks.random_graphs import random_case, relative_error
 from dialects import nn
 from dialects.fabric import FlowOp, Rectangle, RectangleOp, TargetOp
-from dialects.kernel import Group, Site, Tiling, TilingOp, write_groups
+from dialects.kernel import Group, Site, Tiling, TilingAttr, group_ops, write_groups
 from passes.lowering.allocate import AllocatePass
 from passes.lowering.lower import LowerPass
 from passes.pipeline import run_passes
 from passes.routing import RoutePass, negotiation
 from passes.routing.crowding import best_joins
 from passes.routing.router import OutOfColors
+from wafer_model.program.layout import even_split
 from wafer_model.target import Target
 
 
@@ -34,10 +35,10 @@ class Wafer:
 
     def on(self, kernel, value, dims=(0, 1)):
         """Splits `dims` along x and y."""
-        group = f"group{len(self.ops)}"
-        self.sites[value.ssa.owner] = Site(group, tuple(range(value.rank)))
-        factors = [((d, n),) if n > 1 else () for d, n in zip(dims, self.sizes[kernel][2:])]
-        self.ops.append(TilingOp(Tiling(group, kernel, *factors)))
+        self.sites[value.ssa.owner] = Site(f"{kernel}.{len(self.sites)}")
+        sides = zip(dims, "xy", self.sizes[kernel][2:])
+        splits = {d: even_split(axis, n, value.shape[d]) for d, axis, n in sides if n > 1}
+        TilingAttr.set_on(value.ssa.owner, Tiling(tuple(map(splits.get, range(value.rank)))))
         return value
 
     def routed(self, *outputs):
@@ -46,6 +47,8 @@ class Wafer:
         module = self.builder.module
         names = dict.fromkeys(site.group for site in self.sites.values())
         write_groups(module, [Group(name, "generic") for name in names], self.sites)
+        for name, group in group_ops(module).items():
+            group.place_on(name.partition(".")[0])
         module.body.block.add_ops(self.ops)
         run_passes([LowerPass(), RoutePass(), AllocatePass()], module)
         self.flows = [op.record for op in module.ops if isinstance(op, FlowOp)]
@@ -71,7 +74,7 @@ def test_flows_that_could_share_a_link_take_different_bends():
     assert report["routes"]["length"] == report["routes"]["manhattan_bound"]
     links = [
         (x + right, y + down, port)
-        for x, y, width, height, _, _, tx, _ in program.phases[0].phase.routes.tolist()
+        for x, y, width, height, _, _, tx, *_ in program.phases[0].phase.routes.tolist()
         for down, right in np.ndindex(height, width)
         for port in (1, 2, 4, 8)
         if tx & port
@@ -80,7 +83,7 @@ def test_flows_that_could_share_a_link_take_different_bends():
 
 
 def test_a_tensor_rides_on_the_lanes_of_a_larger_one():
-    wafer = Wafer(Target(width=13, height=13), a=(0, 0, 6, 4), b=(7, 7, 4, 4))
+    wafer = Wafer(Target(width=13, height=13, rearm_cycles=0), a=(0, 0, 6, 4), b=(7, 7, 4, 4))
     # The second is too small to be worth a bus, or to fill every lane.
     sent = [wafer.on("a", -wafer.input(*size)) for size in ((41, 37), (8, 3))]
     program = wafer.routed(*(wafer.on("b", x + x) for x in sent))
@@ -101,7 +104,8 @@ def ring_with_a_hub(colors):
     # As in training, an update keeps the steps from overlapping.
     state = wafer.on("k0", wafer.builder.state("last", np.zeros((10, 10), np.float32)))
     wafer.builder.update(state, x)
-    wafer.sites[wafer.builder.module.body.block.last_op] = wafer.sites[state.ssa.owner]
+    wafer.sites[update := wafer.builder.module.body.block.last_op] = wafer.sites[state.ssa.owner]
+    TilingAttr.set_on(update, Tiling())
     return wafer, x
 
 
@@ -143,9 +147,9 @@ def test_joins_go_where_they_remove_most_buses():
 
 
 def test_a_model_that_runs_out_of_colors_is_placed_again():
-    case, target = random_case(4), Target(width=12, height=12)
+    case, target = random_case(8), Target(width=12, height=12)
     roomy, tight = (
-        waferc.compile(case.module, target.model_copy(update={"colors": n})) for n in (24, 6)
+        waferc.compile(case.module, target.model_copy(update={"colors": n})) for n in (24, 8)
     )
     assert len(tight.report["kernels"]) < len(roomy.report["kernels"])
     assert relative_error(tight.run(case.feeds, "tiles")["y"], case.expected(1)[0]["y"]) < 1e-4

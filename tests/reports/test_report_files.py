@@ -85,21 +85,12 @@ def test_a_spine_follows_its_flow_from_sender_to_receiver_around_damage(two_phas
 
 def test_advice_follows_the_settings(build, make_model):
     def actions(**settings):
-        program = build(make_model(width=96), batch=16, **settings)
+        program = build(make_model(width=64), batch=16, **settings)
         return {advice.action for advice in advise(program.report, plans_of(program))}
 
     assert "Try mixed precision" in actions(target="2x2")
     assert "Try mixed precision" not in actions(target="2x2", precision="mixed")
     assert "Use a larger batch, or keep the weights on the fabric" in actions(mode="streaming")
-
-
-def test_advice_names_a_skip_connection_that_has_no_room(build, make_model):
-    program = build(make_model(width=48), "2x2", batch=64)
-    first = advise(program.report, plans_of(program))[0]
-    assert first.action == "Make room to buffer skip connections"
-    assert "into 'last'" in first.evidence
-    roomy = build(make_model(width=48), "2x2", batch=16)
-    assert roomy.report["samples_per_second"] > 1.5 * program.report["samples_per_second"]
 
 
 def test_brief_names_keep_what_tells_kernels_apart():

@@ -13,7 +13,8 @@ from benchmarks.random_graphs import random_case
 from wafer_model import isa
 from wafer_model.engines.cycle import CycleEngine, Deadlock
 from wafer_model.loader.network import EAST, RAMP, WEST
-from wafer_model.program.kernel import Buffer, Compute, Kernel, Recv, Send
+from wafer_model.program.instructions import Compute, Recv, Send
+from wafer_model.program.kernel import Buffer, Kernel
 from wafer_model.target import Target
 
 WORDS = 400
@@ -45,8 +46,8 @@ def test_two_flows_on_a_link_each_get_half():
     kernels += [pe("b", 1, Send("data", 1)), pe("d", 5, Recv("got", 1))]
     program = assemble(ROW, kernels, eastward(0, 0, 4) + eastward(1, 1, 5))
     shared = program.simulate({})
-    # The words, the end marker, and a cycle to start the program again.
-    assert alone.cycles_per_step == WORDS + 2
+    # The words and the end marker.
+    assert alone.cycles_per_step == WORDS + 1
     assert shared.cycles_per_step == 2 * (WORDS + 1)
     ends = first_ends(shared)
     assert abs(ends["c", "recv"] - ends["d", "recv"]) < 8
@@ -74,9 +75,9 @@ def test_a_multicast_reaches_every_pe_once_and_in_order_for_the_price_of_one():
     program = assemble(ROW, kernels, eastward(0, 0, 5, taps=RAMP), {"data": data})
     engine = CycleEngine(program.phases[0])
     engine.run(2)
-    for core in range(1, 6):
-        assert engine.deliveries.ids(core, 0, 2 * WORDS).tolist() == list(range(2 * WORDS))
-    assert np.diff(engine.output_cycles).tolist() == [WORDS + 2]
+    for receiver in range(5):
+        assert engine.deliveries.ids(receiver, 0, 2 * WORDS).tolist() == list(range(2 * WORDS))
+    assert np.diff(engine.output_cycles).tolist() == [WORDS + 1]
     program.run({}, engine="cycle")
     np.testing.assert_array_equal(program.get_state()["all.got"], data)
 
@@ -85,25 +86,22 @@ def test_no_wavelet_is_lost_doubled_or_reordered_where_flows_merge_and_contend()
     loaded = waferc.compile(random_case(10, "attention").module, "16x16").phases[0]
     engine = CycleEngine(loaded)
     engine.run(1)
-    post, sent = engine.post(), {}
-    order = {step: position for position, step in enumerate(loaded.order)}
+    transport, position = engine.transport(), {step: n for n, step in enumerate(loaded.order)}
+    between = [t for t in loaded.transfers if t.sender[0] != t.receiver[0]]
+    assert max(transfer.bus.lanes.size for transfer in between) > 1
     # Every word gets its own value, so that only the right words in the right order can pass.
-    for transfer in sorted(
-        loaded.transfers, key=lambda t: (order[loaded.step_key(t, 0)], t.sender)
-    ):
-        (k, a), lanes = transfer.sender, transfer.bus.lanes
-        stream, words = loaded.actions[k][a].send, []
+    streams = {}
+    for number, transfer in enumerate(sorted(between, key=lambda t: position[t.sender])):
+        (k, index), lanes, words = transfer.sender, transfer.bus.lanes, []
         for sender in lanes.senders.tolist():
-            words.append(1000 * (1000 * len(sent) + sender) + np.arange(stream.words.flat[sender]))
-            post.put(k, sender, stream.color, words[-1])
-        spans = zip(lanes.starts, lanes.starts[1:])
-        sent[transfer.receiver] = transfer.bus, [np.concatenate(words[i:j]) for i, j in spans]
-    assert max(bus.lanes.size for bus, _ in sent.values()) > 1
-    for (k, a), (bus, streams) in sorted(sent.items()):
-        for receiver in bus.receivers.tolist():
-            wanted = streams[bus.lanes.listens.flat[receiver]]
-            found = post.take(k, receiver, loaded.actions[k][a].recv.color, len(wanted))
-            np.testing.assert_array_equal(found, wanted)
+            count = loaded.sent_words(transfer).flat[sender]
+            words.append(1000 * (1000 * number + sender) + np.arange(count))
+            transport.put(k, sender, loaded.kernels[k].program[index].color, words[-1])
+        streams[transfer.receiver] = [np.concatenate(words[i:j]) for i, j in pairwise(lanes.starts)]
+    for (k, index), each in sorted(streams.items()):
+        for pe, lane in enumerate(loaded.transfer_at[k, index].bus.lanes.listens.flat):
+            found = transport.take(k, pe, loaded.kernels[k].program[index].color, len(each[lane]))
+            np.testing.assert_array_equal(found, each[lane])
 
 
 def crossed_sends():

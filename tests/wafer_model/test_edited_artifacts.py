@@ -140,9 +140,7 @@ def test_an_index_map_in_another_order_is_a_fault(folder):
 
 def test_overlapping_kernels_are_a_fault(folder):
     def overlap(kernels):
-        big, small = sorted(kernels[:2], key=lambda k: -k["width"] * k["height"])
-        for axis, side in (("x", "width"), ("y", "height")):
-            small[axis] = min(big[axis], 8 - small[side])
+        kernels.append(kernels[0] | {"name": "twin"})
 
     edit_kernels(folder, overlap)
     with pytest.raises(waferc.Fault, match=r"overlap at PE \(\d+, \d+\)"):

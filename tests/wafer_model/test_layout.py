@@ -7,12 +7,10 @@ from wafer_model.program.layout import (
     box_at,
     box_shape,
     fits_grid,
-    from_tiles,
     owned_sizes,
-    tile_index,
     tile_sizes,
-    to_tiles,
 )
+from wafer_model.program.tiles import from_tiles, tile_index, to_tiles
 
 GRID = Grid(6, 4)
 LAYOUTS = [

@@ -13,6 +13,7 @@ import pydantic
 import safetensors
 
 from wafer_model import isa
+from wafer_model.artifact import format_1
 from wafer_model.artifact.npz import read_npz
 from wafer_model.artifact.weights_file import map_weights, write_weights
 from wafer_model.errors import Error
@@ -26,7 +27,7 @@ from wafer_model.records import from_plain, to_plain
 from wafer_model.runtime.store import NO_STORE, StorePlan
 from wafer_model.target import Target
 
-FORMAT, VERSION = "waferc-artifact", 1
+FORMAT, VERSION = "waferc-artifact", 2
 MANIFEST, PROGRAMS, ROUTES = "manifest.json", "programs.json", "routes.npz"
 MAPS, WEIGHTS = "index_maps.npz", "weights.safetensors"
 REPORT, REPORT_TEXT = "compile_report.json", "compile_report.txt"
@@ -94,6 +95,7 @@ class _MapRecord:
 class _PhaseRecord:
     kernels: tuple[Kernel, ...]
     index_maps: tuple[_MapRecord, ...]
+    untabled: bool = False
 
 
 def _json(value: Any, indent: int | None = 1) -> bytes:
@@ -114,7 +116,7 @@ def _write_files(artifact: Artifact, folder: Path) -> None:
     records, routes, maps, weights = [], [np.zeros((0, 1 + len(Route._fields)), np.int32)], {}, {}
     for number, phase in enumerate(artifact.phases):
         headers = tuple(_MapRecord(*key, found.source) for key, found in phase.maps.items())
-        records.append(to_plain(_PhaseRecord(phase.kernels, headers)))
+        records.append(to_plain(_PhaseRecord(phase.kernels, headers, phase.untabled)))
         routes.append(np.insert(phase.routes.astype(np.int32), 0, number, axis=1))
         for (k, index), found in phase.maps.items():
             maps |= {f"{number}/{k}/{index}/{part}": x for part, x in found.lanes._asdict().items()}
@@ -183,7 +185,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         raise Error(f"{path} is damaged (its version is {version!r}). {_REMEDY}.")
     if version > VERSION:
         raise Error(
-            f"{path} has format version {version}, and this waferc reads version {VERSION}. "
+            f"{path} has format version {version}, and this waferc reads up to {VERSION}. "
             "Upgrade waferc, or compile the model again."
         )
     return manifest
@@ -225,9 +227,10 @@ def _integers(arrays: dict[str, np.ndarray], name: str) -> np.ndarray:
     return array.astype(np.int32)
 
 
-def _read_phases(folder: Path, reading: list[str]) -> tuple[Phase, ...]:
+def _read_phases(folder: Path, version: int, reading: list[str]) -> tuple[Phase, ...]:
     reading.append(ROUTES)
     routes = _integers(read_npz(folder / ROUTES), "routes")
+    routes = format_1.routes(routes) if version == 1 else routes
     if routes.ndim != 2 or routes.shape[1] != 1 + len(Route._fields):
         raise ValueError(f"`routes` needs integer rows of phase, {', '.join(Route._fields)}")
     reading.append(WEIGHTS)
@@ -236,6 +239,7 @@ def _read_phases(folder: Path, reading: list[str]) -> tuple[Phase, ...]:
         weights = {name: file.get_tensor(name) for name in names}
     reading.append(PROGRAMS)
     plain = json.loads((folder / PROGRAMS).read_bytes())["phases"]
+    plain = format_1.phases(plain) if version == 1 else plain
     records = [from_plain(_PhaseRecord, entry) for entry in plain]
     for kernel in (kernel for record in records for kernel in record.kernels):
         for buffer in kernel.buffers:
@@ -255,7 +259,9 @@ def _read_phases(folder: Path, reading: list[str]) -> tuple[Phase, ...]:
             for buffer in kernel.buffers
             if (name := _tiles_name(number, kernel, buffer.name)) in weights
         }
-        phases.append(Phase(record.kernels, routes[routes[:, 0] == number, 1:], maps, tiles))
+        phases.append(
+            Phase(record.kernels, routes[routes[:, 0] == number, 1:], maps, tiles, record.untabled)
+        )
     if ((routes[:, 0] < 0) | (routes[:, 0] >= len(phases))).any():
         reading.append(ROUTES)
         raise ValueError("a route belongs to a phase that does not exist")
@@ -267,9 +273,10 @@ def load(folder: str | Path) -> Artifact:
     manifest = _checked_manifest(folder)
     reading = [MANIFEST]
     try:
+        manifest = format_1.manifest(manifest) if manifest["version"] == 1 else manifest
         target = Target(**manifest["target"])
         interface = from_plain(Interface, manifest["interface"])
-        phases = _read_phases(folder, reading)
+        phases = _read_phases(folder, manifest["version"], reading)
         reading.append(WEIGHTS)
         stored = map_weights(folder / WEIGHTS, _STORE)
         reading.append(REPORT)

@@ -2,7 +2,8 @@
 
 Loading has proved that each instruction's tiles make up a whole tensor and that the routes bring
 every PE its elements. So a buffer is one array in tensor order, a local product and its reduce
-are one contraction, and a flow is its index map applied to the array that the routes lead from.
+are one contraction over all of a loop's turns, and a flow is its index map applied to the array
+that the routes lead from.
 """
 
 from collections.abc import Mapping
@@ -12,9 +13,10 @@ import jax
 import numpy as np
 
 from wafer_model.isa.xla import lower
-from wafer_model.loader.phase import BufferKey, LoadedPhase, StepKey
-from wafer_model.program.kernel import Compute, Recv, Send
-from wafer_model.program.layout import from_tiles
+from wafer_model.loader.phase import BufferKey, LoadedPhase
+from wafer_model.loader.wiring import StepKey
+from wafer_model.program.instructions import Compute, Exchange, Recv, Send
+from wafer_model.program.tiles import from_tiles
 
 Arrays = dict[BufferKey, Any]
 
@@ -23,11 +25,6 @@ class FastEngine:
     def __init__(self, loaded: LoadedPhase) -> None:
         loaded.check_liveness()
         self._loaded = loaded
-        self._origins: dict[StepKey, StepKey] = {
-            loaded.step_key(transfer, 1): loaded.step_key(transfer, 0)
-            for transfer in loaded.transfers
-            if transfer.sender != transfer.receiver
-        }
         self._load_constants()
         self._jitted = jax.jit(self._step, donate_argnums=1)
 
@@ -62,16 +59,17 @@ class FastEngine:
             memory[key] = inputs[buffer.source]
         in_flight: dict[StepKey, Any] = {}
         for k, index in loaded.order:
-            step = loaded.kernels[k].program[index]
+            step, storage = loaded.kernels[k].program[index], loaded.kernels[k].storage
             if isinstance(step, Compute):
-                operands = [memory[k, name] for name in step.inputs]
-                memory[k, step.output] = lower(step.operation, *operands)
+                operands = [memory[k, storage(name)] for name in step.inputs]
+                memory[k, storage(step.output)] = lower(step.operation, *operands)
+            elif isinstance(step, Exchange):
+                memory[k, step.buffer] = memory[k, step.source]
             elif isinstance(step, Send):
                 in_flight[k, index] = memory[k, step.buffer]
             elif isinstance(step, Recv):
-                value = (
-                    memory[k, step.own.buffer] if step.own else in_flight[self._origins[k, index]]
-                )
+                origin = loaded.transfer_at[k, index].sender
+                value = memory[k, step.own.buffer] if step.own else in_flight[origin]
                 for view in step.views:
                     value = lower(view, value)
                 memory[k, step.buffer] = value

@@ -9,7 +9,7 @@ from wafer_model.isa.halves import HALVES, Half, Narrow, Widen
 from wafer_model.isa.indexing import Concat, Gather, Iota, Scatter
 from wafer_model.isa.operation import Combine, Operation, evaluate, identity
 from wafer_model.isa.products import Contract, Conv, Product
-from wafer_model.isa.reductions import Argsort, Cumulative, Patches, Pool, Reduce
+from wafer_model.isa.reductions import Argsort, Cumulative, MergeRank, Patches, Pool, Reduce
 from wafer_model.isa.tensor import DTYPES, FLOATS, INTEGERS, Shape, TensorSpec, spec_of_array
 from wafer_model.isa.views import Broadcast, Pad, Reshape, Reverse, Slice, Transpose, View
 from wafer_model.records import from_plain
@@ -17,6 +17,7 @@ from wafer_model.records import from_plain
 _CLASSES: tuple[type[Operation], ...] = (
     *(Convert, Bitcast, Reshape, Transpose, Slice, Pad, Reverse, Broadcast, Contract, Conv),
     *(Reduce, Pool, Patches, Cumulative, Argsort, Iota, Concat, Gather, Scatter, Narrow, Widen),
+    MergeRank,
 )
 OPERATIONS: Mapping[str, type[Operation]] = dict.fromkeys(FUNCTIONS, Map) | {
     kind.mnemonic: kind for kind in _CLASSES
@@ -34,7 +35,7 @@ def make_operation(name: str, attributes: dict[str, Any]) -> Operation:
 __all__ = [
     "DTYPES", "FLOATS", "FUNCTIONS", "HALVES", "INTEGERS", "OPERATIONS", "Argsort", "Bitcast",
     "Broadcast", "Combine", "Concat", "Contract", "Conv", "Convert", "Cumulative", "Elementwise",
-    "Gather", "Half", "Iota", "Map", "Narrow", "Operation", "Pad", "Patches", "Pool", "Product",
-    "Reduce", "Reshape", "Reverse", "Scatter", "Shape", "Slice", "TensorSpec", "Transpose", "View",
-    "Widen", "evaluate", "identity", "make_operation", "spec_of_array",
+    "Gather", "Half", "Iota", "Map", "MergeRank", "Narrow", "Operation", "Pad", "Patches", "Pool",
+    "Product", "Reduce", "Reshape", "Reverse", "Scatter", "Shape", "Slice", "TensorSpec",
+    "Transpose", "View", "Widen", "evaluate", "identity", "make_operation", "spec_of_array",
 ]  # fmt: skip

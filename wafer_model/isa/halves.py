@@ -12,24 +12,31 @@ from wafer_model.isa.operation import Count, Extents, Tile, ceil_div, volume
 from wafer_model.isa.tensor import TensorSpec
 from wafer_model.target import Target
 
-Half = Literal["fp16", "bfloat16", "cbfloat16"]
+Half = Literal["fp16", "bfloat16", "cbfloat16", "cbfloat16-31"]
 HALVES: tuple[Half, ...] = ("fp16", "bfloat16", "cbfloat16")
 _NATIVE = {"fp16": np.float16, "bfloat16": ml_dtypes.bfloat16}
-# cbfloat16 has 6 exponent and 9 mantissa bits. The rest is assumed to be as in IEEE 754: a bias of
-# 31, subnormals, infinities, and rounding to the nearest, ties to even.
-_DROPPED_BITS, _REBIAS, _INFINITY, _SUBNORMAL_STEP = 14, (127 - 31) << 23, 0x7E00, 2.0**-39
+# cbfloat16 has 6 exponent and 9 mantissa bits, and writes 6.0 as 0x5900. Subnormals, infinities and
+# rounding are assumed to be as in IEEE 754. Format 1 artifacts were made with a bias of 31.
+_BIASES = {"cbfloat16": 42, "cbfloat16-31": 31}
+FORMAT_1_HALVES = {"cbfloat16": "cbfloat16-31"}
+_DROPPED_BITS, _INFINITY = 14, 0x7E00
+
+
+def _scales(half: Half) -> tuple[int, float]:
+    """What float32's exponent field has more, and the step between subnormals."""
+    return (127 - _BIASES[half]) << 23, 2.0 ** (-8 - _BIASES[half])
 
 
 def encode(x: Any, half: Half, xp: Any = np) -> Any:
     """float32 to the bits of the nearest 16-bit float. `xp` is NumPy or jax.numpy."""
     if half in _NATIVE:
         return x.astype(_NATIVE[half]).view(np.uint16)
-    bits, size = x.view(np.int32), xp.abs(x)
+    (rebias, step), bits, size = _scales(half), x.view(np.int32), xp.abs(x)
     magnitude = xp.minimum(bits & 0x7FFFFFFF, 0x7F800000)
     tie = (1 << _DROPPED_BITS - 1) - 1 + (magnitude >> _DROPPED_BITS & 1)
-    normal = xp.minimum(magnitude - _REBIAS + tie >> _DROPPED_BITS, _INFINITY)
-    tiny = size < 512 * _SUBNORMAL_STEP
-    subnormal = xp.rint(xp.where(tiny, size, 0) / _SUBNORMAL_STEP).astype(np.int32)
+    normal = xp.minimum(magnitude - rebias + tie >> _DROPPED_BITS, _INFINITY)
+    tiny = size < 512 * step
+    subnormal = xp.rint(xp.where(tiny, size, 0) / step).astype(np.int32)
     code = xp.where(xp.isnan(x), _INFINITY | 0x100, xp.where(tiny, subnormal, normal))
     return (code | bits >> 16 & 0x8000).astype(np.uint16)
 
@@ -37,10 +44,10 @@ def encode(x: Any, half: Half, xp: Any = np) -> Any:
 def decode(bits: Any, half: Half, xp: Any = np) -> Any:
     if half in _NATIVE:
         return bits.view(_NATIVE[half]).astype(np.float32)
-    code = bits.astype(np.int32) & 0x7FFF
+    (rebias, step), code = _scales(half), bits.astype(np.int32) & 0x7FFF
     wide = code << _DROPPED_BITS
-    wide = xp.where(code >= _INFINITY, wide | 0x7F800000, wide + _REBIAS).astype(np.int32)
-    size = xp.where(code < 512, code.astype(np.float32) * _SUBNORMAL_STEP, wide.view(np.float32))
+    wide = xp.where(code >= _INFINITY, wide | 0x7F800000, wide + rebias).astype(np.int32)
+    size = xp.where(code < 512, code.astype(np.float32) * step, wide.view(np.float32))
     return xp.where(bits >= 0x8000, -size, size)
 
 

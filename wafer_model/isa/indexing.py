@@ -148,10 +148,16 @@ class Scatter(Lookup):
         return table
 
     def rule(self, operands: Sequence[TensorSpec], result: TensorSpec) -> Rule:
-        indices = [*range(self.batch), *[None] * (operands[1].rank - self.batch)]
+        sizes = operands[1].shape[self.batch :]
+        listed = [axis for axis, size in enumerate(sizes) if size > 1]
+        # The last write wins, so only chunks of the outermost dimension keep the order.
+        listed = listed[:1] if self.combine == "set" else listed
+        loop_of = {axis: result.rank + number for number, axis in enumerate(listed)}
+        indices = [*range(self.batch), *map(loop_of.get, range(len(sizes)))]
         updates = [*indices, *range(self.batch + 1, result.rank)]
-        table = all_but(result.rank)
-        return Rule(result.shape, (table, along(indices), along(updates)), table)
+        table, loops = all_but(result.rank), (*result.shape, *(sizes[axis] for axis in listed))
+        accesses = table, along(indices), along(updates)
+        return Rule(loops, accesses, table, ordered=tuple(loop_of.values()))
 
     def compute(self, tile: Tile, *operands: np.ndarray) -> np.ndarray:
         table, indices, updates = operands

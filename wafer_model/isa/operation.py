@@ -35,20 +35,23 @@ Access = tuple[Index | None, ...]
 
 
 class Rule(NamedTuple):
-    """How an operation splits over PEs.
+    """How an operation splits over PEs and over time.
 
-    Each loop may be cut into tiles. A loop that the result lacks is reduced with `combine`, one
-    read through a scale or halo is windowed, and a dimension with no loop stays whole on each PE.
+    Each loop may be cut into tiles or chunks. A loop that the result lacks is reduced with
+    `combine`, one read through a scale or halo is windowed, and a dimension with no loop stays
+    whole on each PE.
+    An `ordered` loop goes only into time: each turn's result is the next one's first operand.
     """
 
     loops: Shape
     operands: tuple[Access, ...]
     result: Access
     combine: Combine = "add"
+    ordered: tuple[int, ...] = ()
 
     @property
     def reduced(self) -> list[int]:
-        kept = {index.loop for index in self.result if index}
+        kept = {index.loop for index in self.result if index}.union(self.ordered)
         return [loop for loop in range(len(self.loops)) if loop not in kept]
 
 

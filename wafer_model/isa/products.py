@@ -4,9 +4,10 @@ import functools
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from pydantic import Field
 
 from wafer_model.isa.halves import Half, decode
 from wafer_model.isa.operation import (
@@ -22,39 +23,87 @@ from wafer_model.isa.operation import (
     widened,
 )
 from wafer_model.isa.reductions import sliding_windows, window_counts
+from wafer_model.isa.short_sums import patch_equation, run_letter, short_sums
 from wafer_model.isa.tensor import NUMBERS, Shape, TensorSpec
+from wafer_model.limits import MOST_RUN
 from wafer_model.target import Target
+
+
+class Dimensions(NamedTuple):
+    """A product's loops by their roles: those of the first operand and the result, those of the
+    second and the result, the summed ones, and those that all three share."""
+
+    left: Count
+    right: Count
+    summed: Count
+    shared: Count
 
 
 @dataclass(frozen=True)
 class Product(Operation):
-    """With `half`, both operands are 16-bit floats of that format, and the sums are float32."""
+    """With `half`, both operands are 16-bit floats of that format, and the sums are float32.
+
+    With a `run`, that many terms at a time are first summed in 16 bits: see `short_sums`.
+    """
 
     half: Half | None = field(default=None, kw_only=True)
+    run: Annotated[int, Field(ge=0, le=MOST_RUN)] = field(default=0, kw_only=True)
 
     @abstractmethod
-    def loops(self, operands: Sequence[Extents], result: Extents) -> Extents:
-        """The extent of every loop, split or not."""
+    def dimensions(self, operands: Sequence[Extents], result: Extents) -> Dimensions: ...
+
+    @abstractmethod
+    def run_extent(self, operands: Sequence[Extents]) -> Count:
+        """The extent of the summed loop along which runs lie."""
 
     def result_dtype(self, x: TensorSpec, y: TensorSpec) -> str:
         allowed = {"uint16"} if self.half else NUMBERS
         self.require(x.dtype == y.dtype and x.dtype in allowed, "one numeric type", x, y)
+        self.require(self.half or not self.run, "16-bit operands for its 16-bit sums", x, y)
         return "float32" if self.half else x.dtype
 
     def decoded(self, operands: Sequence[Any], xp: Any = np) -> Sequence[Any]:
         return [decode(x, self.half, xp) for x in operands] if self.half else operands
 
-    def _vectors(self, target: Target, count: Count, length: Count) -> Count:
-        rate = target.half_multiply_rate if self.half else target.multiply_rate
-        return target.loop_start_cycles + count * (
-            ceil_div(length, rate) + target.vector_start_cycles
-        )
+    def _in_runs(self, rule: Rule, loop: int) -> Rule:
+        """A run is never cut, so that every tiling rounds alike."""
+        if not self.run:
+            return rule
+        loops = tuple(ceil_div(n, self.run) if i == loop else n for i, n in enumerate(rule.loops))
+        whole = Index(loop, self.run, self.run - 1)
+        accesses = tuple(tuple(whole if i == Index(loop) else i for i in x) for x in rule.operands)
+        return rule._replace(loops=loops, operands=accesses)
+
+    def rate(self, target: Target) -> int:
+        return target.half_multiply_rate if self.half else target.multiply_rate
 
     def cycles(self, target: Target, operands: Sequence[Extents], result: Extents) -> Count:
-        """Vector multiply-adds along the longest loop."""
-        loops = self.loops(operands, result)
-        length = functools.reduce(np.maximum, loops, 1)
-        return self._vectors(target, volume(loops) // length, length)
+        """A multiply-add is a vector plus a vector times a scalar, so along a summed or shared
+        dimension it takes a multiply and an add. Only the loop around the vector is quick."""
+        left, right, summed, shared = self.dimensions(operands, result)
+        start, gap, rate = target.loop_start_cycles, target.vector_start_cycles, self.rate(target)
+
+        def nest(vector: Count, *loops: Count) -> Count:
+            inner = functools.reduce(np.maximum, loops, 1)
+            return volume(loops) // inner * (start + inner * vector)
+
+        def fused(length: Count, scalars: Count) -> Count:
+            if not self.run:
+                return nest(ceil_div(length, rate) + gap, scalars, summed, shared)
+            along = self.run_extent(operands)
+            runs = summed // np.maximum(along, 1) * ceil_div(along, self.run)
+            terms = summed * (ceil_div(length, target.short_multiply_rate) + gap)
+            return scalars * shared * (terms + runs * (start + ceil_div(length, rate) + gap))
+
+        def apart(length: Count, *loops: Count) -> Count:
+            return nest(
+                ceil_div(length, rate) + ceil_div(length, target.add_rate) + 2 * gap, *loops
+            )
+
+        ways = [fused(left, right), fused(right, left)]
+        if not self.run:
+            ways += [apart(summed, left, right, shared), apart(shared, left, right, summed)]
+        return functools.reduce(np.minimum, ways)
 
     def sparse_cycles(
         self,
@@ -65,8 +114,9 @@ class Product(Operation):
         nonzeros: int,
     ) -> Count:
         """One vector multiply-add for each non-zero of the operand numbered `weights`."""
-        length = volume(self.loops(operands, result)) // volume(operands[weights])
-        return self._vectors(target, nonzeros, length)
+        length = self.dimensions(operands, result)[1 - weights]
+        vector = ceil_div(length, self.rate(target)) + target.vector_start_cycles
+        return target.loop_start_cycles + nonzeros * vector
 
 
 def _einsum(
@@ -106,19 +156,33 @@ class Contract(Product):
         sizes = set(zip(terms[0] + terms[1], x.shape + y.shape))
         fits = (len(terms[0]), len(terms[1])) == (x.rank, y.rank) and len(sizes) == len(dict(sizes))
         self.require(fits, f"shapes that agree with {self.equation!r}", x, y)
+        self.require(run_letter(terms) or not self.run, "a summed letter for its runs")
         return TensorSpec(tuple(dict(sizes)[letter] for letter in terms[2]), dtype)
 
     def rule(self, operands: Sequence[TensorSpec], result: TensorSpec) -> Rule:
         x, y, out = map(along, self._loops())
-        return Rule(tuple(self._extents([operand.shape for operand in operands])), (x, y), out)
+        rule = Rule(tuple(self._extents([operand.shape for operand in operands])), (x, y), out)
+        return self._in_runs(rule, self._loops()[1][self._run_axis]) if self.run else rule
+
+    @property
+    def _run_axis(self) -> int:
+        return self.terms[1].index(run_letter(self.terms))
+
+    def run_extent(self, operands: Sequence[Extents]) -> Count:
+        return operands[1][self._run_axis]
 
     def compute(self, tile: Tile, *operands: np.ndarray) -> np.ndarray:
         operands = tuple(self.decoded(operands))
+        if self.half and self.run:
+            return short_sums(self.equation, operands[0], operands[1], self.half, self.run)
         x, y, out = self._loops()
         return _einsum(operands[0], x, operands[1], y, out)
 
-    def loops(self, operands: Sequence[Extents], result: Extents) -> Extents:
-        return self._extents(operands)
+    def dimensions(self, operands: Sequence[Extents], result: Extents) -> Dimensions:
+        sizes = dict(zip(self.terms[0] + self.terms[1], (*operands[0], *operands[1])))
+        x, y, out = map(set, self.terms)
+        roles = (x - y, y - x, x & y - out, x & y & out)
+        return Dimensions(*(volume([sizes[letter] for letter in role]) for role in roles))
 
 
 @dataclass(frozen=True)
@@ -154,7 +218,7 @@ class Conv(Product):
             outs.append(Index(loop) if by_output else None)
             taps.append(None if by_output else Index(loop))
         accesses = (batch, *image, group, channel), (*taps, group, channel, feature)
-        return Rule(tuple(loops), accesses, (batch, *outs, group, feature))
+        return self._in_runs(Rule(tuple(loops), accesses, (batch, *outs, group, feature)), 2)
 
     def compute(self, tile: Tile, *operands: np.ndarray) -> np.ndarray:
         x, w = self.decoded(operands)
@@ -162,11 +226,20 @@ class Conv(Product):
             return np.zeros(tile.shape)
         axes = range(1, x.ndim - 2)
         windows = sliding_windows(x, axes, w.shape[:-3], self.strides, self.dilations)
+        if self.half and self.run:
+            patches, taps = (
+                windows.reshape(*windows.shape[: x.ndim], -1),
+                w.reshape(-1, *w.shape[-3:]),
+            )
+            return short_sums(patch_equation(x.ndim), patches, taps, self.half, self.run)
         group, channel, feature = x.ndim - 2, x.ndim - 1, windows.ndim
         taps = list(range(x.ndim, windows.ndim))
         out = [*range(group), group, feature]
         return _einsum(windows, list(range(feature)), w, [*taps, group, channel, feature], out)
 
-    def loops(self, operands: Sequence[Extents], result: Extents) -> Extents:
-        w = operands[1]
-        return [*result, *w[:-3], w[-2]]
+    def run_extent(self, operands: Sequence[Extents]) -> Count:
+        return operands[1][-2]
+
+    def dimensions(self, operands: Sequence[Extents], result: Extents) -> Dimensions:
+        *taps, groups, channels, features = operands[1]
+        return Dimensions(volume(result[:-2]), features, volume(taps) * channels, groups)

@@ -16,6 +16,7 @@ from wafer_model.isa.operation import (
     Rule,
     Tile,
     all_but,
+    along,
     ceil_div,
     combine_rate,
     identity,
@@ -25,6 +26,9 @@ from wafer_model.isa.operation import (
 from wafer_model.isa.tensor import Shape, TensorSpec
 from wafer_model.limits import MOST_ELEMENTS
 from wafer_model.target import Target
+
+# Assumed, for each compare and move of a merge.
+_MERGE_CYCLES = 4
 
 
 def window_counts(op: Operation, sizes: Shape, window: Shape, strides: Shape, gaps: Shape) -> Shape:
@@ -199,6 +203,40 @@ class Argsort(AlongAxis):
         return np.argsort(widened(operands[0]), self.axis, kind="stable")
 
     def cycles(self, target: Target, operands: Sequence[Extents], result: Extents) -> Count:
-        # A merge sort, assumed to take four cycles for each compare and move.
         rounds = np.ceil(np.log2(np.maximum(result[self.axis], 2))).astype(np.int64)
-        return target.loop_start_cycles + 4 * rounds * volume(result)
+        return target.loop_start_cycles + _MERGE_CYCLES * rounds * volume(result)
+
+
+@dataclass(frozen=True)
+class MergeRank(Operation):
+    """Both operands are the same sorted runs, [..., runs, length]. Gives each element's position
+    in their stable merge, by counting those of the first operand that come before it."""
+
+    mnemonic = "merge_rank"
+
+    def infer(self, *operands: TensorSpec) -> TensorSpec:
+        others, own = self.unpack(operands, 2)
+        self.require(others == own and own.rank > 1, "two tensors of the same runs", *operands)
+        return TensorSpec(own.shape, "int32")
+
+    def rule(self, operands: Sequence[TensorSpec], result: TensorSpec) -> Rule:
+        *batch, runs = range(result.rank - 1)
+        others, own = along([*batch, runs + 1, None]), along([*batch, runs, None])
+        return Rule((*result.shape[:-1], result.shape[-2]), (others, own), own)
+
+    def compute(self, tile: Tile, *operands: np.ndarray) -> np.ndarray:
+        others, own = map(widened, operands)
+        counts = np.zeros(own.shape, np.int32)
+        numbers = tile.origin[-2] + np.arange(own.shape[-2])[:, None]
+        for *batch, run in np.ndindex(others.shape[:-1]):
+            keys, mine = others[(*batch, run)], own[(*batch, ...)]
+            low, high = (np.searchsorted(keys, mine, side) for side in ("left", "right"))
+            # An equal element comes first if its run does, or if it is earlier in the same run.
+            run += tile.operand_origin[-2]
+            within = np.clip(np.arange(mine.shape[-1]), low, high)
+            counts[(*batch, ...)] += np.select([run < numbers, run > numbers], [high, low], within)
+        return counts
+
+    def cycles(self, target: Target, operands: Sequence[Extents], result: Extents) -> Count:
+        merges = volume(result[:-1]) * operands[0][-2]
+        return merges * (target.loop_start_cycles + 2 * _MERGE_CYCLES * result[-1])

@@ -15,6 +15,7 @@ from jax.extend.random import threefry2x32_p
 from wafer_model import isa
 from wafer_model.isa.elementwise import threefry
 from wafer_model.isa.halves import decode, encode
+from wafer_model.isa.short_sums import patch_equation, short_sums
 
 _EXACT = lax.Precision.HIGHEST
 _WORTH_UNROLLING = 1 << 15
@@ -128,6 +129,27 @@ def _conv(op: isa.Conv, x: Array, w: Array) -> Array:
     return result.reshape(*result.shape[:-1], groups, features).astype(x.dtype)
 
 
+def _fold(function: Callable[[Any, Any], Any], start: Array, arrays: Sequence[Array]) -> Array:
+    return lax.scan(lambda carry, slices: (function(carry, slices), None), start, tuple(arrays))[0]
+
+
+def _short_contract(op: isa.Contract, x: Array, y: Array) -> Array:
+    assert op.half is not None
+    return short_sums(op.equation, x, y, op.half, op.run, jnp, _fold)
+
+
+def _short_conv(op: isa.Conv, x: Array, w: Array) -> Array:
+    assert op.half is not None
+    settings = ((1, *each, 1, 1) for each in (w.shape[:-3], op.strides, op.dilations))
+    patches, taps = _patches(isa.Patches(*settings), x), w.reshape(-1, *w.shape[-3:])
+    return short_sums(patch_equation(x.ndim), patches, taps, op.half, op.run, jnp, _fold)
+
+
+def _merge_rank(op: isa.MergeRank, others: Array, own: Array) -> Array:
+    flat = others.reshape(*others.shape[:-2], -1)
+    return jnp.argsort(jnp.argsort(flat, stable=True)).astype(jnp.int32).reshape(own.shape)
+
+
 def _pool(op: isa.Pool, x: Array) -> Array:
     wide = x.astype(_sum_type(x))
     start = wide.dtype.type(isa.identity(op.combine, wide.dtype.name))
@@ -190,8 +212,12 @@ LOWERINGS: dict[type, Callable[..., Array]] = {
     isa.Pad: _pad,
     isa.Reverse: lambda op, x: lax.rev(x, op.axes),
     isa.Broadcast: lambda op, x: jnp.broadcast_to(x, op.shape),
-    isa.Contract: lambda op, *operands: _contract(op, *op.decoded(operands, jnp)),
-    isa.Conv: lambda op, *operands: _conv(op, *op.decoded(operands, jnp)),
+    isa.Contract: lambda op, *operands: (_short_contract if op.run else _contract)(
+        op, *op.decoded(operands, jnp)
+    ),
+    isa.Conv: lambda op, *operands: (_short_conv if op.run else _conv)(
+        op, *op.decoded(operands, jnp)
+    ),
     isa.Narrow: lambda op, x: encode(x, op.half, jnp),
     isa.Widen: lambda op, x: decode(x, op.half, jnp),
     isa.Reduce: lambda op, x: _REDUCERS[op.combine](x, op.axes, keepdims=True).astype(x.dtype),
@@ -199,6 +225,7 @@ LOWERINGS: dict[type, Callable[..., Array]] = {
     isa.Patches: _patches,
     isa.Cumulative: _cumulative,
     isa.Argsort: lambda op, x: jnp.argsort(x, op.axis, stable=True).astype(jnp.int32),
+    isa.MergeRank: _merge_rank,
     isa.Iota: lambda op: lax.broadcasted_iota(isa.DTYPES[op.dtype], op.shape, op.axis),
     isa.Concat: lambda op, *operands: lax.concatenate(operands, op.axis),
     isa.Gather: _gather,

@@ -24,7 +24,11 @@ NONE = -1
 
 
 class Route(NamedTuple):
-    """One color on a rectangle of routers. With `swap`, wavelets leave on color ^ 1."""
+    """One color on a rectangle of routers. With `swap`, wavelets leave on color ^ 1.
+
+    With `relay` as well, the core makes that change: the words go down the ramp on one color, and
+    come back up on the other.
+    """
 
     x: int
     y: int
@@ -34,6 +38,7 @@ class Route(NamedTuple):
     rx: int
     tx: int
     swap: int = 0
+    relay: int = 0
 
 
 def _keys(x: np.ndarray, y: np.ndarray, color: np.ndarray | int) -> np.ndarray:
@@ -57,7 +62,7 @@ class Ends:
     def __len__(self) -> int:
         return len(self.node)
 
-    def find(self, x: np.ndarray, y: np.ndarray, color: int) -> np.ndarray:
+    def find(self, x: np.ndarray, y: np.ndarray, color: np.ndarray | int) -> np.ndarray:
         """The index of the end at each place, or NONE."""
         keys = _keys(x, y, color)
         spots = np.searchsorted(self._sorted[:-1], keys)
@@ -97,20 +102,21 @@ class Network:
     def __len__(self) -> int:
         return len(self.x)
 
-    def _refuse(self, nodes: np.ndarray, cause: str) -> None:
+    def refuse(self, nodes: np.ndarray, cause: str) -> None:
         if len(nodes):
             n = nodes[0]
             raise Fault(f"router ({self.x[n]}, {self.y[n]}), color {self.color[n]}: {cause}")
 
     def _paint(self, routes: np.ndarray) -> None:
         target = self.target
-        x, y, width, height, color, rx, tx, swap = routes.astype(np.int64).T
+        x, y, width, height, color, rx, tx, swap, relay = routes.astype(np.int64).T
         outside = (x < 0) | (y < 0) | (x + width > target.width) | (y + height > target.height)
         for bad, cause in [
             (outside | (width < 1) | (height < 1), "its rectangle is not inside the fabric"),
             ((color < 0) | (color | swap >= target.colors), f"there are {target.colors} colors"),
             ((rx < 1) | (rx > 31) | (tx < 1) | (tx > 31), "rx and tx each need a mask of 1 to 31"),
             ((swap < 0) | (swap > 1), "swap is 0 or 1"),
+            ((relay < 0) | (relay > swap), "relay is 0, or 1 with a swap"),
         ]:
             if bad.any():
                 row = int(bad.argmax())
@@ -124,14 +130,18 @@ class Network:
         self.color, self.rx, self.tx, self.out_color = (
             np.repeat(column.astype(np.uint8), areas) for column in (color, rx, tx, color ^ swap)
         )
+        self.relay = np.repeat(relay > 0, areas)
         if target.unusable:
             damaged = target.unusable_mask()[self.y, self.x]
-            self._refuse(np.flatnonzero(damaged), "the target marks it as unusable")
+            self.refuse(np.flatnonzero(damaged), "the target marks it as unusable")
 
     def _index(self) -> _NodeIndex:
         index = _NodeIndex(self.x, self.y, self.color)
         found = index.at(index.cells(self.color))
-        self._refuse(np.flatnonzero(found != np.arange(len(self), dtype=np.int32)), "set twice")
+        self.refuse(np.flatnonzero(found != np.arange(len(self), dtype=np.int32)), "set twice")
+        if self.relay.any():
+            taken = index.at(index.cells(self.out_color)) != NONE
+            self.refuse(np.flatnonzero(self.relay & taken), "relays to a color that is set already")
         return index
 
     def _at_host(self, nodes: np.ndarray, port: int) -> np.ndarray:
@@ -172,18 +182,18 @@ class Network:
             nodes = nodes[~self._at_host(nodes, port)] if right else nodes
             ahead = index.at(cells[nodes] + (down * index.pitch + right)).astype(np.intp)
             taken = (ahead != NONE) & (self.rx[ahead] & OPPOSITE[port] != 0)
-            self._refuse(nodes[~taken], f"sends {PORT_NAMES[port]}, where nothing takes that color")
+            self.refuse(nodes[~taken], f"sends {PORT_NAMES[port]}, where nothing takes that color")
             givers = self.inputs[INPUT_ORDER.index(OPPOSITE[port])]
             outputs[nodes, direction], givers[ahead] = ahead, nodes
-            self._refuse(nodes[givers[ahead] != nodes], "shares a port and a color")
+            self.refuse(nodes[givers[ahead] != nodes], "shares a port and a color")
         for slot, port in enumerate(INPUT_ORDER):
             unfed = np.flatnonzero((self.rx & port != 0) & (self.inputs[slot] == NONE))
-            self._refuse(unfed, f"waits on its {PORT_NAMES[port]} port, which nothing feeds")
+            self.refuse(unfed, f"waits on its {PORT_NAMES[port]} port, which nothing feeds")
         self.fan_in, self.fan_out = np.bitwise_count(self.rx), np.bitwise_count(self.tx)
-        self._refuse(np.flatnonzero(self.fan_in > MOST_INPUTS), f"has over {MOST_INPUTS} inputs")
+        self.refuse(np.flatnonzero(self.fan_in > MOST_INPUTS), f"has over {MOST_INPUTS} inputs")
         ends = self.receivers
         twice = np.diff(ends._sorted[:-1]) == 0
-        self._refuse(ends.node[ends._order[1:-1][twice]], "shares a port and a color")
+        self.refuse(ends.node[ends._order[1:-1][twice]], "shares a port and a color")
         return outputs
 
     def _gather(self, outputs: np.ndarray) -> tuple[np.ndarray, list[tuple[np.ndarray, ...]]]:
@@ -219,7 +229,7 @@ class Network:
             ahead = outputs.take(nodes, 0).ravel()
             fed = np.flatnonzero(ahead != NONE)
             nodes, lanes, hops = ahead[fed].astype(np.intp), lanes[fed // len(STEPS)], hops + 1
-            self._refuse(nodes[self.fan_in[nodes] > 1], "merges a stream that has already forked")
+            self.refuse(nodes[self.fan_in[nodes] > 1], "merges a stream that has already forked")
             self.lane[nodes], self.hops[nodes], self.count[nodes] = lanes, hops, counts[lanes]
 
     def _find_lanes(self, outputs: np.ndarray) -> None:
@@ -241,7 +251,7 @@ class Network:
         for givers, nodes in reversed(waves):
             self.lane[givers], self.hops[givers] = self.lane[nodes], self.hops[nodes] + 1
             self.first[givers] += self.first[nodes]
-        self._refuse(np.flatnonzero(self.lane[:size] == NONE), "is part of a loop, or follows one")
+        self.refuse(np.flatnonzero(self.lane[:size] == NONE), "is part of a loop, or follows one")
         self.lane_senders = self.count[hubs]
         self.lane_receivers = np.bincount(self.lane[self.receivers.node], minlength=len(hubs))
 

@@ -1,73 +1,81 @@
 """The order in which one step's instructions can run, and whether they can block for ever."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import networkx as nx
 
 from wafer_model.errors import Fault
-from wafer_model.loader.actions import Action
-from wafer_model.loader.wiring import Site, Transfer
+from wafer_model.loader.wiring import StepKey, Transfer
+from wafer_model.program.instructions import Recv, Send, Wait
 from wafer_model.program.kernel import Kernel
 
 
-def _waiting(
-    kernels: Sequence[Kernel], actions: Sequence[Sequence[Action]], sites: list[Site]
-) -> Fault:
+def _waiting(kernels: Sequence[Kernel], keys: list[StepKey]) -> Fault:
     lines = []
-    for k, a in list(dict.fromkeys(sites))[:8]:
-        action = actions[k][a]
-        if stream := action.recv or action.send:
-            verb = "receive" if action.recv else "send"
-            place = kernels[k].place_of(action.instruction)
-            lines.append(f"{place} waits to {verb} on color {stream.color}")
+    for k, index in list(dict.fromkeys(keys))[:8]:
+        if isinstance(step := kernels[k].program[index], Send | Recv):
+            verb = "receive" if isinstance(step, Recv) else "send"
+            lines.append(f"{kernels[k].place_of(index)} waits to {verb} on color {step.color}")
     return Fault("deadlock: " + "; ".join(lines))
 
 
-def value_order(
-    kernels: Sequence[Kernel], actions: Sequence[Sequence[Action]], transfers: Sequence[Transfer]
-) -> list[tuple[int, int]]:
-    """(kernel, instruction) pairs such that every value is made before it is used."""
+def value_order(kernels: Sequence[Kernel], transfers: Sequence[Transfer]) -> list[StepKey]:
+    """Every instruction once, such that every value is made before it is used."""
     graph = nx.DiGraph()
     for k, kernel in enumerate(kernels):
         nx.add_path(graph, [(k, index) for index in range(len(kernel.program))])
-    sites = {}
-    for transfer in transfers:
-        sender, receiver = ((k, actions[k][a].instruction) for k, a in transfer[:2])
-        sites[receiver] = transfer.receiver
-        if sender != receiver:
-            graph.add_edge(sender, receiver)
+    graph.add_edges_from(t[:2] for t in transfers if t.sender != t.receiver)
     try:
         return list(nx.lexicographical_topological_sort(graph))
     except nx.NetworkXUnfeasible:
-        cycle = [sites[edge[0]] for edge in nx.find_cycle(graph) if edge[0] in sites]
-        raise _waiting(kernels, actions, cycle) from None
+        raise _waiting(kernels, [edge[0] for edge in nx.find_cycle(graph)]) from None
 
 
-def check_liveness(
-    kernels: Sequence[Kernel], actions: Sequence[Sequence[Action]], transfers: Sequence[Transfer]
-) -> None:
+def flow_events(kernel: Kernel) -> Iterator[tuple[int, int, bool, bool]]:
+    """Where a step starts and awaits its flows: the instruction, that of the flow, whether it is
+    the wait, and whether that waits for the flow of the step before."""
+    flows = [(i, s) for i, s in enumerate(kernel.program) if isinstance(s, Send | Recv)]
+    last = {step.token: index for index, step in flows}
+    waits = {s.token: index for index, s in enumerate(kernel.program) if isinstance(s, Wait)}
+    in_flight = {t: (index, True) for t, index in last.items() if t and waits.get(t, 0) <= index}
+    for index, step in enumerate(kernel.program):
+        if isinstance(step, Wait) and step.token in in_flight:
+            flow, earlier = in_flight.pop(step.token)
+            yield index, flow, True, earlier
+        elif isinstance(step, Send | Recv):
+            yield index, index, False, False
+            if step.token:
+                in_flight[step.token] = index, False
+            else:
+                yield index, index, True, False
+
+
+def check_liveness(kernels: Sequence[Kernel], transfers: Sequence[Transfer]) -> None:
     """Proves that the kernels run for ever even if no queue holds a word.
 
-    Each transfer is an event that both its ends wait for. An edge weighs the steps by which its
-    head trails its tail, so a cycle of weight zero or less is a circle of kernels that wait.
+    A transfer ends once both its ends have started it, and a kernel goes past a wait once it has
+    ended. An edge weighs the steps by which its head trails its tail, so a cycle of weight zero or
+    less is a circle of kernels that wait. Collectives need no edges: all of a kernel's PEs start
+    them in one order, and those in flight together share no color.
     """
-    events: dict[Site, tuple[int, int]] = {}
-    for event, (sender, receiver, _) in enumerate(transfers):
-        events[sender] = (event, 0)
-        events[receiver] = (event, actions[receiver.kernel][receiver.action].lead)
-    graph = nx.DiGraph()
-    scale = 2 * len(events) + 1
-    for k, steps in enumerate(actions):
-        sites = [site for a in range(len(steps)) if (site := Site(k, a)) in events]
-        for position, site in enumerate(sites):
-            (before, lead_before), (after, lead) = events[sites[position - 1]], events[site]
-            # Scaled, and one less, so that zero counts as negative.
-            weight = (lead - lead_before + (position == 0)) * scale - 1
-            if weight < graph.get_edge_data(before, after, {"weight": weight + 1})["weight"]:
-                graph.add_edge(before, after, weight=weight, site=sites[position - 1])
+    number = {key: n for n, transfer in enumerate(transfers) for key in transfer[:2]}
+    graph, scale = nx.DiGraph(), 6 * len(transfers) + 1
+
+    def follows(tail: object, head: object, steps: int, key: StepKey) -> None:
+        # Scaled, and one less, so that zero counts as negative.
+        graph.add_edge(tail, head, weight=steps * scale - 1, key=key)
+
+    for k, kernel in enumerate(kernels):
+        events = list(flow_events(kernel))
+        for position, (index, flow, waits, earlier) in enumerate(events):
+            node, key, before = (k, index, waits), (k, flow), events[position - 1]
+            lead = getattr(kernel.program[flow], "lead", 0)
+            follows((k, before[0], before[2]), node, position == 0, key)
+            if waits:
+                follows(number[key], node, earlier - lead, key)
+            else:
+                follows(node, number[key], lead, key)
     graph.add_edges_from([("start", event) for event in graph], weight=0)
     if graph and nx.negative_edge_cycle(graph):
-        cycle = nx.find_negative_cycle(graph, "start")
-        raise _waiting(
-            kernels, actions, [graph.edges[edge]["site"] for edge in nx.utils.pairwise(cycle)]
-        )
+        edges = nx.utils.pairwise(nx.find_negative_cycle(graph, "start"))
+        raise _waiting(kernels, [graph.edges[edge]["key"] for edge in edges])

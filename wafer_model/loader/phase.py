@@ -8,38 +8,42 @@ from typing import Any
 
 import numpy as np
 
+from wafer_model import costs
 from wafer_model.errors import Fault
-from wafer_model.loader.actions import Action, actions_of
+from wafer_model.loader.checks import delivery
 from wafer_model.loader.checks.dataflow import check_dataflow
-from wafer_model.loader.checks.delivery import (
-    check_index_map,
-    check_transfer,
-    sent_buffer,
-    source_of,
-)
+from wafer_model.loader.checks.overlap import check_overlap
+from wafer_model.loader.checks.rules import check_queues, check_routers
 from wafer_model.loader.checks.space import check_memory, check_rectangles
+from wafer_model.loader.lines import trace_collectives
 from wafer_model.loader.network import Network
 from wafer_model.loader.ordering import check_liveness, value_order
 from wafer_model.loader.sparsity import Zeros, count_zeros
-from wafer_model.loader.wiring import Transfer, connect
+from wafer_model.loader.streams import Shares, send_of, sent_words, shares_of
+from wafer_model.loader.wiring import StepKey, Transfer, connect
 from wafer_model.program.index_maps import IndexMap
-from wafer_model.program.kernel import Buffer, Compute, Kernel, Recv, Send
-from wafer_model.program.layout import from_tiles, is_partition, tiles_shape, to_tiles
+from wafer_model.program.instructions import Compute, Recv, Send
+from wafer_model.program.kernel import Buffer, Kernel
+from wafer_model.program.layout import is_partition
+from wafer_model.program.tiles import from_tiles, tiles_shape, to_tiles
 from wafer_model.target import Target
 
-# A buffer or an instruction of a kernel, which goes by its index.
+# A buffer of a kernel, which goes by its index.
 BufferKey = tuple[int, str]
-StepKey = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Phase:
-    """`routes` has the columns of `network.Route`; `tiles` come from `layout.to_tiles`."""
+    """`routes` has the columns of `network.Route`; `tiles` come from `tiles.to_tiles`.
+
+    A phase from format 1 is `untabled`: it set no memory aside for its index tables.
+    """
 
     kernels: tuple[Kernel, ...]
     routes: np.ndarray
     maps: Mapping[StepKey, IndexMap]
     tiles: Mapping[BufferKey, np.ndarray]
+    untabled: bool = False
 
     def buffers(self, *kinds: str) -> Iterator[tuple[BufferKey, Buffer]]:
         for k, kernel in enumerate(self.kernels):
@@ -55,40 +59,54 @@ class Phase:
                     yield (k, step.buffer), kernel.by_name[step.buffer]
 
 
-def derive_index_maps(kernels: tuple[Kernel, ...], network: Network) -> dict[StepKey, IndexMap]:
-    """The maps that make each receive expect what these routes bring it, as a linker would."""
-    actions = [actions_of(kernel, {}, network.target) for kernel in kernels]
+def derive_index_maps(
+    kernels: tuple[Kernel, ...], transfers: list[Transfer]
+) -> dict[StepKey, IndexMap]:
+    """The maps that make each receive expect what the routes bring it, as a linker would."""
     maps = {}
-    for sender, receiver, bus in connect(network, kernels, actions):
-        origin = kernels[sender.kernel]
-        action = actions[receiver.kernel][receiver.action]
-        buffer = sent_buffer(origin, actions[sender.kernel][sender.action])
-        if buffer and not action.second_leg:
-            maps[receiver.kernel, action.instruction] = IndexMap(
-                source_of(origin, buffer), bus.lanes
-            )
+    for (k, index), receiver, bus in transfers:
+        send = send_of(kernels[k].program[index])
+        assert send is not None
+        source = delivery.source_of(kernels[k], kernels[k].by_name[send.buffer])
+        maps[receiver] = IndexMap(source, bus.lanes)
     return maps
 
 
 class LoadedPhase:
     """A phase that has been traced and checked, as every engine needs it."""
 
-    def __init__(self, phase: Phase, target: Target, network: Network | None = None) -> None:
+    def __init__(
+        self, phase: Phase, target: Target, traced: tuple[Network, list[Transfer]] | None = None
+    ) -> None:
         self.phase, self.target, self.kernels = phase, target, phase.kernels
         check_rectangles(self.kernels, target)
+        overlaps = []
         for kernel in self.kernels:
             check_dataflow(kernel)
+            overlaps.append(check_overlap(kernel))
             check_memory(kernel, target)
         for key, buffer in phase.buffers("constant", "state"):
             self._check_tiles(key, buffer)
-        self.network = network or Network(phase.routes, target)
+        self.network = traced[0] if traced else Network(phase.routes, target)
+        self.relays = check_routers(self.network)
         self._zeros = [Zeros({}, {}) for _ in self.kernels]
-        self.actions = [self._actions(k) for k in range(len(self.kernels))]
-        self.transfers = connect(self.network, self.kernels, self.actions)
+        # For each receive: the runs of words that a PE keeps, and the words of its second leg.
+        self.runs: dict[StepKey, int] = {}
+        self.shares: dict[StepKey, Shares] = {}
+        self._check_receives()
+        self.line_lanes = [trace_collectives(self.network, kernel) for kernel in self.kernels]
+        self.transfers = traced[1] if traced else connect(self.network, self.kernels)
+        own = [dict(found) for found in self.line_lanes]
         for transfer in self.transfers:
-            sender, receiver = ((self.kernels[k], self.actions[k][a]) for k, a in transfer[:2])
-            found = phase.maps.get((transfer.receiver.kernel, receiver[1].instruction))
-            check_transfer(transfer, sender, receiver, found)
+            delivery.check_transfer(transfer, self.kernels, phase.maps[transfer.receiver])
+            if transfer.sender == transfer.receiver:
+                k, index = transfer.sender
+                own[k][index] = [*own[k].get(index, ()), transfer.bus.network_lanes]
+        # Whether each kernel has more colors than queues.
+        self.rebinds = [
+            not kernel.on_host and check_queues(kernel, target, overlap, self.relays, lanes)
+            for kernel, overlap, lanes in zip(self.kernels, overlaps, own)
+        ]
 
     def _check_tiles(self, key: BufferKey, buffer: Buffer) -> None:
         place = f"kernel {self.kernels[key[0]].name!r}, buffer {buffer.name!r}"
@@ -103,43 +121,73 @@ class LoadedPhase:
         if rebuilt.tobytes() != tiles.tobytes():
             raise Fault(f"{place}: its tiles disagree where they overlap")
 
-    def _actions(self, k: int) -> list[Action]:
-        kernel, maps = self.kernels[k], {}
-        for index, step in enumerate(kernel.program):
-            if isinstance(step, Recv):
-                check_index_map(kernel, index, self.phase.maps.get((k, index)))
-                maps[index] = self.phase.maps[k, index]
-        return actions_of(kernel, maps, self.target)
+    def _check_receives(self) -> None:
+        for k, kernel in enumerate(self.kernels):
+            for index, step in enumerate(kernel.program):
+                if not isinstance(step, Recv):
+                    continue
+                delivery.check_index_map(kernel, index, self.phase.maps.get((k, index)))
+                found = self.phase.maps[k, index]
+                self.runs[k, index], table = delivery.picking_of(kernel, step, found.source)
+                if table > step.table_bytes and not self.phase.untabled:
+                    raise Fault(
+                        f"{kernel.place_of(index)}: its index map needs a table of {table} bytes, "
+                        f"and it has {step.table_bytes}"
+                    )
+                if step.spread:
+                    self.shares[k, index] = shares_of(kernel, step, found)
+                    delivery.check_shares(kernel, index, step, self.shares[k, index])
 
     def fed(self, inputs: Mapping[str, Any]) -> "LoadedPhase":
         """The phase with the word counts and times that these streamed weights' zeros give it."""
         zeros = [Zeros({}, {}) for _ in self.kernels]
-        for transfer in self.transfers:
-            (source, sent), (sink, received) = (self.step_key(transfer, side) for side in (0, 1))
+        for (source, sent), (sink, received), _ in self.transfers:
             if getattr(self.kernels[source].program[sent], "sparse", False):
                 ends = (self.kernels[source], sent), (self.kernels[sink], received)
                 count_zeros((zeros[source], zeros[sink]), ends, inputs)
         if not any(found.words for found in zeros):
             return self
         fed = copy.copy(self)
-        fed._zeros, fed.actions = zeros, []
-        for k, kernel in enumerate(self.kernels):
-            maps = {index: found for (at, index), found in self.phase.maps.items() if at == k}
-            fed.actions.append(actions_of(kernel, maps, self.target, zeros[k]))
+        fed._zeros = zeros
         return fed
 
+    def sent_words(self, transfer: Transfer) -> np.ndarray:
+        """The words from each PE of the sending kernel, or ABSENT."""
+        k, index = transfer.sender
+        send = send_of(self.kernels[k].program[index])
+        assert send is not None
+        known = self._zeros[k].words.get(index)
+        return sent_words(self.kernels[k], send) if known is None else known
+
+    def heard_words(self, transfer: Transfer) -> np.ndarray:
+        lanes = transfer.bus.lanes
+        return lanes.totals(self.sent_words(transfer))[lanes.listens]
+
     def compute_cycles(self, k: int, step: Compute) -> int:
-        return self.kernels[k].compute_cycles(step, self.target, self._zeros[k].most_nonzeros)
+        nonzeros = self._zeros[k].most_nonzeros
+        return costs.compute_cycles(self.target, self.kernels[k], step, nonzeros)
+
+    def setup_cycles(self, transfer: Transfer, key: StepKey) -> int:
+        """What it takes the kernel at one end of a flow to start it."""
+        sends, hears = (key == end for end in transfer[:2])
+        merges = sends and transfer.bus.merges
+        return costs.setup_cycles(self.target, sends + hears, merges, self.rebinds[key[0]])
 
     def check_liveness(self) -> None:
         """Kept apart from loading, so that the cycle engine can show a deadlock as it happens."""
-        check_liveness(self.kernels, self.actions, self.transfers)
+        check_liveness(self.kernels, self.transfers)
 
     @functools.cached_property
     def order(self) -> list[StepKey]:
-        return value_order(self.kernels, self.actions, self.transfers)
+        return value_order(self.kernels, self.transfers)
 
-    def step_key(self, transfer: Transfer, side: int) -> StepKey:
-        """The instruction at the sending (0) or receiving (1) side of a transfer."""
-        k, a = transfer.sender if side == 0 else transfer.receiver
-        return k, self.actions[k][a].instruction
+    @functools.cached_property
+    def transfer_at(self) -> dict[StepKey, Transfer]:
+        """The transfer of each send and each receive."""
+        return {key: transfer for transfer in self.transfers for key in transfer[:2]}
+
+    @functools.cached_property
+    def drains(self) -> list[int]:
+        """The kernels whose end is a step's: the host's receiving ports, or else all."""
+        ports = sorted({k for (k, _), _ in self.phase.host_buffers(Recv)})
+        return ports or list(range(len(self.kernels)))

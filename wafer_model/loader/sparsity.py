@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wafer_model import isa
-from wafer_model.program.kernel import Kernel, Recv, Send
-from wafer_model.program.layout import box_at, to_tiles
+from wafer_model.program.instructions import Recv, Send
+from wafer_model.program.kernel import Kernel
+from wafer_model.program.layout import box_at
+from wafer_model.program.tiles import to_tiles
 from wafer_model.program.wire import nonzero, sparse_word_count
 
 
 class Zeros(NamedTuple):
-    """For one kernel, by instruction: the words of each sparse send or of each lane of a sparse
-    receive. And by buffer: the non-zeros on the PE that has the most."""
+    """For one kernel, by instruction: the words of each sparse send.
+    And by buffer: the non-zeros on the PE that has the most."""
 
     words: dict[int, np.ndarray]
     most_nonzeros: dict[str, int]
@@ -32,7 +34,7 @@ def count_zeros(
     array = np.asarray(inputs[sent.source])
     boxes = (box_at(sent.shape, sent.layout, 0, row) for row in range(port.height))
     words = np.array([[sparse_word_count(array[(*box, ...)])] for box in boxes])
-    zeros[0].words[sent_at] = zeros[1].words[received_at] = words
+    zeros[0].words[sent_at] = words
     for view in recv.views:
         array = isa.evaluate(view, [array], view.infer(isa.spec_of_array(array)))
     tiles = to_tiles(nonzero(array), kernel.by_name[recv.buffer].layout)

@@ -8,17 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from wafer_model.errors import Fault
-from wafer_model.loader.actions import ABSENT, Action, Stream
 from wafer_model.loader.network import NONE, Network
+from wafer_model.loader.streams import send_of
+from wafer_model.program.collectives import ABSENT
 from wafer_model.program.index_maps import Lanes
+from wafer_model.program.instructions import Recv
 from wafer_model.program.kernel import Kernel
+from wafer_model.program.layout import AXES, axes_of
 
-
-class Site(NamedTuple):
-    """An action of a kernel, both by index."""
-
-    kernel: int
-    action: int
+# An instruction of a kernel, both by index.
+StepKey = tuple[int, int]
 
 
 class Side(NamedTuple):
@@ -36,28 +35,42 @@ class Bus:
     lanes: Lanes
     network_lanes: np.ndarray
     sender_ends: np.ndarray
-    receivers: np.ndarray
     receiver_ends: np.ndarray
+
+    @property
+    def merges(self) -> bool:
+        return len(self.sender_ends) > self.lanes.size
 
 
 class Transfer(NamedTuple):
-    sender: Site
-    receiver: Site
+    sender: StepKey
+    receiver: StepKey
     bus: Bus
 
 
-def _side(network: Network, kernel: Kernel, action: Action, stream: Stream, sends: bool) -> Side:
-    members = stream.members
-    x, y = kernel.coordinates(members)
-    table = network.senders if sends else network.receivers
-    ends = table.find(x, y, stream.color)
-    place, verb = kernel.place_of(action.instruction), "sends" if sends else "listens"
+def connected_ends(
+    network: Network, place: str, x: np.ndarray, y: np.ndarray, color: np.ndarray | int, sends: bool
+) -> np.ndarray:
+    """The network's ends of the PEs that send, or listen, on a color."""
+    x, y, color = np.broadcast_arrays(x, y, color)
+    ends = (network.senders if sends else network.receivers).find(x, y, color)
     if (ends == NONE).any():
-        first = int(ends.argmin())
+        first, verb = int(ends.argmin()), "sends" if sends else "listens"
         raise Fault(
-            f"{place}: PE ({x[first]}, {y[first]}) {verb} on color {stream.color}, "
+            f"{place}: PE ({x.flat[first]}, {y.flat[first]}) {verb} on color {color.flat[first]}, "
             "which its router does not connect"
         )
+    return ends
+
+
+def _side(
+    network: Network, kernel: Kernel, index: int, color: int, axes: frozenset[str], sends: bool
+) -> Side:
+    """Those take part that are first on each axis other than `axes`."""
+    height, width = (n if axis in axes else 1 for n, axis in zip(kernel.grid, "yx"))
+    members = (np.arange(height)[:, None] * kernel.width + np.arange(width)).ravel()
+    place, table = kernel.place_of(index), network.senders if sends else network.receivers
+    ends = connected_ends(network, place, *kernel.coordinates(members), color, sends)
     lanes = network.lane[table.node[ends]]
     used, present = np.unique(lanes, return_counts=True)
     if (present != (network.lane_senders if sends else network.lane_receivers)[used]).any():
@@ -76,31 +89,32 @@ def _bus(network: Network, senders: Side, receivers: Side, grid: tuple[int, int]
     listens = np.full(grid, ABSENT, np.int32)
     listens.ravel()[receivers.members] = number[np.searchsorted(found, receivers.lanes)]
     lanes = Lanes(senders.members[order].astype(np.int32), starts.astype(np.int32), listens)
-    by_number = found[np.argsort(number)]
-    return Bus(lanes, by_number, senders.ends[order], receivers.members, receivers.ends)
+    return Bus(lanes, found[np.argsort(number)], senders.ends[order], receivers.ends)
 
 
-def connect(
-    network: Network, kernels: Sequence[Kernel], actions: Sequence[Sequence[Action]]
-) -> list[Transfer]:
+def connect(network: Network, kernels: Sequence[Kernel]) -> list[Transfer]:
     """The n-th send on a bus meets the n-th receive on it."""
-    uses: dict[bytes, tuple[list[Site], list[Site]]] = defaultdict(lambda: ([], []))
+    uses: dict[bytes, tuple[list[StepKey], list[StepKey]]] = defaultdict(lambda: ([], []))
     sides: dict[tuple[bytes, bool], Side] = {}
-    known: dict[tuple[int, int, bool, bytes], bytes] = {}
-    for k, kernel in enumerate(kernels):
-        for a, action in enumerate(actions[k]):
-            for sends, stream in ((True, action.send), (False, action.recv)):
-                if stream is None:
-                    continue
-                memo = (k, stream.color, sends, (stream.words != ABSENT).tobytes())
-                if memo not in known:
-                    side = _side(network, kernel, action, stream, sends)
-                    known[memo] = np.unique(side.lanes).tobytes()
-                    sides[known[memo], sends] = side
-                uses[known[memo]][not sends].append(Site(k, a))
+    known: dict[tuple[int, int, frozenset[str], bool], bytes] = {}
 
-    def place(site: Site) -> str:
-        return kernels[site.kernel].place_of(actions[site.kernel][site.action].instruction)
+    def use(k: int, index: int, color: int, axes: frozenset[str], sends: bool) -> None:
+        if (memo := (k, color, axes, sends)) not in known:
+            side = _side(network, kernels[k], index, color, axes, sends)
+            known[memo] = np.unique(side.lanes).tobytes()
+            sides[known[memo], sends] = side
+        uses[known[memo]][not sends].append((k, index))
+
+    for k, kernel in enumerate(kernels):
+        for index, step in enumerate(kernel.program):
+            if send := send_of(step):
+                axes = AXES if send.everyone else axes_of(kernel.by_name[send.buffer].layout)
+                use(k, index, send.color, frozenset(axes), True)
+            if isinstance(step, Recv):
+                use(k, index, step.color, frozenset(AXES), False)
+
+    def place(key: StepKey) -> str:
+        return kernels[key[0]].place_of(key[1])
 
     transfers = []
     for key, (sent, received) in uses.items():
@@ -108,9 +122,8 @@ def connect(
             raise Fault(f"{place(received[len(sent)])}: waits for words that no kernel sends it")
         if len(sent) > len(received):
             raise Fault(f"{place(sent[len(received)])}: sends words that no kernel receives")
-        # A spread sends and receives in one action, so its two ends keep step at any lead.
-        if sent != received and len({actions[k][a].lead for k, a in received}) > 1:
+        if len({getattr(kernels[k].program[index], "lead", 0) for k, index in received}) > 1:
             raise Fault(f"{place(received[0])}: the receives that share a route need one lead")
-        bus = _bus(network, sides[key, True], sides[key, False], kernels[received[0].kernel].grid)
+        bus = _bus(network, sides[key, True], sides[key, False], kernels[received[0][0]].grid)
         transfers += [Transfer(*pair, bus) for pair in zip(sent, received)]
     return transfers

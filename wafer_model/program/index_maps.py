@@ -14,12 +14,13 @@ from wafer_model.program.kernel import Buffer
 from wafer_model.program.layout import (
     AXES,
     Axis,
-    Box,
     Grid,
     Layout,
+    Region,
     across,
+    as_index,
     box_at,
-    line_boxes,
+    line_regions,
     owned_sizes,
     owner_positions,
 )
@@ -77,20 +78,21 @@ def through_views(
     return labels
 
 
-def count_labels(labels: np.ndarray, boxes: Sequence[Box], kinds: int) -> np.ndarray:
-    """counts[i, k] is the number of elements in boxes[i] with label k."""
+def count_labels(labels: np.ndarray, regions: Sequence[Region], kinds: int) -> np.ndarray:
+    """counts[i, k] is the number of elements in regions[i] with label k."""
     # Labels repeat along most dimensions; counting one layer of those is enough.
     flat = [axis for axis in range(labels.ndim) if labels.strides[axis] == 0]
-    known: dict[tuple[tuple[int, int], ...], np.ndarray] = {}
-    counts = np.zeros((len(boxes), kinds), np.int64)
-    for row, box in enumerate(boxes):
-        key = tuple((span.start, span.stop) for span in box)
+    known: dict[tuple[object, ...], np.ndarray] = {}
+    counts = np.zeros((len(regions), kinds), np.int64)
+    for row, region in enumerate(regions):
+        layer = tuple(slice(0, 1) if axis in flat else span for axis, span in enumerate(region))
+        key = tuple((s.start, s.stop) if isinstance(s, slice) else s.tobytes() for s in layer)
         if key not in known:
-            repeats = math.prod(box[axis].stop - box[axis].start for axis in flat)
-            layer = tuple(slice(0, 1) if axis in flat else span for axis, span in enumerate(box))
-            found = np.bincount(np.ravel(labels[layer]) + 1, minlength=kinds + 1)
-            known[key] = found[1:] * repeats
-        counts[row] = known[key]
+            known[key] = np.bincount(np.ravel(labels[as_index(layer)]) + 1, minlength=kinds + 1)[1:]
+        spans = (region[axis] for axis in flat)
+        counts[row] = known[key] * math.prod(
+            s.stop - s.start if isinstance(s, slice) else len(s) for s in spans
+        )
     return counts
 
 
@@ -141,7 +143,7 @@ class IndexMap(NamedTuple):
 
     def line_counts(self, buffer: Buffer, views: Sequence[isa.Operation], axis: Axis) -> np.ndarray:
         """counts[p, lane]: the words that the PEs at position p on `axis` need from each lane."""
-        boxes = line_boxes(buffer.shape, buffer.layout, Grid(*self.lanes.listens.shape), axis)
+        boxes = line_regions(buffer.shape, buffer.layout, Grid(*self.lanes.listens.shape), axis)
         return count_labels(self.lane_labels(views), boxes, self.lanes.size)
 
     def listens_along(self, axis: Axis) -> np.ndarray | None:

@@ -1,10 +1,8 @@
-"""Which part of a tensor each PE of a rectangle holds."""
+"""Which part of a tensor each PE of a rectangle holds, in each turn of a loop."""
 
-import itertools
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -15,7 +13,10 @@ from wafer_model.limits import MOST_ELEMENTS
 
 Axis = Literal["x", "y"]
 AXES: tuple[Axis, Axis] = ("x", "y")
+TIME = "t"
 Box = tuple[slice, ...]
+# For each dimension a slice, or an array of positions.
+Region = tuple[Any, ...]
 _Extent = Annotated[int, Field(ge=-MOST_ELEMENTS, le=MOST_ELEMENTS)]
 
 
@@ -38,42 +39,84 @@ class Grid(NamedTuple):
 
 @dataclass(frozen=True)
 class Split:
-    """One dimension cut into `parts` along one axis of the rectangle.
+    """One dimension cut into `parts` along an axis of the rectangle, or over a loop's turns ("t").
 
-    The PE at position p holds part (p // stride) % parts: `step + halo` elements from
-    part * step + offset, less those outside the tensor. So the last parts may be short or empty.
+    Position p holds part (p // stride) % parts: `step + halo` elements from part * step + offset,
+    less those outside the tensor. So the last parts may be short or empty. An `inner` split cuts
+    each part again, which folds a dimension over both axes or takes it in chunks.
     """
 
-    axis: Axis
+    axis: Literal["x", "y", "t"]
     parts: _Extent
     step: _Extent
     stride: _Extent = 1
     halo: _Extent = 0
     offset: _Extent = 0
+    inner: "Split | None" = None
 
-    def part(self, position: int) -> int:
+    def part(self, position: Any) -> Any:
         return position // self.stride % self.parts
-
-    def span(self, part: int, size: int) -> slice:
-        start = part * self.step + self.offset
-        return slice(min(max(start, 0), size), min(max(start + self.step + self.halo, 0), size))
 
 
 # One entry for each dimension. None keeps it whole; PEs that no split tells apart hold copies.
 Layout = tuple[Split | None, ...]
 
 
-def even_split(axis: Axis, parts: int, size: int, stride: int = 1) -> Split:
+def levels(split: Split | None) -> list[Split]:
+    """A dimension's splits one by one, the outermost first."""
+    if split is None:
+        return []
+    return [replace(split, inner=None), *levels(split.inner)] if split.inner else [split]
+
+
+def nested(splits: Sequence[Split]) -> Split | None:
+    """The inverse of `levels`."""
+    return replace(splits[0], inner=nested(splits[1:])) if splits else None
+
+
+def all_levels(layout: Iterable[Split | None]) -> list[Split]:
+    return [level for split in layout for level in levels(split)]
+
+
+def without(layout: Sequence[Split | None], drop: Callable[[Split], bool]) -> Layout:
+    return tuple(nested([x for x in levels(split) if not drop(x)]) for split in layout)
+
+
+def spatial(layout: Sequence[Split | None]) -> Layout:
+    """What each PE holds over all of a loop's turns."""
+    return without(layout, lambda level: level.axis == TIME)
+
+
+def refines(fine: Layout, coarse: Layout) -> bool:
+    """Whether each PE's tile in one layout is a part of its tile in the other."""
+    return len(fine) == len(coarse) and all(
+        levels(a)[: len(levels(b))] == levels(b) for a, b in zip(fine, coarse)
+    )
+
+
+def even_split(axis: Any, parts: int, size: int, stride: int = 1) -> Split:
     return Split(axis, parts, max(ceil_div(size, parts), 1), stride)
+
+
+def extent(size: int, split: Split | None) -> int:
+    """The length of a dimension's longest part."""
+    return min([size, *(level.step + level.halo for level in levels(split))])
+
+
+def cut_again(split: Split | None, size: int, axis: Any, parts: int, stride: int = 1) -> Split:
+    """Each part of a dimension, cut evenly once more."""
+    found = nested([*levels(split), even_split(axis, parts, extent(size, split), stride)])
+    assert found is not None
+    return found
 
 
 def layout_for(access: Access, loops: Sequence[Split | None]) -> Layout:
     """The layout that an operand or result needs when its operation's loops split as given."""
 
     def needed(loop: Split, scale: int, halo: int, offset: int) -> Split:
-        return Split(
-            loop.axis, loop.parts, loop.step * scale, loop.stride, 1 + halo - scale, offset
-        )
+        inner = loop.inner and needed(loop.inner, scale, halo, 0)
+        step = loop.step * scale
+        return Split(loop.axis, loop.parts, step, loop.stride, 1 + halo - scale, offset, inner)
 
     return tuple(
         needed(split, *index[1:]) if index and (split := loops[index.loop]) else None
@@ -81,81 +124,122 @@ def layout_for(access: Access, loops: Sequence[Split | None]) -> Layout:
     )
 
 
-def axes_of(layout: Sequence[Split | None]) -> set[Axis]:
-    return {split.axis for split in layout if split}
+def axes_of(layout: Iterable[Split | None]) -> set[Axis]:
+    return {level.axis for level in all_levels(layout) if level.axis != TIME}
 
 
 def is_partition(shape: Shape, layout: Layout) -> bool:
     """Whether every element lies in exactly one part."""
-    return all(
-        split.halo == split.offset == 0 and split.parts * split.step >= size
-        for size, split in zip(shape, layout)
-        if split
-    )
+    for size, split in zip(shape, layout):
+        for level in levels(split):
+            if level.halo or level.offset or level.parts * level.step < size:
+                return False
+            size = min(size, level.step)
+    return True
 
 
 def fits_grid(layout: Sequence[Split | None], grid: Grid) -> bool:
     """Whether the splits on each axis nest, so that every combination of parts has a PE."""
+    found = sorted(all_levels(layout), key=lambda level: level.stride)
+    if any(min(s.parts, s.step, s.stride, s.step + s.halo) < 1 for s in found):
+        return False
     for axis in AXES:
         period = 1
-        for split in sorted((s for s in layout if s and s.axis == axis), key=lambda s: s.stride):
-            if min(split.parts, split.step, split.stride, split.step + split.halo) < 1:
+        for level in (level for level in found if level.axis == axis):
+            if level.stride % period:
                 return False
-            if split.stride % period:
-                return False
-            period = split.stride * split.parts
+            period = level.stride * level.parts
         if grid.length(axis) % period:
             return False
-    return True
+    timed = [level for level in found if level.axis == TIME]
+    innermost = [levels(split)[-1] for split in layout if split]
+    return len(timed) < 2 and all(level.stride == 1 and level in innermost for level in timed)
 
 
 def tile_shape(shape: Shape, layout: Layout) -> Shape:
     """The shape of the largest tile."""
-    return tuple(min(s.step + s.halo, size) if s else size for size, s in zip(shape, layout))
+    return tuple(map(extent, shape, layout))
 
 
-def box_at(shape: Shape, layout: Layout, x: int | None, y: int | None) -> Box:
-    """What the PE at (x, y) holds. With None for a coordinate, what that row or column holds."""
-    spans = []
-    for size, split in zip(shape, layout):
-        position = split and (x if split.axis == "x" else y)
-        whole = split is None or position is None
-        spans.append(slice(0, size) if whole else split.span(split.part(position), size))  # pyright: ignore
-    return tuple(spans)
+def bounds(size: int, split: Split | None, x: Any, y: Any, turn: Any = None) -> tuple[Any, Any]:
+    """Where a dimension's part begins and ends, at one place or at arrays of them.
+
+    With None for a coordinate, the span that holds the parts of all its values.
+    """
+    low, high, places = 0, None, {"x": x, "y": y, TIME: turn}
+    least, most = (np.minimum, np.maximum) if np.ndarray in map(type, (x, y)) else (min, max)
+    while split and (place := places[split.axis]) is not None:
+        low = low + split.part(place) * split.step + split.offset
+        end = low + split.step + split.halo
+        high, split = end if high is None else least(high, end), split.inner
+    if high is None:
+        return 0, size
+    high = least(most(high, 0), size)
+    return least(most(low, 0), high), high
 
 
-def line_boxes(shape: Shape, layout: Layout, grid: Grid, axis: Axis) -> list[Box]:
+def box_at(shape: Shape, layout: Layout, x: int, y: int, turn: int | None = None) -> Box:
+    """What the PE at (x, y) holds."""
+    return tuple(slice(*bounds(size, split, x, y, turn)) for size, split in zip(shape, layout))
+
+
+def _line_elements(size: int, split: Split | None, grid: Grid, axis: Axis, position: int) -> Any:
+    """Where the other axis cuts a dimension first, a line holds a piece of each of its parts."""
+    order = [level.axis for level in levels(split)]
+    place: dict[str, Any] = {axis: position, across(axis): None}
+    if across(axis) not in order or axis not in order[order.index(across(axis)) :]:
+        return slice(*bounds(size, split, **place))
+    place[across(axis)] = np.arange(grid.length(across(axis)))
+    low, high = bounds(size, split, **place)
+    depth = np.bincount(low, minlength=size + 1) - np.bincount(high, minlength=size + 1)
+    return np.flatnonzero(depth.cumsum())
+
+
+def line_regions(shape: Shape, layout: Layout, grid: Grid, axis: Axis) -> list[Region]:
     """What the PEs at each position on `axis` hold between them."""
     return [
-        box_at(shape, layout, *((position, None) if axis == "x" else (None, position)))
+        tuple(
+            _line_elements(size, split, grid, axis, position) for size, split in zip(shape, layout)
+        )
         for position in range(grid.length(axis))
     ]
+
+
+def as_index(region: Region) -> tuple[Any, ...]:
+    if all(isinstance(span, slice) for span in region):
+        return (*region, ...)
+    return np.ix_(*(np.arange(s.start, s.stop) if isinstance(s, slice) else s for s in region))
 
 
 def box_shape(box: Box) -> Shape:
     return tuple(span.stop - span.start for span in box)
 
 
-def tile_sizes(shape: Shape, layout: Layout, grid: Grid) -> np.ndarray:
+def common_sizes(
+    shape: Shape, layouts: Sequence[Layout], x: np.ndarray, y: np.ndarray, turn: int | None = None
+) -> np.ndarray:
+    """The number of elements that the PEs at (x, y) hold in all of these layouts."""
+    sizes = np.ones((), np.int64)
+    for size, *splits in zip(shape, *layouts):
+        low, high = 0, size
+        for start, stop in (bounds(size, split, x, y, turn) for split in splits):
+            low, high = np.maximum(low, start), np.minimum(high, stop)
+        sizes = sizes * np.maximum(high - low, 0)
+    return np.broadcast_to(sizes, np.broadcast_shapes(x.shape, y.shape))
+
+
+def tile_sizes(shape: Shape, layout: Layout, grid: Grid, turn: int | None = None) -> np.ndarray:
     """The number of elements on each PE."""
-    sizes = np.ones(grid, np.int64)
-    for size, split in zip(shape, layout):
-        if split is None:
-            sizes *= size
-        else:
-            start = grid.positions(split.axis) // split.stride % split.parts * split.step
-            start += split.offset
-            sizes *= np.clip(start + split.step + split.halo, 0, size) - np.clip(start, 0, size)
-    return sizes
+    y, x = np.indices(grid, sparse=True)
+    return common_sizes(shape, [layout], x, y, turn)
 
 
 def owned_sizes(shape: Shape, layout: Layout, grid: Grid) -> np.ndarray:
     """As `tile_sizes`, but only the first PE with each tile counts it: that is the one to send."""
-    owns = np.ones(grid, bool)
-    for axis in AXES:
-        positions = grid.positions(axis)
-        splits = [split for split in layout if split and split.axis == axis]
-        owns &= positions == sum(positions // s.stride % s.parts * s.stride for s in splits)
+    owns = np.True_
+    for axis, positions in zip("yx", np.indices(grid, sparse=True)):
+        found = [level for level in all_levels(layout) if level.axis == axis]
+        owns = owns & (positions == sum(s.part(positions) * s.stride for s in found))
     return tile_sizes(shape, layout, grid) * owns
 
 
@@ -163,62 +247,8 @@ def owner_positions(shape: Shape, layout: Layout, axis: Axis) -> np.ndarray:
     """Each element's owner's position on `axis`, in an array that broadcasts to `shape`."""
     position = np.zeros((1,) * len(shape), np.int16)
     for index, split in zip(np.indices(shape, sparse=True), layout):
-        if split and split.axis == axis:
-            position = position + (index // split.step * split.stride).astype(np.int16)
+        for level in levels(split):
+            part, index = np.divmod(index, level.step)
+            if level.axis == axis:
+                position = position + (part * level.stride).astype(np.int16)
     return position
-
-
-def _parts(shape: Shape, layout: Layout) -> Iterator[Box]:
-    spans = [
-        [split.span(part, size) for part in range(split.parts)] if split else [slice(0, size)]
-        for size, split in zip(shape, layout)
-    ]
-    return itertools.product(*spans)
-
-
-def tile_index(layout: Layout, x: int, y: int) -> int:
-    """Where the PE at (x, y) finds its tile in the result of `to_tiles`."""
-    index = 0
-    for split in filter(None, layout):
-        index = index * split.parts + split.part(x if split.axis == "x" else y)
-    return index
-
-
-def tiles_shape(shape: Shape, layout: Layout) -> Shape:
-    return (math.prod(split.parts for split in layout if split), *tile_shape(shape, layout))
-
-
-def _blocked(shape: Shape, layout: Layout) -> tuple[list[int], Shape]:
-    return [split.parts if split else 1 for split in layout], tile_shape(shape, layout)
-
-
-def to_tiles(array: np.ndarray, layout: Layout) -> np.ndarray:
-    """The distinct tiles, stacked; a short one is filled up with zeros."""
-    shape = array.shape
-    if not is_partition(shape, layout):
-        tiles = np.zeros(tiles_shape(shape, layout), array.dtype)
-        for tile, box in zip(tiles, _parts(shape, layout)):
-            tile[tuple(map(slice, box_shape(box)))] = array[box]
-        return tiles
-    parts, tile = _blocked(shape, layout)
-    padded = array
-    if (full := tuple(n * extent for n, extent in zip(parts, tile))) != shape:
-        padded = np.zeros(full, array.dtype)
-        padded[tuple(map(slice, shape))] = array
-    blocks = padded.reshape([size for pair in zip(parts, tile) for size in pair])
-    order = [*range(0, blocks.ndim, 2), *range(1, blocks.ndim, 2)]
-    return np.ascontiguousarray(blocks.transpose(order).reshape(tiles_shape(shape, layout)))
-
-
-def from_tiles(tiles: np.ndarray, shape: Shape, layout: Layout) -> np.ndarray:
-    """The inverse of `to_tiles`; an element that no tile holds is zero."""
-    if not is_partition(shape, layout):
-        array = np.zeros(shape, tiles.dtype)
-        for tile, box in zip(tiles, _parts(shape, layout)):
-            array[box] = tile[tuple(map(slice, box_shape(box)))]
-        return array
-    parts, tile = _blocked(shape, layout)
-    order = [axis + half for axis in range(len(shape)) for half in (0, len(shape))]
-    padded = tiles.reshape((*parts, *tile)).transpose(order)
-    padded = padded.reshape([n * extent for n, extent in zip(parts, tile)])
-    return padded[(*map(slice, shape), ...)]

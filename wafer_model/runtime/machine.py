@@ -9,8 +9,8 @@ from wafer_model.artifact.folder import Artifact, HostStep, Port
 from wafer_model.errors import CHECK, Error, Fault
 from wafer_model.loader.checks.interface import check_interface
 from wafer_model.loader.phase import BufferKey, LoadedPhase
-from wafer_model.program.kernel import Send
-from wafer_model.program.layout import from_tiles
+from wafer_model.program.instructions import Send
+from wafer_model.program.tiles import from_tiles
 from wafer_model.runtime.checks import passed
 from wafer_model.runtime.feeds import checked_feeds, to_model_dtype, to_wafer_dtype
 from wafer_model.runtime.store import CODE, Store

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from wafer_model import isa
-from wafer_model.program.kernel import TaggedCompute
+from wafer_model.program.instructions import TaggedCompute
 
 Tensors = dict[str, Any]
 STATE_PREFIX = "state:"

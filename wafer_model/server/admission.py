@@ -15,7 +15,8 @@ from wafer_model.artifact import folder as artifact
 from wafer_model.artifact.folder import Artifact
 from wafer_model.errors import Error
 from wafer_model.isa import TensorSpec, spec_of_array
-from wafer_model.program.kernel import WORD_BYTES, Recv
+from wafer_model.program.instructions import Recv
+from wafer_model.program.kernel import WORD_BYTES
 from wafer_model.runtime.machine import Machine
 from wafer_model.target import Target
 
@@ -24,10 +25,14 @@ FILE_NAMES = (artifact.MANIFEST, *artifact.FILES)
 _BYTES_PER_JSON_BYTE, _BYTES_PER_PE_INSTRUCTION, _BYTES_PER_ROUTER_COLOR = 32, 16, 128
 
 
+def _shown(value: object) -> str:
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
 def check_fabric(compiled_for: Target, system: Target) -> None:
     ours, theirs = (target.model_dump(exclude={"name"}) for target in (system, compiled_for))
     differences = [
-        f"{key} is {theirs[key]:,} in the artifact and {value:,} here"
+        f"{key} is {_shown(theirs[key])} in the artifact and {_shown(value)} here"
         for key, value in ours.items()
         if theirs[key] != value
     ]

@@ -24,7 +24,7 @@ from passes.pipeline import BACKEND, run_passes, with_plugins
 from passes.placement.place import PlacePass
 from passes.routing.router import OutOfColors
 from passes.simplify import SIMPLIFY
-from passes.sizing.tables import size_groups
+from passes.sizing.tables import Sizer
 from passes.sizing.verdict import Verdict, judge
 from wafer_model.artifact.folder import HostStep, Interface, Port
 from wafer_model.target import Target
@@ -99,7 +99,7 @@ class Compilation:
             parts = self._partition(streaming, replicas)
             for self._runner.phase, module in enumerate(parts.modules):
                 run_passes(matching, module, self._runner)
-            return parts, [judge(size_groups(module)) for module in parts.modules]
+            return parts, [judge(Sizer(module)) for module in parts.modules]
 
         found = judged(self.options.mode == "streaming", self.options.least_replicas)
         return judged(True, 1) if self._may_stream and _problems(found[1]) else found
@@ -133,11 +133,20 @@ class Compilation:
     def _build(self, parts: Partition, reason: str, cache_dir: Path | None) -> Program:
         interface, options = model_interface(self.module, parts), parts.options
         configuration = _configuration(options, reason)
-        place = PlacePass(effort=options.effort, seed=options.seed)
+        place = PlacePass(
+            effort=options.effort,
+            seed=options.seed,
+            dataflow=options.dataflow,
+            objective=options.objective,
+        )
         passes = [place if isinstance(step, PlacePass) else step for step in with_plugins(BACKEND)]
         if len(parts.modules) > 1:
             # Steps never overlap then, so there is nothing to balance.
             passes = [step for step in passes if not isinstance(step, BalancePass)]
+        elif options.mode == "streaming" or options.objective == "latency":
+            passes = [
+                BalancePass(overlaps=False) if isinstance(x, BalancePass) else x for x in passes
+            ]
 
         def build() -> Program:
             runner, loaded = self._runner, []

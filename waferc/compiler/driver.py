@@ -9,7 +9,7 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from codegen.emit import emit_phase, interface_of
+from codegen.emit import emit_phase, fill_in_tables, interface_of
 from codegen.report.data import Configuration
 from dialects.diagnostics import ValidationError
 from dialects.pe import ProgramOp
@@ -110,6 +110,7 @@ def assemble(ir: str | os.PathLike[str] | ModuleOp) -> Program:
         raise Error(
             "the IR has no pe.program. Write one for each kernel, or compile a model instead."
         )
+    fill_in_tables(module)
     run_passes([AllocatePass()], module)
     loaded = emit_phase(module)
     return reported(

@@ -230,7 +230,7 @@ class _Judge(Instrument):
     def _meant(self, stage: Stage, before: _Run, after: _Run) -> _Run:
         """Two stages are meant to change the result, by rounding to 16 bits."""
         if isinstance(stage.step, MixedPrecisionPass):
-            return _Run.of(before.step, before.trials, HalfProducts(stage.step.half))
+            return _Run.of(before.step, before.trials, HalfProducts(stage.step))
         lowers = isinstance(after.step, Programs) and not isinstance(before.step, Programs)
         if lowers and self._job.mixed_format:
             return _Run.of(before.step, before.trials, HalfFlows())

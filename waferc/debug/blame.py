@@ -18,7 +18,7 @@ from dialects import nn
 from passes.analysis.graph import Node
 from passes.simplify.rewriter import Rewriter
 from wafer_model import isa
-from wafer_model.program.kernel import Compute
+from wafer_model.program.instructions import Compute
 from waferc.debug.execution import Arithmetic, Outcome, Tensor, Work
 
 # Well below what bisect calls a change, for a fault may fade and grow again on its way out.

@@ -4,6 +4,7 @@ nn modules, PE programs and the host's store all go through one Arithmetic. So t
 the same bits at every level, and a subclass sees every value that any of them makes.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,9 +16,12 @@ from dialects import nn
 from dialects.nn.interpreter import run_ops
 from wafer_model import isa
 from wafer_model.artifact.folder import Interface
-from wafer_model.loader.phase import BufferKey, LoadedPhase, StepKey
-from wafer_model.program.kernel import Compute, Kernel, Recv, Send
-from wafer_model.program.layout import from_tiles
+from wafer_model.loader.phase import BufferKey, LoadedPhase
+from wafer_model.loader.wiring import StepKey
+from wafer_model.program.instructions import Compute, Exchange, Recv, Send
+from wafer_model.program.kernel import Kernel
+from wafer_model.program.lifetimes import lifetimes
+from wafer_model.program.tiles import from_tiles
 from wafer_model.runtime.store import STATE_PREFIX, StoreProgram
 
 Arrays = Mapping[str, np.ndarray]
@@ -114,8 +118,8 @@ def run_module(module: ModuleOp, arithmetic: Arithmetic, inputs: Tensors, state:
 class Programs:
     """PE programs, an order to run them in, each receive's send, and the resident buffers.
 
-    A buffer is one tensor, so collectives have nothing to do: verifying a program has proved that
-    they complete every partial result.
+    A buffer is one tensor, so loops and collectives have nothing to do: verifying a program has
+    proved that chunks cover it, and that every partial result is completed.
     """
 
     kernels: Sequence[Kernel]
@@ -129,7 +133,7 @@ class Programs:
     ) -> "Programs":
         """Who hears whom follows from the router tables."""
         origins = {
-            loaded.step_key(transfer, 1): loaded.step_key(transfer, 0)
+            transfer.receiver: transfer.sender
             for transfer in loaded.transfers
             if transfer.sender != transfer.receiver
         }
@@ -147,21 +151,30 @@ class Programs:
             if buffer.kind == "state":
                 work, array = Work(f"state {buffer.source!r}"), state.get(buffer.source, array)
             else:
-                users = (s for s in kernel.program if isinstance(s, Compute) and name in s.inputs)
+                users = (
+                    s
+                    for s in kernel.program
+                    if isinstance(s, Compute) and name in map(kernel.storage, s.inputs)
+                )
                 work = Work("constant", next((step.layer for step in users), ""))
             memory[k, name] = arithmetic.made(work, array)
         return memory
 
     def __call__(self, arithmetic: Arithmetic, inputs: Tensors, state: Arrays) -> Outcome:
         memory, outcome = self._loaded(arithmetic, state), Outcome()
-        lifetimes = [kernel.lifetimes() for kernel in self.kernels]
+        ending: dict[StepKey, list[str]] = defaultdict(list)
+        for k, kernel in enumerate(self.kernels):
+            for name, (_, last) in lifetimes(kernel).items():
+                ending[k, last].append(name)
         in_flight: dict[StepKey, Tensor] = {}
         for k, index in self.order:
             kernel, step = self.kernels[k], self.kernels[k].program[index]
             if isinstance(step, Compute):
                 work = Work(step.operation.name, step.layer, step.operation, None, kernel, index)
-                operands = [memory[k, name] for name in step.inputs]
-                memory[k, step.output] = arithmetic.apply(work, operands)
+                operands = [memory[k, kernel.storage(name)] for name in step.inputs]
+                memory[k, kernel.storage(step.output)] = arithmetic.apply(work, operands)
+            elif isinstance(step, Exchange):
+                memory[k, step.buffer] = memory[k, step.source]
             elif isinstance(step, Send):
                 source = kernel.by_name[step.buffer].source
                 in_flight[k, index] = inputs[source] if kernel.on_host else memory[k, step.buffer]
@@ -175,9 +188,8 @@ class Programs:
                     outcome.outputs[kernel.by_name[step.buffer].source] = value
                 else:
                     memory[k, step.buffer] = value
-            for name in step.reads:
-                if lifetimes[k][name][1] == index:
-                    memory.pop((k, name), None)
+            for name in ending[k, index]:
+                memory.pop((k, name), None)
         for k, name in self.resident:
             if (buffer := self.kernels[k].by_name[name]).kind == "state":
                 outcome.state.setdefault(buffer.source, []).append(memory[k, name])

@@ -11,10 +11,11 @@ from codegen.emit import emit_phase
 from dialects.pe import read_kernels
 from passes.analysis.graph import read_graph
 from passes.manager.legality import LOWERED, check_legal, flow_order, level_of
+from passes.partition.precision import MixedPrecisionPass
 from wafer_model import isa
 from wafer_model.isa.halves import decode, encode
 from wafer_model.isa.operation import COMBINERS, Tile
-from wafer_model.program.kernel import Compute
+from wafer_model.program.instructions import Compute
 from wafer_model.program.layout import box_at, box_shape
 from waferc.debug.execution import Arithmetic, Executable, Programs, Work, run_module
 
@@ -44,12 +45,14 @@ def _rounded(x: np.ndarray, half: isa.Half | None) -> np.ndarray:
 class HalfProducts(Arithmetic):
     """What `mixed-precision` has to give: products round their operands."""
 
-    def __init__(self, half: isa.Half) -> None:
-        self._half: isa.Half = half
+    def __init__(self, step: MixedPrecisionPass) -> None:
+        self._step = step
 
     def compute(self, work: Work, operands: Sequence[np.ndarray]) -> np.ndarray:
-        if isinstance(work.operation, isa.Product):
-            operands = [_rounded(x, self._half) for x in operands]
+        if isinstance(work.operation, isa.Product) and operands[0].dtype == np.float32:
+            with np.errstate(over="ignore"):
+                operands = [encode(x, self._step.half) for x in operands]
+            work = work._replace(operation=self._step.halved(work.operation))
         return super().compute(work, operands)
 
 
@@ -89,15 +92,18 @@ class InTiles(Arithmetic):
         if not (kernel and isinstance(step := kernel.program[work.instruction], Compute)):
             return super().compute(work, operands)
         output, *inputs = buffers = [kernel.by_name[x] for x in (step.output, *step.inputs)]
-        combine = COMBINERS[step.operation.rule([b.spec for b in inputs], output.spec).combine]
+        rule = step.operation.rule([b.spec for b in inputs], output.spec)
         result, seen = np.zeros(output.shape, isa.DTYPES[output.dtype]), set()
-        for y, x in np.ndindex(kernel.grid):
-            box, *boxes = (box_at(b.shape, b.layout, x, y) for b in buffers)
+        for turn, y, x in np.ndindex(max(b.turns for b in buffers) or 1, *kernel.grid):
+            box, *boxes = (box_at(b.shape, b.layout, x, y, turn) for b in buffers)
             if (share := repr((box, boxes))) in seen or 0 in box_shape(box):
                 continue
             origins = (tuple(span.start for span in b) for b in (box, boxes[0] if boxes else box))
             tiles = [operand[(*part, ...)] for operand, part in zip(operands, boxes)]
+            again = repr(box) in seen
+            if again and rule.ordered:
+                tiles[0], again = result[(*box, ...)], False
             tile = isa.evaluate(step.operation, tiles, output.spec, Tile(box_shape(box), *origins))
-            result[box] = combine(result[box], tile) if repr(box) in seen else tile
+            result[box] = COMBINERS[rule.combine](result[box], tile) if again else tile
             seen |= {share, repr(box)}
         return result

@@ -21,9 +21,9 @@ def busiest_link_users(loaded: LoadedPhase) -> list[LinkUser]:
     loads = link_loads(loaded).tocoo()
     on_link = loads.col == np.bincount(loads.col, loads.data, minlength=1).argmax()
     between = {
-        row: (sender.kernel, receiver.kernel)
+        row: (sender[0], receiver[0])
         for row, (sender, receiver, _) in enumerate(loaded.transfers)
-        if sender.kernel != receiver.kernel
+        if sender[0] != receiver[0]
     }
     cycles: Counter[tuple[int | None, int | None]] = Counter()
     for row, load in zip(loads.row[on_link].tolist(), loads.data[on_link].tolist()):

@@ -1,25 +1,30 @@
 """What one kernel holds and does, as rows for people to read."""
 
+import itertools
 import json
 from collections import Counter
 from typing import Any
 
-from codegen.estimate.transfers import timing_of
+from codegen.estimate import instruction_cycles
 from codegen.report.page.routes import words_of
 from wafer_model import isa
 from wafer_model.loader.phase import LoadedPhase
-from wafer_model.loader.wiring import Transfer
-from wafer_model.program.kernel import (
-    Buffer,
+from wafer_model.program.instructions import (
+    AllGather,
     ChainReduce,
     Compute,
+    End,
+    Exchange,
     Instruction,
-    Kernel,
+    Loop,
     Multicast,
     Recv,
+    Reduction,
     Send,
+    Wait,
 )
-from wafer_model.program.layout import Split
+from wafer_model.program.kernel import Buffer, Kernel
+from wafer_model.program.layout import TIME, Split, levels
 
 _LINES = {"x": "row", "y": "column"}
 
@@ -34,14 +39,22 @@ def peer_name(kernel: Kernel) -> str:
 
 def _split_text(dimension: int, split: Split) -> str:
     halo = f", halo {split.halo}" if split.halo > 0 else ""
-    return f"dim {dimension} in {split.parts} along {split.axis}{halo}"
+    where = "turns" if split.axis == TIME else f"along {split.axis}"
+    return f"dim {dimension} in {split.parts} {where}{halo}"
 
 
 def _buffer(buffer: Buffer) -> dict[str, Any]:
-    cuts = [_split_text(d, s) for d, s in enumerate(buffer.layout) if s and s.parts > 1]
+    cuts = [
+        _split_text(d, s)
+        for d, split in enumerate(buffer.layout)
+        for s in levels(split)
+        if s.parts > 1
+    ]
     return {
         "name": buffer.name,
-        "holds": buffer.source if buffer.kind == "state" else buffer.kind,
+        "holds": {"state": buffer.source, "window": f"window on {buffer.source}"}.get(
+            buffer.kind, buffer.kind
+        ),
         "dtype": buffer.dtype,
         "shape": shape_text(buffer.shape),
         "tile": shape_text(buffer.tile),
@@ -57,7 +70,24 @@ def _operation_text(operation: isa.Operation, operands: tuple[str, ...] = ()) ->
     return f"{operation.name}({', '.join((*operands, *settings))})"
 
 
+def _exchange_text(step: Exchange) -> str:
+    combine = f", {step.combine}" if isinstance(step, Reduction) else ""
+    ahead = (
+        f", {step.prefetch} turn(s) ahead" if isinstance(step, AllGather) and step.prefetch else ""
+    )
+    return (
+        f"{step.buffer} = {step.mnemonic}({step.source}{combine}) as a {step.algorithm} of "
+        f"{step.length} along each {_LINES[step.axis]}{ahead}"
+    )
+
+
 def _instruction_text(step: Instruction, peer: str) -> str:
+    if isinstance(step, Loop | End):
+        return f"loop {step.turns} times" if isinstance(step, Loop) else "end of the loop"
+    if isinstance(step, Wait):
+        return f"wait for {step.token}"
+    if isinstance(step, Exchange):
+        return _exchange_text(step)
     if isinstance(step, Compute):
         return f"{step.output} = {_operation_text(step.operation, step.inputs)}"
     if isinstance(step, Send):
@@ -69,7 +99,7 @@ def _instruction_text(step: Instruction, peer: str) -> str:
     assert isinstance(step, Recv)
     source = f"its own {step.own.buffer}" if step.own else peer
     notes = [f"as {_operation_text(view)}" for view in step.views]
-    notes += [f"spread along each {_LINES[step.spread.axis]}"] if step.spread else []
+    notes += [f"then all-gathered along each {_LINES[step.spread.axis]}"] if step.spread else []
     notes += [f"{step.lead} step(s) ahead"] * bool(step.lead) + ["sparse"] * step.sparse
     what = "the next instructions" if step.code else step.buffer
     return ", ".join([f"recv {what} from {source} on color {step.color}", *notes])
@@ -80,36 +110,28 @@ class Listing:
 
     def __init__(self, loaded: LoadedPhase) -> None:
         self._loaded = loaded
-        self._cycles: Counter[tuple[int, int]] = Counter()
+        self._cycles = instruction_cycles(loaded)
         self._words: Counter[tuple[int, int]] = Counter()
         self._peers: dict[tuple[int, int], str] = {}
-        for transfer in loaded.transfers:
-            self._charge(transfer)
-
-    def _charge(self, transfer: Transfer) -> None:
-        loaded = self._loaded
-        sender, receiver = (loaded.step_key(transfer, side) for side in (0, 1))
-        cycles = round(timing_of(loaded, transfer).duration) + loaded.target.issue_cycles
-        if sender[0] == receiver[0]:
-            self._cycles[receiver] += cycles
-            return
-        for end, other in ((sender, receiver), (receiver, sender)):
-            self._peers[end] = peer_name(loaded.kernels[other[0]])
-            self._cycles[end] += cycles
-            self._words[end] += words_of(loaded, transfer)
+        for transfer in (t for t in loaded.transfers if t.sender[0] != t.receiver[0]):
+            for end, other in itertools.permutations((transfer.sender, transfer.receiver)):
+                self._peers[end] = peer_name(loaded.kernels[other[0]])
+                self._words[end] += words_of(loaded, transfer)
 
     def _program(self, k: int) -> list[dict[str, Any]]:
-        return [
-            {
-                "text": _instruction_text(step, self._peers.get((k, index), "its own PEs")),
-                "layer": step.layer if isinstance(step, Compute) else "",
-                "words": self._words[k, index],
-                "cycles": self._loaded.compute_cycles(k, step)
-                if isinstance(step, Compute)
-                else self._cycles[k, index],
-            }
-            for index, step in enumerate(self._loaded.kernels[k].program)
-        ]
+        rows = []
+        for index, step in enumerate(self._loaded.kernels[k].program):
+            text = _instruction_text(step, self._peers.get((k, index), "its own PEs"))
+            starts = getattr(step, "token", "") and not isinstance(step, Wait)
+            rows.append(
+                {
+                    "text": f"start {text}" if starts else text,
+                    "layer": step.layer if isinstance(step, Compute) else "",
+                    "words": self._words[k, index],
+                    "cycles": round(self._cycles[k][index]),
+                }
+            )
+        return rows
 
     def of_kernel(self, k: int) -> dict[str, Any]:
         kernel, program = self._loaded.kernels[k], self._program(k)

@@ -119,22 +119,20 @@ class _Links:
 
 
 def words_of(loaded: LoadedPhase, transfer: Transfer) -> int:
-    stream = loaded.actions[transfer.sender.kernel][transfer.sender.action].send
-    assert stream is not None
-    return int(stream.words.ravel()[transfer.bus.lanes.senders].sum())
+    return int(loaded.sent_words(transfer).ravel()[transfer.bus.lanes.senders].sum())
 
 
 def trace_flows(loaded: LoadedPhase) -> list[Flow]:
     """The buses between kernels or with the host. Those within one kernel are left out."""
     uses: dict[Bus, list[Transfer]] = defaultdict(list)
     for transfer in loaded.transfers:
-        if transfer.sender.kernel != transfer.receiver.kernel:
+        if transfer.sender[0] != transfer.receiver[0]:
             uses[transfer.bus].append(transfer)
     links = _Links(loaded.network, list(uses))
     return [
         Flow(
-            transfers[0].sender.kernel,
-            transfers[0].receiver.kernel,
+            transfers[0].sender[0],
+            transfers[0].receiver[0],
             len(bus.network_lanes),
             sum(words_of(loaded, transfer) for transfer in transfers),
             _spine(loaded.network, bus, _SPINE_SHARES[index % len(_SPINE_SHARES)]),

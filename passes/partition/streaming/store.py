@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from dialects import nn
-from wafer_model.program.kernel import Compute
+from wafer_model.program.instructions import Compute
 from wafer_model.runtime.store import STATE_PREFIX, StorePlan, StoreProgram
 
 

@@ -10,7 +10,7 @@ from dialects.nn import isa
 from passes import routing
 from passes.lowering import allocate, lower
 from passes.simplify import scales
-from wafer_model.program.kernel import Recv
+from wafer_model.program.instructions import Recv
 from waferc import debug
 
 
@@ -77,13 +77,13 @@ def plant(monkeypatch):
         monkeypatch.setattr(scales, "_scale_weight", always_multiplies)
 
     def in_lower():
-        right = lower._Program.compute
+        right = lower.Program.compute
 
-        def swaps_a_difference(self, operation, inputs, loops, layer):
+        def swaps_a_difference(self, operation, inputs, *rest):
             inputs = inputs[::-1] if operation.name == "sub" else inputs
-            return right(self, operation, inputs, loops, layer)
+            return right(self, operation, inputs, *rest)
 
-        monkeypatch.setattr(lower._Program, "compute", swaps_a_difference)
+        monkeypatch.setattr(lower.Program, "compute", swaps_a_difference)
 
     def in_route():
         right = routing._with_colors
@@ -112,12 +112,12 @@ def plant(monkeypatch):
         monkeypatch.setattr(allocate, "with_addresses", overlaps)
 
     def crash_in_lower():
-        right = lower._Program.compute
+        right = lower.Program.compute
 
         def lacks_a_case(self, operation, *rest):
             return {}[operation.name] if operation.name == "sub" else right(self, operation, *rest)
 
-        monkeypatch.setattr(lower._Program, "compute", lacks_a_case)
+        monkeypatch.setattr(lower.Program, "compute", lacks_a_case)
 
     slips = {
         "nn-fold-scales": in_fold_scales,

@@ -7,22 +7,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from wafer_model.engines.cycle import loop
 from wafer_model.engines.cycle.deadlock import Deadlock, explain
-from wafer_model.engines.cycle.deliveries import DeliveredPost, Deliveries
-from wafer_model.engines.cycle.machine import build_machine, first_cores
-from wafer_model.engines.cycle.timeline import Span, changes, chrome_trace, spans_of
+from wafer_model.engines.cycle.deliveries import Deliveries, SimulatedTransport
+from wafer_model.engines.cycle.microcode import assemble, first_cores
+from wafer_model.engines.cycle.queues import build_queues
+from wafer_model.engines.cycle.timeline import Span, chrome_trace, spans_of
 from wafer_model.errors import Error
+from wafer_model.loader.network import NONE
 from wafer_model.loader.phase import LoadedPhase
 
 __all__ = ["Activity", "CycleEngine", "Deadlock", "LinkLoad", "Span", "chrome_trace"]
 
 DEFAULT_CYCLE_LIMIT, MOST_CYCLES = 100_000_000, 2**30
 _MOST_SETTLING_STEPS, _EQUAL, _CLOSE = 12, 0.002, 0.02
-_LOG_ENTRIES = 1 << 21
+# The core-cycles between two reports of progress.
+_BATCH = 1 << 24
 
 # Called with the cycle reached and the steps that every PE has finished.
 Progress = Callable[[int, int], None]
@@ -51,46 +53,57 @@ class CycleEngine:
     """The host feeds steps without end, so the pipeline never drains while it is timed."""
 
     def __init__(self, loaded: LoadedPhase) -> None:
-        self._loaded = loaded
-        self._machine, self._link_ids = build_machine(loaded)
-        self._on_device = jax.device_put(self._machine)
-        self._state = loop.initial_state(self._machine, loaded.target.ramp_cycles)
+        self._loaded, target = loaded, loaded.target
+        core_at = np.full((target.height, target.width), NONE, np.int32)
+        for kernel, first in zip(loaded.kernels, first_cores(loaded.kernels)):
+            if not kernel.on_host:
+                area = core_at[
+                    kernel.y : kernel.y + kernel.height, kernel.x : kernel.x + kernel.width
+                ]
+                area[...] = first + np.arange(area.size).reshape(area.shape)
+        self._queues, self._link_ids = build_queues(loaded.network, core_at)
+        self._code, self._labels, self._aliases = assemble(loaded)
+        inlet, outlet = (
+            self._queues.inlet[self._code.senders],
+            self._queues.outlet[self._code.receivers],
+        )
+        self._queues = self._queues._replace(inlet=inlet, outlet=outlet)
+        self._state = loop.initial_state(self._queues, self._code)
         self.deliveries = Deliveries()
-        self.output_cycles: list[int] = []
-        self.cycles_stepped = 0
-        self._finishes: list[list[int]] = [[] for _ in loaded.kernels]
-        self._leader_action = np.zeros(len(loaded.kernels), np.int32)
+        self._events = [np.zeros((0, 3), np.int32)]
+        # When each kernel ended each step.
+        self._step_ends: list[list[int]] = [[] for _ in loaded.kernels]
 
     @property
     def cycle(self) -> int:
-        return int(self._state.time)
+        return int(self._state.counters[loop.TIME])
+
+    @property
+    def cycles_stepped(self) -> int:
+        return int(self._state.counters[loop.STEPPED])
 
     @property
     def steps_done(self) -> int:
-        return max(int(self._state.cores.step.min()), 0)
+        return int(self._state.steps_done.min())
+
+    @property
+    def output_cycles(self) -> list[int]:
+        return [max(ends) for ends in zip(*(self._step_ends[k] for k in self._loaded.drains))]
 
     @property
     def wavelet_hops(self) -> int:
         """How often a wavelet has crossed a link or a ramp."""
-        return int(self._loads().sum(dtype=np.int64))
-
-    def _loads(self) -> np.ndarray:
-        return np.append(self._state.into_routers.load, self._state.into_ramps.load)
+        return int(self._state.loads[self._link_ids != NONE].sum(dtype=np.int64))
 
     def advance(self, steps: int, limit: int) -> None:
         """A batch of cycles towards the moment when every PE has finished `steps` steps."""
-        rows = int(np.clip(_LOG_ENTRIES // len(self._machine.first_row), 4, 2048))
-        self._state, found = loop.advance(self._on_device, self._state, steps, limit, rows)
-        count = int(found.rows)
-        new_run, total, times, steps_out, leader_action = (
-            np.asarray(column)[:count] for column in found[1:]
-        )
-        self.cycles_stepped += count
-        self.deliveries.add(new_run, total)
-        self.output_cycles += changes(np.maximum(steps_out, 0), len(self.output_cycles), times)
-        for k, column in enumerate(leader_action.T if count else ()):
-            self._finishes[k] += changes(column, self._leader_action[k], times)
-            self._leader_action[k] = column[-1]
+        state = self._state
+        loop.advance(self._queues, self._code, state, steps, limit, _BATCH // len(state.cores) + 1)
+        self.deliveries.add(state.runs[: state.counters[loop.RUNS]])
+        events = state.events[: state.counters[loop.EVENTS]]
+        self._events.append(events[events[:, 0] >= 0])
+        for mark, _, time in events[events[:, 0] < 0].tolist():
+            self._step_ends[-1 - mark].append(time)
 
     def run(
         self,
@@ -103,8 +116,8 @@ class CycleEngine:
         limit, most = min(limit, MOST_CYCLES), steps + _MOST_SETTLING_STEPS * settle
         for goal in range(steps, most + 1):
             while self.steps_done < goal and self.cycle < limit:
-                if self._state.stuck:
-                    raise explain(self._loaded, self._machine, self._state)
+                if self._state.counters[loop.STUCK]:
+                    raise explain(self._loaded, self._code, self._labels, self._state)
                 self.advance(goal, limit)
                 if progress:
                     progress(self.cycle, min(self.steps_done, steps))
@@ -115,7 +128,7 @@ class CycleEngine:
                 f"the run reached its limit of {limit:,} cycles after {self.steps_done} of "
                 f"{steps} steps. Raise the limit, or simulate fewer steps."
             )
-        self.deliveries.close(np.asarray(self._state.cores.total))
+        self.deliveries.close(self._state.heard[:, 0])
 
     def steady_interval(self) -> float | None:
         """The mean of the last two intervals between outputs, if they show a steady state: they
@@ -126,19 +139,18 @@ class CycleEngine:
         mean = float(intervals[-2:].mean())
         if len(intervals) == 3 and np.ptp(intervals) <= _EQUAL * mean:
             return mean
-        rounds = zip(self._finishes, map(len, self._loaded.actions))
-        paces = [ends[-1] - ends[-1 - count] for ends, count in rounds if len(ends) > count > 1]
+        paces = [ends[-1] - ends[-2] for ends in self._step_ends if len(ends) > 1]
         return mean if np.ptp([*intervals[-2:], *paces]) <= _CLOSE * mean else None
 
-    def post(self) -> DeliveredPost:
+    def transport(self) -> SimulatedTransport:
         """For a TileEngine, once `run` has ended."""
-        return DeliveredPost(self._loaded, self._machine, self.deliveries)
+        return SimulatedTransport(self._loaded, self._code, self._aliases, self.deliveries)
 
     def activity(self) -> list[Activity]:
         starts, cores = first_cores(self._loaded.kernels), self._state.cores
         starved, blocked = (
             np.add.reduceat(np.asarray(counts, float), starts[:-1]) / np.diff(starts)
-            for counts in (cores.starved, cores.blocked)
+            for counts in (cores[:, loop.STARVED], cores[:, loop.BLOCKED])
         )
         return [
             Activity(kernel.name, self.cycle - hungry - held, hungry, held)
@@ -150,14 +162,12 @@ class CycleEngine:
 
     def link_loads(self) -> list[LinkLoad]:
         """The busiest first. End markers count."""
-        loads = self._loads()
+        real = self._link_ids != NONE
+        links, number = np.unique(self._link_ids[real], return_inverse=True)
+        loads = np.bincount(number, self._state.loads[real], len(links)).astype(np.int64)
         order = np.argsort(-loads, kind="stable")
-        pairs = zip(self._link_ids[order].tolist(), loads[order].tolist())
+        pairs = zip(links[order].tolist(), loads[order].tolist())
         return [LinkLoad(*self._loaded.network.describe_link(link), load) for link, load in pairs]
 
     def timeline(self) -> list[Span]:
-        return [
-            span
-            for k, ends in enumerate(self._finishes)
-            for span in spans_of(self._loaded, k, ends)
-        ]
+        return list(spans_of(self._loaded, self._code, self._labels, np.vstack(self._events)))

@@ -1,13 +1,14 @@
 """Explains a fabric in which nothing can move again."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from wafer_model.engines.cycle import machine as m
-from wafer_model.engines.cycle.loop import State
-from wafer_model.engines.cycle.machine import Machine, first_cores
+from wafer_model.engines.cycle import loop
+from wafer_model.engines.cycle import microcode as m
+from wafer_model.engines.cycle.microcode import Label, Microcode, first_cores
 from wafer_model.errors import Fault
 from wafer_model.loader.phase import LoadedPhase
-from wafer_model.loader.wiring import Site
 
 _MOST_LINES = 10
 
@@ -16,38 +17,31 @@ class Deadlock(Fault):
     """Every kernel waits for another."""
 
 
-def explain(loaded: LoadedPhase, machine: Machine, state: State) -> Deadlock:
-    action, sent, heard = (
-        np.asarray(x) for x in (state.cores.action, state.cores.sent, state.cores.heard)
-    )
-    rows = machine.actions[machine.first_row + action * machine.row_step]
-    starts = first_cores(loaded.kernels)
-    sender_of = {transfer.receiver: transfer.sender for transfer in loaded.transfers}
-    receiver_of = {transfer.sender: transfer.receiver for transfer in loaded.transfers}
-    lines = []
+def explain(
+    loaded: LoadedPhase, code: Microcode, labels: Sequence[Label], state: loop.State
+) -> Deadlock:
+    starts, network, lines = first_cores(loaded.kernels), loaded.network, []
     for k, kernel in enumerate(loaded.kernels):
         # The PE that is furthest behind is the one that holds the others up.
-        steps = np.asarray(state.cores.step[starts[k] : starts[k + 1]])
-        pe = int(np.lexsort((action[starts[k] : starts[k + 1]], steps))[0])
-        core, site = starts[k] + pe, Site(k, int(action[starts[k] + pe]))
-        stuck = loaded.actions[k][site.action]
-        if stuck.recv and heard[core] < rows[core, m.RECV_COUNT]:
-            wait = f"receive word {heard[core] + 1} on color {stuck.recv.color} from"
-            other = sender_of[site]
-        elif stuck.send:
-            wait = f"send word {sent[core] + 1} on color {stuck.send.color} to"
-            other = receiver_of[site]
+        cores = state.cores[starts[k] : starts[k + 1]]
+        pe = int(np.lexsort((cores[:, loop.ROW], cores[:, loop.STEP]))[0])
+        row = cores[pe, loop.ROW]
+        thread, index = (
+            state.threads[starts[k] + pe, code.rows[row, m.THREAD]],
+            labels[row].instruction,
+        )
+        if hears := thread[m.RECV_COUNT] > 0:
+            color = network.receivers.color[code.receivers[thread[m.RECV_END]]]
+            wait = f"receive word {thread[loop.HEARD] + 1} on color {color}"
         else:
-            continue
+            color = network.senders.color[code.senders[thread[m.SEND_END]]]
+            wait = f"send word {thread[loop.SENT] + 1} on color {color}"
+        if transfer := loaded.transfer_at.get((k, index)):
+            peer, at = transfer.sender if hears else transfer.receiver
+            wait += f" {'from' if hears else 'to'} {loaded.kernels[peer].place_of(at)}"
         x, y = kernel.coordinates(np.array(pe))
-        peer = loaded.kernels[other.kernel].place_of(
-            loaded.actions[other.kernel][other.action].instruction
-        )
-        lines.append(f"{kernel.place_of(stuck.instruction)}: PE ({x}, {y}) waits to {wait} {peer}")
+        lines.append(f"{kernel.place_of(index)}: PE ({x}, {y}) waits to {wait}")
     more = [f"and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []
+    heading = f"deadlock at cycle {state.counters[loop.TIME]:,}:"
     remedy = "Have both ends of each flow reach it in the same order."
-    return Deadlock(
-        "\n  ".join(
-            [f"deadlock at cycle {int(state.time):,}:", *lines[:_MOST_LINES], *more, remedy]
-        )
-    )
+    return Deadlock("\n  ".join([heading, *lines[:_MOST_LINES], *more, remedy]))

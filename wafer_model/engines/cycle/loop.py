@@ -1,314 +1,349 @@
-"""One clock cycle of every queue, link and core, and the jitted loop that repeats it.
+"""One clock cycle of every queue, link and core, and the compiled loop that repeats it.
 
 All decisions of a cycle look at the queues as they stood when it began, so a wavelet moves one
-queue a cycle, and a queue of two is just enough to keep a link busy.
+queue a cycle, and a queue of two is just enough to keep a link busy. A core takes in one word and
+sends out one in a cycle, and each word that a microthread moves costs the main thread a cycle.
 """
 
-import functools
-import itertools
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numba
+import numpy as np
 
-from wafer_model.engines.cycle import machine as m
-from wafer_model.engines.cycle.machine import Inlets, Machine
+from wafer_model.engines.cycle import microcode as m
+from wafer_model.engines.cycle.microcode import Microcode
+from wafer_model.engines.cycle.queues import Queues
 
-MARKER, NOTHING = -1, -2
-NEVER = 2**31 - 1
-_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-
-
-class Queues(NamedTuple):
-    """Queues of two wavelets each. A wavelet is the id of a word, or MARKER."""
-
-    head: Array
-    tail: Array
-
-    @staticmethod
-    def empty(count: int) -> "Queues":
-        return Queues(jnp.full(count, NOTHING, jnp.int32), jnp.full(count, NOTHING, jnp.int32))
-
-    @property
-    def has_room(self) -> Array:
-        return self.tail == NOTHING
-
-    def moved(self, pop: Array, word: Array) -> "Queues":
-        """Drops the head where `pop`, and appends `word` where that is not NOTHING."""
-        head, tail = jnp.where(pop, self.tail, self.head), jnp.where(pop, NOTHING, self.tail)
-        first = head == NOTHING
-        return Queues(
-            jnp.where(first, word, head), jnp.where(first, NOTHING, jnp.maximum(tail, word))
-        )
-
-
-class Crossings(NamedTuple):
-    """For each inlet: the input that it serves, and whether it has taken an odd number of wavelets.
-    For each link: the colors that go first, when it is free, and the wavelets it has carried."""
-
-    turn: Array
-    taken_odd: Array
-    favoured: Array
-    free_at: Array
-    load: Array
-
-
-class Cores(NamedTuple):
-    action: Array
-    step: Array
-    wake: Array
-    sent: Array
-    heard: Array
-    starved: Array
-    blocked: Array
-    # The words heard so far, and the id that would continue their run.
-    total: Array
-    follows: Array
+# A wavelet is the id of a word, or MARKER.
+MARKER, NONE, NEVER = -1, -1, 2**31 - 1
+# The fields of a queue: its wavelets, the input that it serves, its edges that have the head.
+HEAD, TAIL, HELD, TURN, SERVED, LISTED = range(6)
+# Of a core. It works until WAKE and then takes ROW. A relay had its ramps in the cycle RELAYED.
+ROW, STEP, BEGUN, WAKE, RUNNING, RELAYED, STARVED, BLOCKED = range(8)
+# Of a microthread, after the row's own columns.
+ACTIVE, SENT, HEARD = m.KIND, m.CYCLES, m.THREAD
+# Of a link: when it is free, the color that had it last, and this cycle's best request.
+FREE_AT, LAST_COLOR, ASKED_AT, REQUEST, RANK = range(5)
+# Of the counters.
+TIME, STEPPED, STUCK, BUSY_QUEUES, RUNS, EVENTS = range(6)
 
 
 class State(NamedTuple):
-    time: Array
-    stuck: Array
-    cores: Cores
-    words_sent: Array
-    ramps_up: tuple[Queues, ...]
-    routers: Queues
-    ramps_down: tuple[Queues, ...]
-    into_routers: Crossings
-    into_ramps: Crossings
-    # For each giver: twice its head, plus one if it has given an odd number of wavelets; and how
-    # many of its outputs have that head already.
-    offers: Array
-    copies: Array
+    counters: np.ndarray
+    queues: np.ndarray
+    busy: np.ndarray
+    links: np.ndarray
+    loads: np.ndarray
+    cores: np.ndarray
+    threads: np.ndarray
+    # For each sender, its words so far. For each receiver, those, and the id that would be next.
+    words_sent: np.ndarray
+    heard: np.ndarray
+    # For each kernel: the steps that all its cores have ended, and its cores past each step.
+    steps_done: np.ndarray
+    finishers: np.ndarray
+    # (receiver, id, words heard before) where a run of ids begins.
+    runs: np.ndarray
+    # (row, step, cycle) where a kernel's first core ends a row, or (-1 - kernel, step, cycle) where
+    # its last one ends a step.
+    events: np.ndarray
+    # This cycle's moves: (edge, queue) over links, and (queue, wavelet or NEVER to pop) by cores.
+    crossings: np.ndarray
+    changes: np.ndarray
 
 
-class Log(NamedTuple):
-    """One row for each cycle stepped: where a core heard an id that does not follow from its last,
-    that id and the words heard before it; and where the step stood afterwards."""
-
-    rows: Array
-    new_run: Array
-    total: Array
-    time: Array
-    steps_out: Array
-    leader_action: Array
+_STEPS_APART = 4096
 
 
-def initial_state(machine: Machine, ramp_cycles: int) -> State:
-    def zeros(like: Any, dtype: Any = jnp.int32) -> Array:
-        return jnp.zeros(len(like), dtype)
+def initial_state(queues: Queues, code: Microcode) -> State:
+    def zeros(*shape: int) -> np.ndarray:
+        return np.zeros(shape, np.int32)
 
-    def crossings(inlets: Inlets) -> Crossings:
-        queues, links = inlets.fan_in, inlets.link_pace
-        return Crossings(
-            zeros(queues, jnp.int8),
-            zeros(queues, bool),
-            zeros(links, jnp.uint32),
-            zeros(links),
-            zeros(links),
-        )
-
-    cores, senders, receivers = machine.first_row, machine.sender_core, machine.receiver_core
-    step, wake = jnp.array(machine.first_step), jnp.array(machine.first_delay)
+    count, kernels = len(code.kernel_of), len(code.first_row) - 1
+    cores, links = zeros(count, 8), zeros(len(queues.link_pace), 5)
+    cores[:, ROW], cores[:, RELAYED], links[:, ASKED_AT] = (
+        code.first_row[code.kernel_of],
+        NONE,
+        NONE,
+    )
+    cores[:, STEP] = -np.maximum.reduceat(code.rows[:, m.LEAD], code.first_row[:-1])[code.kernel_of]
+    heard = zeros(len(queues.outlet), 2)
+    heard[:, 1] = NONE
     return State(
-        time=jnp.int32(0),
-        stuck=jnp.bool_(False),
-        cores=Cores(*(zeros(cores) for _ in Cores._fields))._replace(
-            step=step, wake=wake, follows=zeros(cores) + NOTHING
-        ),
-        words_sent=zeros(senders),
-        ramps_up=tuple(Queues.empty(len(senders)) for _ in range(ramp_cycles)),
-        routers=Queues.empty(len(machine.routers.fan_in)),
-        ramps_down=tuple(Queues.empty(len(receivers)) for _ in range(ramp_cycles)),
-        into_routers=crossings(machine.routers),
-        into_ramps=crossings(machine.ramps),
-        offers=zeros(machine.fan_out) + 2 * NOTHING,
-        copies=zeros(machine.fan_out, jnp.int8),
+        np.zeros(6, np.int64),
+        zeros(len(queues.fan_in), 6),
+        zeros(len(queues.fan_in)),
+        links,
+        zeros(len(queues.taker)),
+        cores,
+        zeros(count, int(code.rows[:, m.THREAD].max()) + 2, m.COLUMNS),
+        zeros(len(queues.inlet)),
+        heard,
+        zeros(kernels),
+        zeros(kernels, _STEPS_APART),
+        zeros(2 * count + (1 << 16), 3),
+        zeros(2 * (len(code.rows) + kernels) + (1 << 16), 3),
+        zeros(len(queues.taker), 2),
+        zeros(count * (int(code.rows[:, m.THREAD].max()) + 3), 2),
     )
 
 
-def _pick(array: Any, index: Any) -> Array:
-    if not len(array):
-        return jnp.zeros((*index.shape, *array.shape[1:]), array.dtype)
-    return array.at[index].get(**_IN_BOUNDS)
+@numba.njit(cache=True, inline="always")
+def _push(queues: Any, busy: Any, counters: Any, queue: int, wavelet: int) -> None:
+    queues[queue, HEAD + queues[queue, HELD]] = wavelet
+    queues[queue, HELD] += 1
+    if not queues[queue, LISTED]:
+        queues[queue, LISTED], busy[counters[BUSY_QUEUES]] = 1, queue
+        counters[BUSY_QUEUES] += 1
 
 
-def _shift(stages: tuple[Queues, ...], word: Array, pop: Array) -> tuple[tuple[Queues, ...], Array]:
-    """Moves wavelets along a ramp's queues, and says whether any moved between two of them."""
-    moves = [(a.head != NOTHING) & b.has_room for a, b in itertools.pairwise(stages)]
-    words = [word, *(jnp.where(move, stage.head, NOTHING) for move, stage in zip(moves, stages))]
-    moved = tuple(map(Queues.moved, stages, [*moves, pop], words))
-    return moved, jnp.array([move.any() for move in moves], bool).any()
+@numba.njit(cache=True, inline="always")
+def _pop(queues: Any, queue: int) -> None:
+    queues[queue, HEAD], queues[queue, SERVED] = queues[queue, TAIL], 0
+    queues[queue, HELD] -= 1
 
 
-def _cross(
-    inlets: Inlets, before: Crossings, room: Array, state: State, copies: Array
-) -> tuple[Crossings, Array, Array, Array]:
-    """Each link carries one wavelet; the colors that want it take turns.
+@numba.njit(cache=True, inline="always")
+def _log(events: Any, counters: Any, row: int, step: int, time: int) -> None:
+    events[counters[EVENTS], 0], events[counters[EVENTS], 1] = row, step
+    events[counters[EVENTS], 2] = time
+    counters[EVENTS] += 1
 
-    Also returns the word that enters each inlet, `copies` with those counted, and whether any did.
+
+@numba.njit(cache=True)
+def _request_links(graph: Any, state: Any, time: int) -> tuple[int, int]:
+    """Lists the edges that a wavelet crosses in this cycle. Colors that want a link take turns.
+
+    Returns their number, and when the first slow link that held one back is free.
     """
-    giver, link = inlets.givers[0], inlets.links[0]
-    for turn in range(1, len(inlets.givers)):
-        giver = jnp.where(before.turn == turn, inlets.givers[turn], giver)
-        link = jnp.where(before.turn == turn, inlets.links[turn], link)
-    offer = _pick(state.offers, giver)
-    word = offer >> 1
-    # A multicast's head stays until every output has it, so none may take it twice.
-    fresh = (inlets.fan_in > 1) | ((offer & 1) == before.taken_odd)
-    wish = jnp.where((word != NOTHING) & fresh & room, inlets.color_bit, 0)
-    asked = jnp.zeros_like(before.favoured).at[link].add(wish, **_IN_BOUNDS)
-    asked = jnp.where(before.free_at <= state.time, asked, 0)
-    asked = jnp.where(asked & before.favoured != 0, asked & before.favoured, asked)
-    granted = asked & -asked
-    used, crosses = granted != 0, _pick(granted, link) & wish != 0
-    ends_turn, last_turn = crosses & (word == MARKER), before.turn == inlets.fan_in - 1
-    after = Crossings(
-        turn=jnp.where(ends_turn, jnp.where(last_turn, 0, before.turn + 1), before.turn),
-        taken_odd=before.taken_odd ^ crosses,
-        favoured=jnp.where(used, -(granted << 1), before.favoured),
-        free_at=jnp.where(used, state.time + inlets.link_pace, before.free_at),
-        load=before.load + used,
+    queues, busy, links, crossings = state.queues, state.busy, state.links, state.crossings
+    first_edge, takers, turns, edge_links, relays = (
+        graph.first_edge,
+        graph.taker,
+        graph.turn,
+        graph.link,
+        graph.relay,
     )
-    entering = jnp.where(crosses & (last_turn | ~ends_turn), word, NOTHING)
-    return after, entering, copies.at[giver].add(crosses.astype(jnp.int8), **_IN_BOUNDS), used.any()
+    cores, count, kept, free_at = state.cores, 0, 0, NEVER
+    for position in range(state.counters[BUSY_QUEUES]):
+        queue = busy[position]
+        # A core empties the queue at the foot of a ramp, which has no edges.
+        if queues[queue, HELD] == 0 or first_edge[queue] == first_edge[queue + 1]:
+            queues[queue, LISTED] = 0
+            continue
+        busy[kept], kept = queue, kept + 1
+        for edge in range(first_edge[queue], first_edge[queue + 1]):
+            taker, link = takers[edge], edge_links[edge]
+            if queues[taker, HELD] == 2 or queues[taker, TURN] != turns[edge]:
+                continue
+            if queues[queue, SERVED] >> edge - first_edge[queue] & 1:
+                continue
+            place = count
+            if link != NONE:
+                rank = graph.color[edge] - links[link, LAST_COLOR] - 1 & 31
+                if links[link, FREE_AT] > time:
+                    free_at = min(free_at, links[link, FREE_AT])
+                    continue
+                if links[link, ASKED_AT] == time:
+                    if rank >= links[link, RANK]:
+                        continue
+                    place = links[link, REQUEST]
+                links[link, ASKED_AT], links[link, REQUEST], links[link, RANK] = time, place, rank
+            elif relays[edge] != NONE:
+                core = relays[edge]
+                if cores[core, RELAYED] == time:
+                    continue
+                cores[core, RELAYED] = time
+                if cores[core, WAKE] > time:
+                    cores[core, WAKE] += 1
+            crossings[place, 0], crossings[place, 1] = edge, queue
+            count += place == count
+    state.counters[BUSY_QUEUES] = kept
+    return count, free_at
 
 
-class _Issue(NamedTuple):
-    cores: Cores
-    # Per core: twice the end that it sends on, plus one for a marker; and the end that it hears.
-    sends_on: Array
-    hears_on: Array
-    new_run: Array
-    starved: Array
-    blocked: Array
-    any_progress: Array
-
-
-def _run_cores(
-    machine: Machine, cores: Cores, time: Array, outgoing: Queues, incoming: Queues
-) -> _Issue:
-    row = _pick(machine.actions, machine.first_row + cores.action * machine.row_step)
-    # Before its first step a kernel only does the receives that have a lead.
-    due = cores.step + row[:, m.LEAD] >= 0
-    to_send, to_hear = row[:, m.SEND_COUNT] * due, row[:, m.RECV_COUNT] * due
-    awake = time >= cores.wake
-    sending, hearing = awake & (cores.sent < to_send), awake & (cores.heard < to_hear)
-    offered = _pick(incoming.head, row[:, m.RECV_END])
-    sends = sending & (_pick(outgoing.tail, row[:, m.SEND_END]) == NOTHING)
-    hears = hearing & (offered != NOTHING)
-    held = (row[:, m.RELAY] != 0) & ((sends != sending) | (hears != hearing))
-    sends, hears = sends & ~held, hears & ~held
-    sent, heard = cores.sent + sends, cores.heard + hears
-    moved = sends | hears
-    done = awake & (sent == to_send) & (heard == to_hear)
-    wraps = done & (cores.action == machine.action_count - 1)
-    step = cores.step + wraps
-    delay = row[:, m.NEXT_DELAY] * (step + row[:, m.NEXT_LEAD] >= 0)
-    starved = hearing & (offered == NOTHING) & ~moved
-    is_word = hears & (offered != MARKER)
-    return _Issue(
-        cores._replace(
-            action=jnp.where(wraps, 0, cores.action + done),
-            step=step,
-            wake=jnp.where(done, time + moved + delay, cores.wake),
-            sent=jnp.where(done, 0, sent),
-            heard=jnp.where(done, 0, heard),
-            total=cores.total + is_word,
-            follows=jnp.where(is_word, offered + 1, cores.follows),
-        ),
-        sends_on=jnp.where(sends, 2 * row[:, m.SEND_END] + (sent == to_send), -1),
-        hears_on=jnp.where(hears, row[:, m.RECV_END], -1),
-        new_run=jnp.where(is_word & (offered != cores.follows), offered, NOTHING),
-        starved=starved,
-        blocked=sending & ~moved & ~starved,
-        any_progress=(moved | done).any(),
+@numba.njit(cache=True)
+def _cross(graph: Any, state: Any, count: int, time: int) -> None:
+    queues, crossings, links, busy, counters = (
+        state.queues,
+        state.crossings,
+        state.links,
+        state.busy,
+        state.counters,
     )
-
-
-def _cycle(machine: Machine, state: State) -> tuple[State, Array]:
-    up, routers, down = state.ramps_up, state.routers, state.ramps_down
-    issue = _run_cores(machine, state.cores, state.time, up[0], down[-1])
-    into_routers, to_routers, copies, crossed = _cross(
-        machine.routers, state.into_routers, routers.has_room, state, state.copies
+    first_edge, takers, fan_in, edge_links, loads = (
+        graph.first_edge,
+        graph.taker,
+        graph.fan_in,
+        graph.link,
+        state.loads,
     )
-    into_ramps, to_ramps, copies, delivered = _cross(
-        machine.ramps, state.into_ramps, down[0].has_room, state, copies
-    )
-    given, count = copies == machine.fan_out, len(routers.head)
-
-    sends_on = _pick(issue.sends_on, machine.sender_core)
-    pushed, is_word = sends_on >> 1 == jnp.arange(len(sends_on)), sends_on & 1 == 0
-    sent = jnp.where(
-        pushed, jnp.where(is_word, machine.first_id + state.words_sent, MARKER), NOTHING
-    )
-    words_sent = state.words_sent + (pushed & is_word)
-    popped = _pick(issue.hears_on, machine.receiver_core) == jnp.arange(len(machine.receiver_core))
-    up, went_up = _shift(up, sent, given[count:])
-    down, went_down = _shift(down, to_ramps, popped)
-    routers = routers.moved(given[:count], to_routers)
-    heads = jnp.concatenate([routers.head, up[-1].head])
-
-    def skip() -> Array:
-        times = (issue.cores.wake, into_routers.free_at, into_ramps.free_at)
-        return jnp.array(
-            [jnp.where(t > state.time, t, NEVER).min(initial=NEVER) for t in times]
-        ).min()
-
-    active = issue.any_progress | crossed | delivered | went_up | went_down
-    time = lax.cond(active, lambda: state.time + 1, skip)
-    elapsed = jnp.where(time == NEVER, 0, time - state.time)
-    cores = issue.cores
-    state = State(
-        time=state.time + elapsed,
-        stuck=time == NEVER,
-        cores=cores._replace(
-            starved=cores.starved + elapsed * issue.starved,
-            blocked=cores.blocked + elapsed * issue.blocked,
-        ),
-        words_sent=jnp.where(words_sent == machine.id_count, 0, words_sent),
-        ramps_up=up,
-        routers=routers,
-        ramps_down=down,
-        into_routers=into_routers,
-        into_ramps=into_ramps,
-        offers=2 * heads + ((state.offers & 1) ^ given),
-        copies=jnp.where(given, 0, copies),
-    )
-    return state, issue.new_run
+    for position in range(count):
+        edge, queue = crossings[position, 0], crossings[position, 1]
+        taker, link, wavelet = takers[edge], edge_links[edge], queues[queue, HEAD]
+        loads[edge] += 1
+        if link != NONE:
+            links[link, FREE_AT], links[link, LAST_COLOR] = (
+                time + graph.link_pace[link],
+                graph.color[edge],
+            )
+        # A multicast's head stays until every output has it.
+        queues[queue, SERVED] |= 1 << edge - first_edge[queue]
+        if queues[queue, SERVED] + 1 == 1 << first_edge[queue + 1] - first_edge[queue]:
+            _pop(queues, queue)
+        if wavelet == MARKER:
+            queues[taker, TURN] = (queues[taker, TURN] + 1) % fan_in[taker]
+            if queues[taker, TURN]:
+                continue
+        _push(queues, busy, counters, taker, wavelet)
 
 
-@functools.partial(jax.jit, static_argnames="rows", donate_argnames="state")
-def advance(machine: Machine, state: State, steps: int, limit: int, rows: int) -> tuple[State, Log]:
-    """Up to `rows` cycles; fewer once every core has done `steps`, all are stuck, or time is up."""
+@numba.njit(cache=True)
+def _run_main(code: Any, state: Any, core: int, time: int) -> bool:
+    """Takes a core's main thread as far as it can go now. Returns whether it moved."""
+    cores, rows, kernel, member = state.cores, code.rows, code.kernel_of[core], code.member[core]
+    threads, counters, moved = state.threads, state.counters, False
+    while cores[core, WAKE] <= time:
+        row, step = cores[core, ROW], cores[core, STEP]
+        if row == code.first_row[kernel + 1]:
+            cores[core, ROW], cores[core, STEP] = code.first_row[kernel], step + 1
+            if step >= 0:
+                slot = step % _STEPS_APART
+                state.finishers[kernel, slot] += 1
+                size = np.searchsorted(code.kernel_of, kernel + 1) - (core - member)
+                if state.finishers[kernel, slot] == size:
+                    state.finishers[kernel, slot], state.steps_done[kernel] = 0, step + 1
+                    _log(state.events, counters, -1 - kernel, step, time)
+            # A step takes a cycle at least, even if it has nothing to do.
+            cores[core, WAKE], cores[core, BEGUN] = max(time, cores[core, BEGUN] + 1), time
+            moved = True
+            continue
+        # Before its first step a kernel only does the receives that prefetch.
+        kind, thread, due = rows[row, m.KIND], rows[row, m.THREAD], step + rows[row, m.LEAD] >= 0
+        if kind != m.WORK and threads[core, thread, ACTIVE] and (due or kind == m.WAIT):
+            break
+        if due and kind == m.WORK:
+            cores[core, WAKE] = time + rows[row, m.CYCLES]
+        elif due and kind == m.START:
+            for column in range(m.SEND_END, m.COLUMNS):
+                threads[core, thread, column] = code.pool[rows[row, column] + member]
+            threads[core, thread, SENT] = threads[core, thread, HEARD] = 0
+            if threads[core, thread, m.SEND_COUNT] or threads[core, thread, m.RECV_COUNT]:
+                threads[core, thread, ACTIVE] = 1
+                cores[core, RUNNING] += 1
+        if due and member == 0:
+            _log(state.events, counters, row, step, time)
+        cores[core, ROW], moved = row + 1, True
+    return moved
 
-    def running(carry: tuple[State, Log]) -> Array:
-        state, log = carry
-        return (
-            (log.rows < rows)
-            & ~state.stuck
-            & (state.time < limit)
-            & (state.cores.step.min() < steps)
-        )
 
-    def cycle(carry: tuple[State, Log]) -> tuple[State, Log]:
-        before, log = carry
-        state, new_run = _cycle(machine, before)
-        steps_out = jnp.where(machine.watched, state.cores.step, NEVER).min()
-        entries = (
-            new_run,
-            before.cores.total,
-            before.time,
-            steps_out,
-            _pick(state.cores.action, machine.leaders),
-        )
-        columns = (
-            lax.dynamic_update_index_in_dim(c, e, log.rows, 0) for c, e in zip(log[1:], entries)
-        )
-        return state, Log(log.rows + 1, *columns)
+@numba.njit(cache=True)
+def _run_cores(graph: Any, code: Any, state: Any, time: int) -> tuple[int, bool, int]:
+    """Returns the changes to queues, whether anything happened, and when the next core wakes."""
+    cores, threads, queues, changes = state.cores, state.threads, state.queues, state.changes
+    heard, words_sent, runs, counters = state.heard, state.words_sent, state.runs, state.counters
+    inlets, outlets, first_id, id_count = graph.inlet, graph.outlet, code.first_id, code.id_count
+    rows, count, progress, wake = code.rows, 0, False, NEVER
+    for core in range(len(cores)):
+        if cores[core, WAKE] <= time:
+            row = min(cores[core, ROW], len(rows) - 1)
+            if not (rows[row, m.KIND] == m.WAIT and threads[core, rows[row, m.THREAD], ACTIVE]):
+                progress |= _run_main(code, state, core, time)
+        words, starved, left = 0, False, cores[core, RUNNING]
+        can_hear = can_send = cores[core, RELAYED] != time
+        for t in range(threads.shape[1] if left else 0):
+            if not threads[core, t, ACTIVE]:
+                continue
+            sent, got = threads[core, t, SENT], threads[core, t, HEARD]
+            to_send, to_hear = threads[core, t, m.SEND_COUNT], threads[core, t, m.RECV_COUNT]
+            sender, receiver = threads[core, t, m.SEND_END], threads[core, t, m.RECV_END]
+            ready, dropped = True, False
+            if to_hear:
+                dropped = got < threads[core, t, m.KEEP_FROM] or got >= threads[core, t, m.KEEP_TO]
+                starved |= queues[outlets[receiver], HELD] == 0
+                ready = queues[outlets[receiver], HELD] > 0 and (can_hear or dropped)
+            if to_send:
+                ready = ready and can_send and queues[inlets[sender], HELD] < 2
+                ahead = threads[core, t, m.AHEAD]
+                if ahead != NONE and sent + 1 < to_send:
+                    ready = ready and sent < ahead + threads[core, t + 1, HEARD]
+            if not ready:
+                continue
+            if to_hear:
+                wavelet = queues[outlets[receiver], HEAD]
+                if wavelet != MARKER and not dropped:
+                    if wavelet != heard[receiver, 1]:
+                        run = counters[RUNS]
+                        runs[run, 0], runs[run, 1], runs[run, 2] = (
+                            receiver,
+                            wavelet,
+                            heard[receiver, 0],
+                        )
+                        counters[RUNS] += 1
+                    heard[receiver, 0], heard[receiver, 1] = heard[receiver, 0] + 1, wavelet + 1
+                changes[count, 0], changes[count, 1], count = outlets[receiver], NEVER, count + 1
+                threads[core, t, HEARD], can_hear = got + 1, can_hear and dropped
+            if to_send:
+                wavelet = MARKER
+                if sent + 1 < to_send:
+                    wavelet = first_id[sender] + words_sent[sender]
+                    words_sent[sender] += 1 - id_count[sender] * (
+                        words_sent[sender] + 1 == id_count[sender]
+                    )
+                changes[count, 0], changes[count, 1], count = inlets[sender], wavelet, count + 1
+                threads[core, t, SENT], can_send = sent + 1, False
+            if threads[core, t, SENT] == to_send and threads[core, t, HEARD] == to_hear:
+                threads[core, t, ACTIVE] = 0
+                cores[core, RUNNING] -= 1
+            words += not dropped
+        if cores[core, WAKE] > time:
+            cores[core, WAKE] += words
+            wake = min(wake, cores[core, WAKE])
+        elif words == 0 and left:
+            cores[core, STARVED if starved else BLOCKED] += 1
+    return count, progress or count > 0, wake
 
-    per_core = (rows, len(machine.first_row))
-    shapes = (per_core, per_core, (rows,), (rows,), (rows, len(machine.leaders)))
-    log = Log(jnp.int32(0), *(jnp.zeros(shape, jnp.int32) for shape in shapes))
-    return lax.while_loop(running, cycle, (state, log))
+
+@numba.njit(cache=True)
+def _skip(graph: Any, state: Any, time: int, cycles: int) -> None:
+    """Counts cycles in which nothing moves to the cores that wait."""
+    cores, threads = state.cores, state.threads
+    for core in range(len(cores)):
+        if cores[core, WAKE] <= time:
+            starved = False
+            for t in range(threads.shape[1]):
+                if threads[core, t, ACTIVE] and threads[core, t, m.RECV_COUNT]:
+                    starved |= state.queues[graph.outlet[threads[core, t, m.RECV_END]], HELD] == 0
+            cores[core, STARVED if starved else BLOCKED] += cycles
+
+
+@numba.njit(cache=True)
+def advance(graph: Any, code: Any, state: Any, steps: int, limit: int, most: int) -> None:
+    """Up to `most` cycles; fewer once every core has done `steps`, all are stuck, time is up or a
+    log is nearly full."""
+    counters = state.counters
+    counters[RUNS] = counters[EVENTS] = 0
+    for _ in range(most):
+        time = counters[TIME]
+        full = 2 * counters[RUNS] > len(state.runs) or 2 * counters[EVENTS] > len(state.events)
+        if full or time >= limit or state.steps_done.min() >= steps:
+            return
+        crossings, free_at = _request_links(graph, state, time)
+        changes, progress, wake = _run_cores(graph, code, state, time)
+        _cross(graph, state, crossings, time)
+        queues, changed, busy = state.queues, state.changes, state.busy
+        for position in range(changes):
+            if changed[position, 1] == NEVER:
+                _pop(queues, changed[position, 0])
+            else:
+                _push(queues, busy, counters, changed[position, 0], changed[position, 1])
+        counters[STEPPED] += 1
+        if progress or crossings:
+            counters[TIME] += 1
+        elif min(wake, free_at) == NEVER:
+            counters[STUCK] = 1
+            return
+        else:
+            later = min(wake, free_at)
+            _skip(graph, state, time, later - time - 1)
+            counters[TIME] = later

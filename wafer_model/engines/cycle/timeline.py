@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wafer_model.engines.cycle.microcode import CYCLES, KIND, LEAD, WORK, Label, Microcode
 from wafer_model.loader.phase import LoadedPhase
-from wafer_model.program.kernel import Compute
 
 
 class Span(NamedTuple):
@@ -20,29 +20,28 @@ class Span(NamedTuple):
     end: int
 
 
-def spans_of(loaded: LoadedPhase, k: int, finishes: Sequence[int]) -> Iterator[Span]:
-    """`finishes` are the cycles in which the kernel's first PE finished each action, in turn."""
-    kernel, actions = loaded.kernels[k], loaded.actions[k]
-    first_step, time = -max(action.lead for action in actions), 0
-    for count, finish in enumerate(finishes):
-        rounds, position = divmod(count, len(actions))
-        action, step = actions[position], first_step + rounds
-        if step + action.lead < 0:
-            continue
-        done = actions[position - 1].instruction + 1 if position else 0
-        for work in kernel.program[done : action.instruction]:
-            assert isinstance(work, Compute)
-            start, time = time, time + loaded.compute_cycles(k, work)
-            yield Span(kernel.name, work.operation.name, work.layer, step, start, time)
-        if action.instruction < len(kernel.program):
-            name = "spread" if action.second_leg else kernel.program[action.instruction].mnemonic
-            start, time = time, max(finish + 1, time)
-            yield Span(kernel.name, name, "", step + action.lead, start, time)
-
-
-def changes(column: np.ndarray, before: int, times: np.ndarray) -> list[int]:
-    """The times at which a logged value changed."""
-    return times[np.diff(column, prepend=before) != 0].tolist()
+def spans_of(
+    loaded: LoadedPhase, code: Microcode, labels: Sequence[Label], events: np.ndarray
+) -> Iterator[Span]:
+    """`events` has each row that a kernel's first PE took, with the step and the cycle."""
+    owners = np.searchsorted(code.first_row, events[:, 0], "right") - 1
+    for k, kernel in enumerate(loaded.kernels):
+        taken, start = events[owners == k].tolist(), 0
+        for (row, step, time), following in zip(taken, [*taken[1:], None]):
+            if following and labels[following[0]] == labels[row] and following[1] == step:
+                continue
+            # Work begins when its row is taken, and a wait ends then.
+            works = code.rows[row, KIND] == WORK
+            end = (
+                following[2] if works and following else time + works * int(code.rows[row, CYCLES])
+            )
+            end = int(end)
+            if (label := labels[row]).name:
+                layer = getattr(kernel.program[label.instruction], "layer", "")
+                yield Span(
+                    kernel.name, label.name, layer, step + int(code.rows[row, LEAD]), start, end
+                )
+            start = end
 
 
 def chrome_trace(spans: Sequence[Span], clock_hz: int) -> dict[str, Any]:

@@ -1,63 +1,135 @@
-"""A kernel's tiles add up to whole tensors. This is what lets the fast engine fuse them."""
+"""A kernel's tiles and chunks add up to whole tensors. This is what lets the fast engine fuse."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from wafer_model import isa
 from wafer_model.errors import Error, Fault
-from wafer_model.program.kernel import (
-    Buffer,
+from wafer_model.isa.operation import Rule
+from wafer_model.program.collectives import group_size
+from wafer_model.program.instructions import (
+    AllGather,
+    AllReduce,
     ChainReduce,
     Compute,
+    End,
+    Exchange,
     Instruction,
-    Kernel,
+    Loop,
     Multicast,
     Recv,
+    Reduction,
     Send,
+    Wait,
 )
-from wafer_model.program.layout import AXES, Split, axes_of, fits_grid, is_partition, layout_for
+from wafer_model.program.kernel import Buffer, Kernel
+from wafer_model.program.layout import (
+    AXES,
+    TIME,
+    Layout,
+    Split,
+    all_levels,
+    axes_of,
+    extent,
+    fits_grid,
+    is_partition,
+    layout_for,
+    levels,
+    nested,
+    refines,
+    spatial,
+    without,
+)
 
 
 class _Contents(NamedTuple):
-    """Axes along which a buffer holds partial results, and those where only position 0 is right."""
+    """The (axis, stretch, combine) along which a buffer holds partial results, and the axes where
+    only position 0 is right. An `unfinished` one is whole only once the present loop has ended."""
 
-    partial: frozenset[tuple[str, str]] = frozenset()
+    partial: frozenset[tuple[str, int, str]] = frozenset()
     rooted: frozenset[str] = frozenset()
+    unfinished: bool = False
+
+
+def _check_buffer(kernel: Kernel, buffer: Buffer) -> None:
+    if buffer.dtype not in isa.DTYPES:
+        raise Fault(f"PEs hold no {buffer.dtype!r} values")
+    if len(buffer.layout) != len(buffer.shape) or not fits_grid(buffer.layout, kernel.grid):
+        raise Fault(f"its splits do not suit {kernel.width}x{kernel.height} PEs")
+    if (buffer.kind == "host") != kernel.on_host:
+        raise Fault("host buffers, and no others, belong to host ports")
+    if buffer.turns and buffer.kind not in ("temporary", "window"):
+        raise Fault("only a temporary or a window is cut into chunks")
+    if buffer.kind == "window":
+        whole = kernel.by_name.get(buffer.source)
+        if whole is None or whole.kind == "window" or whole.turns or whole.spec != buffer.spec:
+            raise Fault("a window needs a source of its own type that is no window and no chunk")
+        if not refines(buffer.layout, whole.layout):
+            raise Fault(f"its tiles do not lie within those of {whole.name!r}")
 
 
 def check_dataflow(kernel: Kernel) -> None:
     if len(kernel.by_name) < len(kernel.buffers):
         raise Fault(f"kernel {kernel.name!r}: two buffers have the same name")
     for buffer in kernel.buffers:
-        place = f"kernel {kernel.name!r}, buffer {buffer.name!r}"
-        if buffer.dtype not in isa.DTYPES:
-            raise Fault(f"{place}: PEs hold no {buffer.dtype!r} values")
-        if len(buffer.layout) != len(buffer.shape) or not fits_grid(buffer.layout, kernel.grid):
-            raise Fault(f"{place}: its splits do not suit {kernel.width}x{kernel.height} PEs")
-        if (buffer.kind == "host") != kernel.on_host:
-            raise Fault(f"{place}: host buffers, and no others, belong to host ports")
+        try:
+            _check_buffer(kernel, buffer)
+        except Fault as error:
+            raise Fault(f"kernel {kernel.name!r}, buffer {buffer.name!r}: {error}") from None
     walk = _Walk(kernel)
     for index, instruction in enumerate(kernel.program):
         try:
             walk.step(instruction)
         except Error as error:
             raise Fault(f"{kernel.place_of(index)}: {error}") from None
+    if walk.turns:
+        raise Fault(f"kernel {kernel.name!r}: a loop has no end")
+
+
+def _loop_splits(rule: Rule, buffers: list[Buffer]) -> list[Split | None]:
+    """How the loops split, going by the result and then by the operands."""
+    uses = [
+        (index, split)
+        for access, buffer in zip([rule.result, *rule.operands], buffers)
+        for index, split in zip(access, buffer.layout)
+        if index
+    ]
+    loops: list[Split | None] = [None] * len(rule.loops)
+    for index, split in sorted(uses, key=lambda use: not use[0].plain)[::-1]:
+        scaled = (replace(s, step=s.step // index.scale, halo=0, offset=0) for s in levels(split))
+        loops[index.loop] = split if index.plain else nested(list(scaled))
+    return loops
 
 
 class _Walk:
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
-        self.contents = {b.name: _Contents() for b in kernel.buffers if b.kind != "temporary"}
+        self.kernel, self.turns = kernel, 0
+        self.contents = {
+            b.name: _Contents() for b in kernel.buffers if b.resident or kernel.on_host
+        }
+        # What the present loop reads, and so must find the same in every turn.
+        self.read: set[str] = set()
 
     def step(self, step: Instruction) -> None:
-        for name in step.reads + step.writes:
-            if name not in self.kernel.by_name:
+        kernel, names = self.kernel, step.reads + step.writes
+        for name in names:
+            if name not in kernel.by_name:
                 raise Fault(f"there is no buffer {name!r}")
-        for name in step.reads:
+            if kernel.by_name[name].kind == "window" and not isinstance(step, Compute):
+                raise Fault(f"only computing takes a window, such as {name!r}")
+        for name in map(kernel.storage, step.reads):
             if name not in self.contents:
                 raise Fault(f"reads {name!r} before anything has written it")
-        if self.kernel.on_host and not isinstance(step, Send | Recv):
+            if self.contents[name].unfinished:
+                raise Fault(f"reads {name!r} before its loop has finished it")
+            self.read.add(name)
+        if kernel.on_host and not isinstance(step, Send | Recv):
             raise Fault("a host port only sends and receives")
+        if isinstance(step, Loop | End):
+            self._mark(step)
+        elif not isinstance(step, Wait):
+            self._check_turns(step, [kernel.by_name[name] for name in names])
         if isinstance(step, Compute):
             self._compute(step)
         elif isinstance(step, Send):
@@ -65,20 +137,51 @@ class _Walk:
         elif isinstance(step, Recv):
             self._recv(step)
         elif isinstance(step, ChainReduce | Multicast):
-            self._collective(step)
+            self._rooted_collective(step)
+        elif isinstance(step, Exchange):
+            self._exchange(step)
+
+    def _mark(self, step: Loop | End) -> None:
+        if isinstance(step, Loop) == bool(self.turns):
+            raise Fault("loops do not nest, and each has one end")
+        self.turns, self.read = step.turns if isinstance(step, Loop) else 0, set()
+        self.contents = {
+            name: contents._replace(unfinished=False)
+            for name, contents in self.contents.items()
+            if not self.kernel.by_name[name].turns
+        }
+
+    def _check_turns(self, step: Instruction, buffers: list[Buffer]) -> None:
+        chunked = [buffer for buffer in buffers if buffer.turns]
+        if self.turns and not (chunked and isinstance(step, Compute | Exchange)):
+            raise Fault("a loop holds only computing and collectives, each on a chunk")
+        for buffer in chunked:
+            if buffer.turns != self.turns:
+                here = f"its loop has {self.turns} turn(s)" if self.turns else "it is in no loop"
+                raise Fault(f"{buffer.name!r} has {buffer.turns} chunk(s), but {here}")
 
     def _whole(self, name: str) -> _Contents:
-        if partial := self.contents[name].partial:
-            raise Fault(
-                f"{name!r} holds partial results that need a reduce along {min(partial)[0]}"
-            )
-        return self.contents[name]
+        contents = self.contents[self.kernel.storage(name)]
+        if contents.partial:
+            axis = min(contents.partial)[0]
+            raise Fault(f"{name!r} holds partial results that need a reduce along {axis}")
+        return contents
 
     def _write(self, buffer: Buffer, contents: _Contents) -> None:
+        if buffer.kind == "window":
+            whole = self.kernel.by_name[buffer.source]
+            if spatial(buffer.layout) != whole.layout:
+                raise Fault(f"writes only a part of each tile of {whole.name!r}")
+            buffer = whole
         if buffer.kind == "constant":
             raise Fault(f"writes the constant {buffer.name!r}")
         if buffer.kind == "state" and contents != _Contents():
             raise Fault(f"leaves the copies of the state {buffer.name!r} unequal")
+        if self.turns and not buffer.turns:
+            if buffer.name in self.read:
+                raise Fault(f"changes {buffer.name!r}, which its loop also reads or writes")
+            self.read.add(buffer.name)
+            contents = contents._replace(unfinished=True)
         self.contents[buffer.name] = contents
 
     def _send(self, send: Send) -> None:
@@ -100,21 +203,67 @@ class _Walk:
         if recv.sparse and (recv.spread or recv.own or self.kernel.on_host):
             raise Fault("a sparse stream goes straight from the host to the PEs that need it")
         if recv.spread and self.kernel.by_name[recv.spread.buffer].kind != "temporary":
-            raise Fault("a spread keeps its shares in a temporary")
+            raise Fault("a receive keeps its shares in a temporary")
         self._write(buffer, _Contents())
 
-    def _collective(self, step: ChainReduce | Multicast) -> None:
+    def _rooted_collective(self, step: ChainReduce | Multicast) -> None:
         buffer, axis = self.kernel.by_name[step.buffer], step.axis
-        partial, rooted = self.contents[step.buffer]
-        if axis in axes_of(buffer.layout) or self.kernel.grid.length(axis) < 2:
+        (partial, rooted, _), length = self.contents[step.buffer], self.kernel.grid.length(axis)
+        if axis in axes_of(buffer.layout) or length < 2:
             raise Fault(f"needs two or more PEs along {axis} that hold one tile of {buffer.name!r}")
         if isinstance(step, Multicast):
             self._whole(step.buffer)
             self._write(buffer, _Contents(partial, rooted - {axis}))
-        elif (axis, step.combine) in partial:
-            self._write(buffer, _Contents(partial - {(axis, step.combine)}, rooted | {axis}))
+        elif (sums := (axis, length, step.combine)) in partial:
+            self._write(buffer, _Contents(partial - {sums}, rooted | {axis}))
         else:
             raise Fault(f"{buffer.name!r} holds no partial {step.combine} results along {axis}")
+
+    def _joined(self, buffer: Buffer, step: Exchange) -> Layout:
+        """The layout of what each stretch holds between its PEs, each element just once."""
+
+        def inside(level: Split) -> bool:
+            return level.axis == step.axis and level.stride < step.length
+
+        parts = math.prod(level.parts for level in all_levels(buffer.layout) if inside(level))
+        joined = without(buffer.layout, inside)
+        rest = tuple(nested(levels(a)[len(levels(b)) :]) for a, b in zip(buffer.layout, joined))
+        room = tuple(map(extent, buffer.shape, joined))
+        if (
+            parts != step.length
+            or not refines(buffer.layout, joined)
+            or not is_partition(room, rest)
+        ):
+            raise Fault(f"each stretch of {step.length} must share out one tile of {buffer.name!r}")
+        return joined
+
+    def _exchange(self, step: Exchange) -> None:
+        source, buffer = (self.kernel.by_name[name] for name in (step.source, step.buffer))
+        size, contents = self.kernel.grid.length(step.axis), self.contents[step.source]
+        if size % step.length or source.spec != buffer.spec or contents.rooted:
+            raise Fault(f"needs whole stretches of {step.length}, and buffers of one type")
+        if step.algorithm == "tree":
+            group = group_size(step.length)
+            uneven = step.length < size and step.length % group
+            if isinstance(step, AllGather) or uneven or group >= step.length:
+                raise Fault("a tree needs a reduction over several whole groups")
+        if isinstance(step, Reduction):
+            if (sums := (step.axis, step.length, step.combine)) not in contents.partial:
+                where = f"along {step.axis} on stretches of {step.length}"
+                raise Fault(f"{source.name!r} holds no partial {step.combine} results {where}")
+            whole = buffer.layout if isinstance(step, AllReduce) else self._joined(buffer, step)
+            fits = whole in (spatial(source.layout), source.layout)
+            # Partial sums on the way overwrite it.
+            del self.contents[source.name]
+            contents = _Contents(contents.partial - {sums})
+        else:
+            assert isinstance(step, AllGather)
+            self._whole(source.name)
+            fits = not source.turns and spatial(buffer.layout) == self._joined(source, step)
+            fits = fits and (self.turns or not step.prefetch)
+        if not fits:
+            raise Fault(f"the tiles of {source.name!r} do not make those of {buffer.name!r}")
+        self._write(buffer, contents)
 
     def _compute(self, step: Compute) -> None:
         inputs = [self.kernel.by_name[name] for name in step.inputs]
@@ -122,29 +271,29 @@ class _Walk:
         specs = [buffer.spec for buffer in inputs]
         if (result := step.operation.infer(*specs)) != output.spec:
             raise Fault(f"gives {result}, but {output.name!r} is {output.spec}")
-        if isinstance(step.operation, isa.Widen) and inputs[0].layout == output.layout:
+        recodes = isinstance(step.operation, isa.Widen | isa.Narrow)
+        if recodes and inputs[0].layout == output.layout and output.kind != "window":
             # It comes between a receive and its user, so its tiles may have halos.
             self._write(output, self._whole(inputs[0].name))
             return
         rule = step.operation.rule(specs, result)
-        accesses = list(zip([rule.result, *rule.operands], [output, *inputs]))
-        loops: list[Split | None] = [None] * len(rule.loops)
-        for access, buffer in reversed(accesses):
-            for index, split in zip(access, buffer.layout):
-                if index and index.plain:
-                    loops[index.loop] = split
-        if not is_partition(rule.loops, tuple(loops)) or not fits_grid(loops, self.kernel.grid):
+        loops = _loop_splits(rule, [output, *inputs])
+        covers = is_partition(rule.loops, tuple(loops)) and fits_grid(loops, self.kernel.grid)
+        if not covers or axes_of([loops[loop] for loop in rule.ordered]):
             raise Fault("its tiles do not cover its loops exactly once")
-        for access, buffer in accesses:
+        for access, buffer in zip([rule.result, *rule.operands], [output, *inputs]):
             if layout_for(access, loops) != buffer.layout:
                 raise Fault(f"{buffer.name!r} is not tiled to match the other operands")
-        reduced = [split for loop in rule.reduced if (split := loops[loop])]
+        reduced, partial = all_levels(loops[loop] for loop in rule.reduced), set()
         for axis in AXES:
-            parts = math.prod(split.parts for split in reduced if split.axis == axis)
-            if parts not in (1, self.kernel.grid.length(axis)):
-                raise Fault(f"partial results must fill the whole {axis} axis")
+            found = [level for level in reduced if level.axis == axis and level.parts > 1]
+            if (length := math.prod(level.parts for level in found)) > 1:
+                if max(level.stride * level.parts for level in found) != length:
+                    raise Fault(f"partial results must lie on neighbours along {axis}")
+                partial.add((axis, length, rule.combine))
         rooted = frozenset().union(*(self._whole(name).rooted for name in step.inputs))
         if lacking := rooted & axes_of(loops):
             raise Fault(f"an operand needs a broadcast along {min(lacking)} first")
-        partial = frozenset((split.axis, rule.combine) for split in reduced if split.parts > 1)
-        self._write(output, _Contents(partial, rooted))
+        if self.turns and TIME not in {level.axis for level in all_levels(loops)}:
+            raise Fault("none of its loops goes into time")
+        self._write(output, _Contents(frozenset(partial), rooted))

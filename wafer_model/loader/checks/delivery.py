@@ -1,21 +1,19 @@
 """The routes bring each PE what its program expects, in the order that it expects."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from wafer_model.errors import Error, Fault
-from wafer_model.loader.actions import ABSENT, Action
+from wafer_model.loader.streams import Shares, send_of
 from wafer_model.loader.wiring import Transfer
-from wafer_model.program.index_maps import IndexMap, Lanes, Source, count_labels
-from wafer_model.program.kernel import Buffer, ChainReduce, Collective, Kernel, Recv, Send
-from wafer_model.program.layout import AXES, Axis, Grid, box_at, fits_grid, is_partition
+from wafer_model.program.descriptors import Picking, picking
+from wafer_model.program.index_maps import IndexMap, Source, count_labels
+from wafer_model.program.instructions import Recv
+from wafer_model.program.kernel import Buffer, Kernel
+from wafer_model.program.layout import AXES, box_at, fits_grid, is_partition, spatial
 from wafer_model.program.wire import word_count
-
-
-def sent_buffer(kernel: Kernel, action: Action) -> Buffer | None:
-    """The buffer that an action sends to a receive; None if it is part of a collective."""
-    step = kernel.program[action.instruction]
-    send = step.own if isinstance(step, Recv) and not action.second_leg else step
-    return kernel.by_name[send.buffer] if isinstance(send, Send) else None
 
 
 def source_of(kernel: Kernel, buffer: Buffer) -> Source:
@@ -48,6 +46,7 @@ def _check_form(kernel: Kernel, recv: Recv, found: IndexMap) -> None:
         len(source.layout) == len(source.shape)
         and fits_grid(source.layout, source.grid)
         and is_partition(source.shape, source.layout)
+        and source.layout == spatial(source.layout)
         and senders.ndim == starts.ndim == 1
         and listens.shape == kernel.grid
         and len(starts) > 1
@@ -59,7 +58,7 @@ def _check_form(kernel: Kernel, recv: Recv, found: IndexMap) -> None:
     if not sound:
         raise Fault("its index map is malformed")
     if recv.spread and (kernel.on_host or found.listens_along(recv.spread.axis) is None):
-        raise Fault(f"a spread along {recv.spread.axis} needs every lane to cross every line")
+        raise Fault(f"a second leg along {recv.spread.axis} needs every lane to cross every line")
 
 
 def _check_direct(kernel: Kernel, recv: Recv, found: IndexMap) -> None:
@@ -78,54 +77,39 @@ def _check_direct(kernel: Kernel, recv: Recv, found: IndexMap) -> None:
         raise Fault(f"a PE needs elements of {buffer.name!r} from a lane that it does not hear")
 
 
-def _line_lanes(grid: Grid, axis: Axis, step: Collective | Recv) -> Lanes:
-    members = np.arange(grid.height * grid.width).reshape(grid)
-    position, line = grid.positions(axis), grid.positions("y" if axis == "x" else "x")
-    if isinstance(step, ChainReduce):
-        senders = members[position > 0]
-        listens = np.full(grid, ABSENT)
-        listens[position < position.max()] = np.arange(len(senders))
-        return Lanes(senders, np.arange(len(senders) + 1), listens)
-    lines = members if axis == "x" else members.T
-    if isinstance(step, Recv):
-        return Lanes(lines.ravel(), np.arange(len(lines) + 1) * lines.shape[1], line)
-    return Lanes(lines[:, 0], np.arange(len(lines) + 1), np.where(position > 0, line, ABSENT))
-
-
-def check_transfer(
-    transfer: Transfer,
-    sender: tuple[Kernel, Action],
-    receiver: tuple[Kernel, Action],
-    found: IndexMap | None,
-) -> None:
-    kernel, action = receiver
-    step, place = kernel.program[action.instruction], kernel.place_of(action.instruction)
-    origin = sender[0].place_of(sender[1].instruction)
-    if isinstance(step, Recv) and not action.second_leg:
-        assert found is not None
-        buffer = sent_buffer(*sender)
-        same_type = buffer is not None and buffer.dtype == kernel.by_name[step.buffer].dtype
-        if buffer is None or not same_type or source_of(sender[0], buffer) != found.source:
-            raise Fault(
-                f"{place}: the routes bring it another tensor than it expects, from {origin}"
-            )
-        if step.own and transfer.sender != transfer.receiver:
-            raise Fault(f"{place}: the routes bring it words from {origin}, not its own")
-        if step.sparse != getattr(sender[0].program[sender[1].instruction], "sparse", False):
-            raise Fault(f"{place}: it and {origin} disagree on whether zeros are sent")
-        expected = found.lanes
-    else:
-        if transfer.sender != transfer.receiver:
-            raise Fault(f"{place}: the routes bring it words from {origin}, not its own")
-        assert isinstance(step, Collective | Recv)
-        axis = step.axis if isinstance(step, Collective) else step.spread and step.spread.axis
-        assert axis is not None
-        expected = _line_lanes(kernel.grid, axis, step)
-    if not transfer.bus.lanes.same_as(expected):
+def check_transfer(transfer: Transfer, kernels: Sequence[Kernel], found: IndexMap) -> None:
+    (source, sent_at), (sink, index) = ((kernels[k], i) for k, i in transfer[:2])
+    send, recv = send_of(source.program[sent_at]), sink.program[index]
+    assert send is not None and isinstance(recv, Recv)
+    place, origin, sent = (
+        sink.place_of(index),
+        source.place_of(sent_at),
+        source.by_name[send.buffer],
+    )
+    if sent.dtype != sink.by_name[recv.buffer].dtype or source_of(source, sent) != found.source:
+        raise Fault(f"{place}: the routes bring it another tensor than it expects, from {origin}")
+    if (recv.own or send is not source.program[sent_at]) and transfer.sender != transfer.receiver:
+        raise Fault(f"{place}: the routes bring it words from {origin}, not its own")
+    if recv.sparse != send.sparse:
+        raise Fault(f"{place}: it and {origin} disagree on whether zeros are sent")
+    if not transfer.bus.lanes.same_as(found.lanes):
         raise Fault(f"{place}: the routes join other PEs, or in another order, than it expects")
-    if isinstance(step, Recv) and step.spread and action.second_leg and action.send:
-        shares = kernel.by_name[step.spread.buffer]
-        room = int(np.prod(shares.tile)) if shares.dtype == kernel.by_name[step.buffer].dtype else 0
-        room = word_count(room, shares.dtype)
-        if (needed := int(action.send.words.max())) > room:
-            raise Fault(f"{place}: a PE keeps {needed} words, and {shares.name!r} holds {room}")
+
+
+def check_shares(kernel: Kernel, index: int, recv: Recv, shares: Shares) -> None:
+    assert recv.spread is not None
+    kept = kernel.by_name[recv.spread.buffer]
+    same_type = kept.dtype == kernel.by_name[recv.buffer].dtype
+    room = word_count(math.prod(kept.tile) * same_type, kept.dtype)
+    if (needed := int(shares.given.max())) > room:
+        place = kernel.place_of(index)
+        raise Fault(f"{place}: a PE keeps {needed} words, and {kept.name!r} holds {room}")
+
+
+def picking_of(kernel: Kernel, recv: Recv, source: Source) -> Picking:
+    """The host has no descriptors to run out of. A second leg picks everything once more."""
+    if kernel.on_host:
+        return Picking(1, 0)
+    buffer = kernel.by_name[recv.buffer]
+    runs, table = picking(source.shape, source.layout, recv.views, buffer, kernel.grid)
+    return Picking(runs * (2 if recv.spread else 1), table)

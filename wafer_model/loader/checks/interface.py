@@ -3,7 +3,7 @@
 from wafer_model.artifact.folder import Artifact
 from wafer_model.errors import Fault
 from wafer_model.isa import DTYPES, TensorSpec, spec_of_array
-from wafer_model.program.kernel import Recv, Send
+from wafer_model.program.instructions import Recv, Send
 from wafer_model.runtime.store import STATE_PREFIX, StoreProgram, result_specs
 
 _DECLARED = {None, "int64", "uint64", "float64", *DTYPES}

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from wafer_model.errors import Fault
-from wafer_model.program.kernel import Kernel, Recv
+from wafer_model.program.instructions import Recv
+from wafer_model.program.kernel import Kernel
+from wafer_model.program.lifetimes import lifetimes, overwritable
 from wafer_model.target import Target
 
 
@@ -62,11 +64,11 @@ def check_memory(kernel: Kernel, target: Target) -> None:
         )
         if load and brought < length * target.instruction_bytes:
             raise Fault(f"{kernel.place_of(start)}: must bring the code of {length} instructions")
-    lifetimes = kernel.lifetimes()
-    buffers = [b for b in kernel.buffers if b.name in lifetimes and b.bytes_per_pe]
-    spans = [(b.address, b.address + b.bytes_per_pe, *lifetimes[b.name]) for b in buffers]
+    lives = lifetimes(kernel)
+    buffers = [b for b in kernel.buffers if b.name in lives and b.bytes_per_pe]
+    spans = [(b.address, b.address + b.bytes_per_pe, *lives[b.name]) for b in buffers]
     low, high, born, dead = np.array(spans, np.int64).reshape(-1, 4).T
-    in_place = set(map(frozenset, kernel.overwritable()))
+    in_place = set(map(frozenset, overwritable(kernel, lives)))
     for index, buffer in enumerate(buffers):
         if buffer.address < kernel.code_bytes(target):
             raise Fault(f"{place}: buffer {buffer.name!r} overwrites the code")

@@ -10,8 +10,9 @@ import numpy as np
 from codegen.report.page.listing import shape_text
 from wafer_model.artifact.folder import Artifact
 from wafer_model.isa.halves import Half, decode
-from wafer_model.program.kernel import Compute, Kernel
-from wafer_model.program.layout import from_tiles
+from wafer_model.program.instructions import Compute
+from wafer_model.program.kernel import Kernel
+from wafer_model.program.tiles import from_tiles
 from wafer_model.runtime.store import CODE, STATE_PREFIX
 
 Weights = dict[str, np.ndarray]

@@ -23,8 +23,8 @@ def test_a_concat_of_a_long_path_and_a_skip():
 
 
 def test_each_spread_gets_its_own_words_from_the_cycle_engine():
-    case = random_case(4, "attention", copies=2)
-    program = waferc.compile(case.module, "24x40", replicas=2)
+    case = random_case(4, "attention", scale=8)
+    program = waferc.compile(case.module, "16x16")
     leads = [
         {(step.spread.axis, step.lead) for step in kernel.program if getattr(step, "spread", None)}
         for kernel in program.phases[0].kernels

@@ -1,0 +1,56 @@
+"""Turns chains into trees or rings, where that saves most and while colors last."""
+
+from collections import Counter
+from dataclasses import replace
+
+from wafer_model import costs
+from wafer_model.program.collectives import Pattern, group_size, patterns
+from wafer_model.program.instructions import Exchange, Recv, Send
+from wafer_model.program.kernel import Kernel
+from wafer_model.program.layout import Axis
+from wafer_model.target import Target
+
+# A tree or a ring must save this share of a chain's time, and its routes this share of a step.
+_LEAST_GAIN, _LEAST_SHARE = 0.1, 0.01
+# For the second legs of flows, and for lanes that only pass by.
+_COLORS_KEPT = 6
+_Routes = frozenset[tuple[Axis, Pattern]]
+
+
+def _routes(step: Exchange) -> _Routes:
+    return frozenset((step.axis, pattern) for pattern in patterns(step))
+
+
+def _colors(routes: _Routes) -> int:
+    return sum(2 - pattern.second_color_only for _, pattern in routes)
+
+
+def _faster(kernel: Kernel, step: Exchange, target: Target) -> tuple[float, Exchange]:
+    chain = costs.collective_cost(target, kernel, step)
+    whole_line = step.length == kernel.grid.length(step.axis)
+    names = [name for name in costs.algorithms(chain.kind) if name != "tree" or whole_line]
+    cycles = {name: float(chain._replace(algorithm=name).cycles) for name in names}
+    best = min(names, key=cycles.__getitem__)
+    possible = best != "tree" or group_size(step.length) < step.length
+    if possible and cycles[best] < (1 - _LEAST_GAIN) * cycles["chain"]:
+        return cycles["chain"] - cycles[best], replace(step, algorithm=best)
+    return 0, step
+
+
+def with_algorithms(kernel: Kernel, target: Target, partners: int) -> Kernel:
+    """`partners` is the number of kernels that it sends to, plus those that it hears."""
+    looped = {index for start, end in kernel.loops.items() for index in range(start, end)}
+    exchanges = {i: step for i, step in enumerate(kernel.program) if isinstance(step, Exchange)}
+    faster = {i: _faster(kernel, step, target) for i, step in exchanges.items() if i not in looped}
+    used: _Routes = frozenset().union(*map(_routes, exchanges.values()))
+    gains: Counter[_Routes] = Counter()
+    for gain, step in faster.values():
+        gains[_routes(step) - used] += round(gain)
+    flows = sum(isinstance(s, Send | Recv) + bool(getattr(s, "own", None)) for s in kernel.program)
+    room = target.colors - _COLORS_KEPT - min(flows, 2 * partners)
+    least = _LEAST_SHARE * costs.local_cycles(target, kernel)
+    for routes, gain in gains.most_common():
+        used |= routes if gain > least and _colors(used | routes) <= room else frozenset()
+    chosen = {i: step for i, (_, step) in faster.items() if _routes(step) <= used}
+    program = (chosen.get(index, step) for index, step in enumerate(kernel.program))
+    return kernel.with_contents(kernel.buffers, program)

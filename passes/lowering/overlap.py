@@ -1,0 +1,94 @@
+"""Lets flows run beside a kernel's work, while its memory and its microthreads last.
+
+A send is awaited only when the next step is about to overwrite its buffer. A receive that fetches
+ahead is awaited a step later. Both only loosen the order of events, so neither can add a deadlock.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import replace
+
+from passes.lowering.allocate import spare_bytes
+from wafer_model.loader.checks.overlap import check_overlap
+from wafer_model.program.instructions import Recv, Send, Wait
+from wafer_model.program.kernel import Kernel
+from wafer_model.target import Target
+
+# A flow shorter than this is not worth a wait and a buffer of its own.
+_LEAST_CYCLES = 64
+
+
+def _first_write(kernel: Kernel, name: str) -> int | None:
+    """Where a buffer is first written, or the start of the loop in which it is."""
+    start = {i: a for a, b in kernel.loops.items() for i in range(a, b)}
+    writes = (
+        i for i, step in enumerate(kernel.program) if name in map(kernel.storage, step.writes)
+    )
+    return next((start.get(index, index) for index in writes), None)
+
+
+def _sending(kernel: Kernel, index: int, send: Send) -> Kernel | None:
+    program, written = list(kernel.program), _first_write(kernel, send.buffer)
+    if (
+        written is None
+        or kernel.by_name[send.buffer].resident
+        or isinstance(program[written], Recv)
+    ):
+        return None
+    # The next use of its color has to wait too.
+    rivals = [i for i, s in enumerate(program) if isinstance(s, Send) and s.color == send.color]
+    if index != rivals[-1] or rivals[0] < written:
+        return None
+    program[index] = replace(send, token=send.flow)
+    program.insert(written, Wait(send.flow))
+    return kernel.with_contents(kernel.buffers, program)
+
+
+def _prefetching(kernel: Kernel, index: int, recv: Recv, from_host: bool) -> Kernel | None:
+    rivals = [s for s in kernel.program if isinstance(s, Recv) and s.color == recv.color]
+    if recv.own or recv.spread or len(rivals) > 1 or not (recv.lead or from_host):
+        return None
+    lead, program = max(recv.lead, 1), list(kernel.program)
+    program[index : index + 1] = Wait(recv.flow), replace(recv, token=recv.flow, lead=lead)
+    buffers = (replace(b, slots=lead + 1) if b.name == recv.buffer else b for b in kernel.buffers)
+    return kernel.with_contents(buffers, program)
+
+
+def _fits(kernel: Kernel, target: Target, relays: int) -> bool:
+    overlap = check_overlap(kernel)
+    most: Counter[str] = Counter()
+    for indices in overlap.together:
+        most |= overlap.needs(indices)
+    queues = all(
+        count + relays <= getattr(target, name) for name, count in most.items() if name != "filters"
+    )
+    return queues and spare_bytes(kernel, target) >= 0
+
+
+def _longest_first(kernel: Kernel, cycles: Mapping[str, int]) -> Iterator[str]:
+    flows = [step.flow for step in kernel.program if isinstance(step, Send | Recv)]
+    return (
+        flow
+        for flow in sorted(flows, key=lambda flow: -cycles[flow])
+        if cycles[flow] >= _LEAST_CYCLES
+    )
+
+
+def overlapped(
+    kernel: Kernel, target: Target, cycles: Mapping[str, int], inputs: Set[str], relays: int
+) -> Kernel:
+    """`cycles` is each flow's time, and `inputs` are the flows from the host. At most `relays`
+    lanes pass through any of the kernel's cores."""
+    for flow in _longest_first(kernel, cycles):
+        index, step = next(
+            x for x in enumerate(kernel.program) if getattr(x[1], "flow", "") == flow
+        )
+        assert isinstance(step, Send | Recv)
+        changed = (
+            _sending(kernel, index, step)
+            if isinstance(step, Send)
+            else _prefetching(kernel, index, step, flow in inputs)
+        )
+        if changed and _fits(changed, target, relays):
+            kernel = changed
+    return kernel

@@ -1,0 +1,136 @@
+"""What a flow will cost, before it is routed. A partner is taken for a square of the same area."""
+
+import functools
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from passes.sizing.sharding import INNER, NONE, OUTER, Sharding
+from wafer_model import costs, isa
+from wafer_model.isa.operation import Count, Extents, ceil_div, volume
+from wafer_model.program.kernel import word_aligned
+from wafer_model.program.wire import word_count
+from wafer_model.target import Target
+
+# An input is "prefetched" if it may come while the step before is worked on.
+Origin = Literal["kernel", "host", "prefetched", "sparse"]
+# A flow that runs beside work still makes its other end wait, so this share of its time is charged.
+_AWAITED_SHARE = 0.25
+
+
+class Cost(NamedTuple):
+    """What a flow takes of the main thread, and the time of its lanes."""
+
+    blocking: Count
+    lanes: Count = 0
+
+
+def _sides(sharding: Sharding) -> np.ndarray:
+    return np.abs(sharding.parts[INNER] * sharding.parts[OUTER])
+
+
+def holding_lines(sharding: Sharding, shape: isa.Shape) -> np.ndarray:
+    """For each axis, at how many positions PEs hold different tiles."""
+    sizes = np.array([*shape, 1])[sharding.dim]
+    parts = np.minimum(np.abs(sharding.parts), sizes)
+    parts = np.maximum(ceil_div(sizes, np.maximum(ceil_div(sizes, np.maximum(parts, 1)), 1)), 1)
+    return parts[INNER] * parts[OUTER]
+
+
+def _host_lanes(target: Target, words: int, lines: Count) -> tuple[Count, Count]:
+    """How many I/O channels serve a tensor, and the way to the furthest."""
+    useful = (4 * words * target.io_cycles_per_word / target.io_pitch) ** 0.5
+    lanes = np.minimum(lines, max(min(len(target.channel_rows), int(useful)), 1))
+    return lanes, np.maximum(lanes * target.io_pitch - lines, 0)
+
+
+def send_cost(
+    target: Target, spec: isa.TensorSpec, sharding: Sharding, to_host: bool, overlaps: bool
+) -> Cost:
+    lines, words = holding_lines(sharding, spec.shape), word_count(spec.size, spec.dtype)
+    lanes, way = _host_lanes(target, words, lines.max(0)) if to_host else (lines.max(0), 0)
+    lane = costs.lane_cycles(target, ceil_div(words, lanes), lines.prod(0) // lanes, to_host)
+    lane, setup = lane + way + _sides(sharding).sum(0) // 2, costs.setup_cycles(target, merges=True)
+    if overlaps:
+        return Cost(
+            setup + words // lines.prod(0) + (0 if to_host else _AWAITED_SHARE * lane), lane
+        )
+    return Cost(setup + lane)
+
+
+def receive_cost(
+    target: Target,
+    sent: isa.TensorSpec,
+    shape: isa.Shape,
+    sharding: Sharding,
+    extents: Extents,
+    origin: Origin = "kernel",
+    senders: np.ndarray | None = None,
+    two_legs: bool = True,
+) -> Cost:
+    """`extents` are the received tile's, and `senders` the lines that hold the tensor, if known.
+
+    Lanes cross one axis, and each line along that axis then gathers what it needs. One lane that
+    all PEs hear needs no second leg, nor do the host's if each brings a band just its own tiles.
+    """
+    sides, words, from_host = (
+        _sides(sharding),
+        word_count(sent.size, sent.dtype),
+        origin != "kernel",
+    )
+    theirs: Count = (
+        np.sqrt(sides.prod(0)).astype(np.int64) + 0 * sides if senders is None else senders
+    )
+    most, markers = theirs.max(0), 0 if from_host else np.minimum(theirs.prod(0), words)
+    picking, lines = (
+        costs.picking_cycles(target, _runs(shape, sharding, extents, most)),
+        holding_lines(sharding, shape),
+    )
+    start = costs.setup_cycles(target) + sides.sum(0)
+    direct = costs.lane_cycles(target, words, markers, from_host)
+    if from_host and sent.shape == shape:
+        lanes, way = _host_lanes(target, words, _bands(sharding, shape))
+        direct = costs.lane_cycles(target, ceil_div(words, lanes), 1, True) + way
+    ways = [direct + start + picking]
+    for axis in (0, 1) if two_legs and origin != "sparse" else ():
+        lanes, way = (
+            _host_lanes(target, words, sides[axis])
+            if from_host
+            else (np.minimum(sides[axis], most), 0)
+        )
+        first = costs.lane_cycles(target, ceil_div(words, lanes), markers // lanes, from_host)
+        line = np.minimum(word_count(volume(extents), sent.dtype) * lines[axis], words)
+        ways.append(
+            first + way + start + costs.line_gather_cycles(target, sides[axis], line) + 2 * picking
+        )
+    blocking = functools.reduce(np.minimum, ways)
+    if origin == "prefetched":
+        moves = direct * (1 / target.io_cycles_per_word + _AWAITED_SHARE / 2) + picking
+        hidden = direct < 2 * blocking
+        return Cost(np.where(hidden, moves, blocking), hidden * (direct + start))
+    return Cost(blocking)
+
+
+def _bands(sharding: Sharding, shape: isa.Shape) -> Count:
+    """The most bands of lines that each hold their own stretch of one dimension."""
+    sizes = np.array([*shape, 1])[sharding.dim]
+    parts = np.where(
+        (sharding.depth == 0) & (sharding.parts > 0), np.minimum(sharding.parts, sizes), 1
+    )
+    return np.where(sharding.parts[OUTER] == 1, parts[INNER], parts[OUTER]).max(0)
+
+
+def share_bytes(sharding: Sharding, tile_bytes: Count) -> Count:
+    """What a PE keeps of its lane for a second leg. No line needs more than its PEs' tiles."""
+    copies = np.where(sharding.dim == NONE, sharding.parts, 1)
+    return word_aligned(tile_bytes // (copies[INNER] * copies[OUTER]).min(0), "uint8")
+
+
+def _runs(shape: isa.Shape, sharding: Sharding, extents: Extents, senders: Count) -> Count:
+    """A PE keeps a run for each row of its tile, or for each sender if it takes whole rows."""
+    last = max((dim for dim, size in enumerate(shape) if size > 1), default=NONE)
+    if last == NONE or 0 in shape:
+        return 1
+    size, whole = volume(extents), (sharding.dim == NONE).all(0)
+    rows = np.where(extents[last] < shape[last], size // extents[last], np.minimum(size, senders))
+    return np.where(whole, 1, rows)

@@ -1,0 +1,36 @@
+"""What the tiler is told: its memory, its colors, and how thrifty to be."""
+
+from typing import Literal, NamedTuple
+
+Dataflow = Literal["auto", "result", "activations", "weights"]
+
+
+class Thrift(NamedTuple):
+    """The shares of a PE's memory that copies of weights may take, and of what is free an op's
+    own buffers; and the cycles that a byte which outlasts its op is worth. Unless it is `roomy`,
+    flows have no memory for second legs, or to run beside work."""
+
+    weights: float
+    buffers: float
+    byte_price: float
+    roomy: bool = True
+
+
+THRIFTS = (
+    Thrift(0.5, 0.9, 0),
+    Thrift(0.15, 0.5, 0.5),
+    Thrift(0, 0.1, 1000),
+    Thrift(0, 0.1, 1000, False),
+)
+
+
+class Policy(NamedTuple):
+    """`budget` is the bytes for code and buffers. If steps `overlap`, a stage receives first
+    and sends last. A `frugal` stage saves colors: its collectives are chains on whole lines.
+    """
+
+    budget: int
+    overlap: bool
+    dataflow: Dataflow = "auto"
+    frugal: bool = False
+    hides_flows: bool = True

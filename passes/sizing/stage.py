@@ -1,0 +1,98 @@
+"""Ops that would share a rectangle, and what can be said of them before any is tiled."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import networkx as nx
+
+from passes.analysis.graph import COPY, Edge, Node, repeated_for
+from wafer_model import isa
+from wafer_model.target import Target
+
+# A copy in another layout is kept for a user that comes within this many ops of the last.
+REUSE_DISTANCE = 32
+
+
+def operation_of(node: Node) -> isa.Operation:
+    return node.operation or COPY
+
+
+def is_pointwise(node: Node) -> bool:
+    """Whether any layout suits it as well as any other."""
+    return isinstance(operation_of(node), isa.Elementwise | isa.Broadcast | isa.Iota)
+
+
+def in_step(node: Node, edge: Edge) -> bool:
+    """Whether a node and this operand want one layout."""
+    return is_pointwise(node) and not edge.views and edge.spec.shape == node.spec.shape
+
+
+@functools.lru_cache(maxsize=4096)
+def _cycles(operation: isa.Operation, shapes: tuple[isa.Shape, ...], target: Target) -> float:
+    return float(operation.cycles(target, shapes[:-1], shapes[-1]))
+
+
+def work_of(node: Node, target: Target) -> float:
+    """Its cycles on one PE."""
+    shapes = (*(edge.spec.shape for edge in node.edges), node.spec.shape)
+    return 0 if node.is_state else _cycles(operation_of(node), shapes, target)
+
+
+class Stage:
+    def __init__(self, nodes: Sequence[Node], target: Target) -> None:
+        self.nodes, self.target = sorted(nodes, key=lambda node: node.position), target
+        self.inside = {node: number for number, node in enumerate(self.nodes)}
+        self.repeated = repeated_for(self.nodes)
+        self.work = sum(work_of(node, target) for node in self.nodes)
+        roots = {edge.root for node in self.nodes for edge in node.edges if edge.root.is_constant}
+        self.weight_bytes = sum(n.spec.nbytes for n in roots | {n for n in nodes if n.is_state})
+
+    @functools.cached_property
+    def family(self) -> dict[Node, Node]:
+        """For each node, one of those that pointwise ops tie to the same layout."""
+        ties = nx.utils.UnionFind(self.nodes)
+        for node in self.nodes:
+            tied = [e.root for e in node.edges if in_step(node, e) and e.root in self.inside]
+            ties.union(node, *tied, *([node.partner] if node.is_update and node.partner else []))
+        return {node: ties[node] for node in self.nodes}
+
+    @functools.cached_property
+    def family_cycles(self) -> dict[Node, float]:
+        """What each element of a tile costs in a family's pointwise ops."""
+        cycles: dict[Node, float] = defaultdict(float)
+        for node in filter(is_pointwise, self.nodes):
+            size = max(node.spec.size, 1)
+            cycles[self.family[node]] += (
+                max(work_of(node, self.target) - self.target.issue_cycles, 0) / size
+            )
+        return cycles
+
+    def last_use(self, root: Node, start: int = 0, gap: float = math.inf) -> int:
+        """The last user here in a run of uses from `start`, each at most `gap` after another."""
+        for position in sorted(user.position for user in root.users if user in self.inside):
+            start = position if start < position <= start + gap else start
+        return start
+
+    @functools.cached_property
+    def signature(self) -> tuple[Any, ...]:
+        """All that its tiling depends on, so that repeated layers are tiled once."""
+        numbers = dict(self.inside)
+
+        def use(node: Node, edge: Edge) -> tuple[Any, ...]:
+            root = edge.root
+            kind = type(root.op), root.spec, root.repeated, root.activation
+            far = node.position - root.position > REUSE_DISTANCE and root in self.inside
+            how = edge.views, root.narrowed_for(node), root.streams_to(node), far
+            return numbers.setdefault(root, len(numbers)), kind, how
+
+        def leaving(node: Node) -> tuple[Any, ...]:
+            others = (user for user in node.users if user not in self.inside)
+            return tuple((user.is_output, node.narrowed_for(user)) for user in others)
+
+        return tuple(
+            (n.operation or type(n.op), n.spec, tuple(use(n, e) for e in n.edges), leaving(n))
+            for n in self.nodes
+        )

@@ -1,0 +1,123 @@
+"""Runs a phase with no fusion: in every turn, each PE computes from the words that reached it."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from wafer_model import isa
+from wafer_model.engines.tiles.collectives import run_collective
+from wafer_model.engines.tiles.memory import Memory, Tiles
+from wafer_model.engines.tiles.receives import received_tiles
+from wafer_model.engines.tiles.transport import NO_WORDS, Transport
+from wafer_model.isa.operation import COMBINERS, Tile
+from wafer_model.loader.phase import BufferKey, LoadedPhase
+from wafer_model.loader.streams import send_of
+from wafer_model.program import wire
+from wafer_model.program.collectives import ABSENT
+from wafer_model.program.instructions import Collective, Compute, Recv, Send
+from wafer_model.program.layout import TIME, all_levels, box_shape
+from wafer_model.program.tiles import tile_index
+
+
+class TileEngine:
+    def __init__(
+        self, loaded: LoadedPhase, state: Mapping[BufferKey, np.ndarray], transport: Transport
+    ) -> None:
+        self._loaded, self._transport = loaded, transport
+        self._memories = [Memory(kernel) for kernel in loaded.kernels]
+        for (k, name), buffer in loaded.phase.buffers("constant"):
+            stored, memory = loaded.phase.tiles[k, name], self._memories[k]
+            distinct: dict[int, np.ndarray] = {}
+            tiles = [
+                distinct.setdefault(index, stored[(index, *map(slice, box_shape(box)), ...)])
+                for (y, x), box in zip(np.ndindex(memory.kernel.grid), memory.boxes(buffer))
+                for index in [tile_index(buffer.layout, x, y)]
+            ]
+            memory.write(name, tiles)
+        for key, buffer in loaded.phase.buffers("state"):
+            self._memories[key[0]].fill(buffer, np.asarray(state[key]))
+        # What runs when a kernel reaches an instruction: a loop runs whole at its start.
+        self._runs: dict[tuple[int, int], list[tuple[int, int | None]]] = defaultdict(list)
+        for k, kernel in enumerate(loaded.kernels):
+            start = {i: a for a, b in kernel.loops.items() for i in range(a, b + 1)}
+            for index, chunk in kernel.trace():
+                self._runs[k, start.get(index, index)].append((index, chunk))
+
+    def state(self) -> dict[BufferKey, np.ndarray]:
+        arrays = {}
+        for (k, name), buffer in self._loaded.phase.buffers("state"):
+            arrays[k, name] = np.zeros(buffer.shape, isa.DTYPES[buffer.dtype])
+            for box, tile in zip(self._memories[k].boxes(buffer), self._memories[k].read(name)):
+                arrays[k, name][box] = tile
+        return arrays
+
+    def step(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        loaded = self._loaded
+        for (k, _), buffer in loaded.phase.host_buffers(Send):
+            self._memories[k].fill(buffer, np.asarray(inputs[buffer.source]))
+        for k, start in loaded.order:
+            for index, chunk in self._runs[k, start]:
+                self._run(k, index, chunk)
+        outputs = loaded.phase.host_buffers(Recv)
+        return {buffer.source: self._memories[k].read(name)[0] for (k, name), buffer in outputs}
+
+    def _run(self, k: int, index: int, chunk: int | None) -> None:
+        loaded, memory = self._loaded, self._memories[k]
+        step = memory.kernel.program[index]
+        if isinstance(step, Compute):
+            memory.write(step.output, _computed(memory, step, chunk), chunk)
+        elif isinstance(step, Collective):
+            run_collective(self._transport, k, memory, step, chunk)
+        if send := send_of(step):
+            words = loaded.sent_words(loaded.transfer_at[k, index]).ravel()
+            pack, tiles = (
+                wire.to_sparse_words if send.sparse else wire.to_words,
+                memory.read(send.buffer),
+            )
+            for pe in np.flatnonzero(words != ABSENT).tolist():
+                self._transport.put(k, pe, send.color, pack(tiles[pe]) if words[pe] else NO_WORDS)
+        if isinstance(step, Recv):
+            counts = loaded.heard_words(loaded.transfer_at[k, index]).ravel().tolist()
+            found = loaded.phase.maps[k, index]
+            memory.write(
+                step.buffer, received_tiles(self._transport, k, memory, step, found, counts)
+            )
+
+
+def _computed(memory: Memory, step: Compute, chunk: int | None) -> Tiles:
+    inputs, output = (
+        [memory.kernel.by_name[x] for x in step.inputs],
+        memory.kernel.by_name[step.output],
+    )
+    tiles, boxes = [memory.read(name, chunk) for name in step.inputs], memory.boxes(output, chunk)
+    first, earlier, combine = memory.boxes(inputs[0], chunk) if inputs else boxes, None, "add"
+    if chunk and not output.turns:
+        rule = step.operation.rule([buffer.spec for buffer in inputs], output.spec)
+        timed = {
+            index.loop
+            for access, buffer in zip(rule.operands, inputs)
+            for index, split in zip(access, buffer.layout)
+            if index and TIME in {level.axis for level in all_levels([split])}
+        }
+        if timed & set(rule.ordered):
+            tiles[0] = memory.read(output.name)
+        else:
+            earlier, combine = memory.read(output.name), rule.combine
+    results: Tiles = []
+    # PEs that hold the very same operands would repeat the very same sum.
+    done: dict[tuple, np.ndarray] = {}
+    for pe, box in enumerate(boxes):
+        operands = [each[pe] for each in tiles]
+        origins = tuple(s.start for s in box), tuple(s.start for s in first[pe])
+        if (key := (origins, box_shape(box), *map(id, operands))) not in done:
+            tile = Tile(box_shape(box), *origins)
+            if 0 in tile.shape:
+                done[key] = np.zeros(tile.shape, isa.DTYPES[output.dtype])
+            else:
+                done[key] = isa.evaluate(step.operation, operands, output.spec, tile)
+        with np.errstate(all="ignore"):
+            results.append(
+                np.asarray(COMBINERS[combine](earlier[pe], done[key])) if earlier else done[key]
+            )
+    return results

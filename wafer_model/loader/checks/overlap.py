@@ -1,0 +1,151 @@
+"""Transfers in flight touch nothing that another instruction uses, and have queues to run on."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from wafer_model.errors import Fault
+from wafer_model.loader.streams import send_of
+from wafer_model.program.collectives import ABSENT, line_work, patterns, stages
+from wafer_model.program.instructions import (
+    Exchange,
+    FabricInstruction,
+    Instruction,
+    Recv,
+    ReduceScatter,
+    Reduction,
+    Wait,
+)
+from wafer_model.program.kernel import Kernel
+
+# A buffer, and one of its slots.
+Cell = tuple[str, int]
+
+
+class Needs(NamedTuple):
+    """What a transfer takes of a PE while it is in flight."""
+
+    microthreads: int = 0
+    input_queues: int = 0
+    output_queues: int = 0
+    filters: int = 0
+
+
+class Usage(NamedTuple):
+    needs: Needs
+    sends_on: frozenset[int]
+    hears_on: frozenset[int]
+
+
+def _colors(arrays: list[np.ndarray]) -> frozenset[int]:
+    return frozenset(np.unique(np.concatenate(arrays)).tolist()) - {ABSENT}
+
+
+def usage_of(kernel: Kernel, step: Instruction) -> Usage:
+    send, recv = send_of(step), step if isinstance(step, Recv) else None
+    sends, hears = (frozenset([end.color] if end else []) for end in (send, recv))
+    needs = Needs(len(sends) + len(hears), len(hears), len(sends))
+    if work := line_work(step):
+        if isinstance(work, Exchange) and len(work.colors) != len(patterns(work)):
+            raise Fault(f"needs {len(patterns(work))} color(s), one for each set of its routes")
+        found = stages(work, kernel.grid.length(work.axis))
+        if len(found) > 1 and getattr(step, "token", ""):
+            raise Fault("a collective of several stages cannot run on its own")
+        moves = [move for stage in found for move in stage]
+        sends |= _colors([move.send_colors for move in moves])
+        hears |= _colors([move.recv_colors for move in moves])
+        inputs = int(sum(move.recv_colors != ABSENT for move in found[-1]).max())  # pyright: ignore
+        drops = isinstance(work, ReduceScatter) and work.algorithm != "ring"
+        needs = Needs(len(found[-1]), inputs, 1, int(drops))
+    return Usage(needs, sends, hears)
+
+
+class _Flight(NamedTuple):
+    instruction: int
+    reads: set[Cell]
+    writes: set[Cell]
+
+
+class _Walk:
+    """Runs the program without values. `holds` is the chunk in each slot."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.in_flight: dict[str, _Flight] = {}
+        self.holds: dict[Cell, int | None] = {}
+        self.usages: dict[int, Usage] = {}
+        self.together: dict[frozenset[int], int] = {}
+
+    def _cell(self, name: str, step: int, chunk: int | None) -> Cell:
+        buffer = self.kernel.by_name[self.kernel.storage(name)]
+        return buffer.name, ((chunk or 0) if buffer.turns else step) % buffer.slots
+
+    def run(self, step: int, index: int, chunk: int | None) -> None:
+        kernel, instruction = self.kernel, self.kernel.program[index]
+        if isinstance(instruction, Wait):
+            self.in_flight.pop(instruction.token, None)
+            return
+        step += getattr(instruction, "lead", 0)
+        reads, writes = (
+            {self._cell(name, step, chunk) for name in names}
+            for names in (instruction.reads, instruction.writes)
+        )
+        for cell in reads:
+            if kernel.by_name[cell[0]].turns and self.holds.get(cell) != chunk:
+                raise Fault(f"needs chunk {chunk} of {cell[0]!r}, whose slot has been reused")
+        self.holds |= dict.fromkeys(writes, chunk)
+        writes |= reads if isinstance(instruction, Reduction) else set()
+        for token, flight in self.in_flight.items():
+            for name, _ in (reads & flight.writes) | (writes & (flight.reads | flight.writes)):
+                raise Fault(f"uses {name!r} while {token!r} is in flight. Wait for that first")
+        if isinstance(instruction, FabricInstruction):
+            self._start(instruction, _Flight(index, reads, writes))
+
+    def _start(self, instruction: FabricInstruction, flight: _Flight) -> None:
+        if flight.instruction not in self.usages:
+            self.usages[flight.instruction] = usage_of(self.kernel, instruction)
+        mine = self.usages[flight.instruction]
+        for token, other in self.in_flight.items():
+            theirs = self.usages[other.instruction]
+            shared = (mine.sends_on & theirs.sends_on) | (mine.hears_on & theirs.hears_on)
+            if shared or token == instruction.token:
+                what = f"color {min(shared)}" if shared else "its token"
+                raise Fault(
+                    f"shares {what} with {token!r}, which is in flight. Wait for that first"
+                )
+        indices = frozenset(
+            [flight.instruction, *(other.instruction for other in self.in_flight.values())]
+        )
+        self.together.setdefault(indices, flight.instruction)
+        if instruction.token:
+            two_legs = isinstance(instruction, Recv) and (instruction.own or instruction.spread)
+            if self.kernel.on_host or two_legs or getattr(instruction, "code", False):
+                raise Fault("only a PE's plain send or receive can run on its own")
+            self.in_flight[instruction.token] = flight
+
+
+class Overlap(NamedTuple):
+    """Each fabric instruction's usage, and the sets of them that are in flight at once, each with
+    the one that starts last."""
+
+    usages: dict[int, Usage]
+    together: dict[frozenset[int], int]
+
+    def needs(self, indices: frozenset[int]) -> Counter[str]:
+        return sum((Counter(self.usages[i].needs._asdict()) for i in indices), Counter())
+
+
+def check_overlap(kernel: Kernel) -> Overlap:
+    """Slots repeat, so a few turns and steps stand for all of them."""
+    walk, program = _Walk(kernel), kernel.program
+    slots = [buffer.slots for buffer in kernel.buffers if buffer.turns]
+    ahead = max((getattr(step, "prefetch", 0) for step in program), default=0)
+    turns = max(slots, default=1) + ahead + 2
+    for step in range(1 + any(getattr(step, "token", "") for step in program)):
+        for index, chunk in kernel.trace(turns):
+            try:
+                walk.run(step, index, chunk)
+            except Fault as error:
+                raise Fault(f"{kernel.place_of(index)}: {error}") from None
+    return Overlap(walk.usages, walk.together)

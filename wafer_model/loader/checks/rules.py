@@ -1,0 +1,78 @@
+"""What the target's routers and queues allow. docs/targets.md lists the rules."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from wafer_model.errors import Fault
+from wafer_model.loader.checks.overlap import Overlap
+from wafer_model.loader.network import Network
+from wafer_model.program.kernel import Kernel
+from wafer_model.target import Target
+
+_RELAY_NEEDS = ("microthreads", "input_queues", "output_queues")
+
+
+class Relays(NamedTuple):
+    """The routers whose core passes a lane's words on to another color, and those lanes."""
+
+    x: np.ndarray
+    y: np.ndarray
+    lanes: np.ndarray
+
+    def within(self, kernel: Kernel) -> "Relays":
+        x, y = self.x - kernel.x, self.y - kernel.y
+        inside = (x >= 0) & (x < kernel.width) & (y >= 0) & (y < kernel.height)
+        return Relays(x[inside], y[inside], self.lanes[inside])
+
+    def most_on_a_pe(self, chosen: np.ndarray | slice = slice(None)) -> int:
+        places = (self.y.astype(np.int64) << 16) + self.x
+        return int(np.unique(places[chosen], return_counts=True)[1].max(initial=0))
+
+
+def check_routers(network: Network) -> Relays:
+    target = network.target
+    if not target.color_swap:
+        swaps = np.flatnonzero((network.color != network.out_color) & ~network.relay)
+        network.refuse(swaps, f"routers of a {target.name} cannot swap colors. Have its core relay")
+    merges = np.flatnonzero(network.fan_in > 1)
+    fixed = merges[np.isin(network.color[merges], target.fixed_colors)]
+    network.refuse(fixed, f"merges on a color that a {target.name} cannot switch")
+    nodes = np.flatnonzero(network.relay)
+    relays = Relays(network.x[nodes], network.y[nodes], network.lane[nodes])
+    if (most := relays.most_on_a_pe()) > min(getattr(target, name) for name in _RELAY_NEEDS):
+        raise Fault(f"a PE relays {most} lanes, which is more than it has queues for")
+    return relays
+
+
+def check_queues(
+    kernel: Kernel,
+    target: Target,
+    overlap: Overlap,
+    relays: Relays,
+    own_lanes: Mapping[int, Sequence[np.ndarray]],
+) -> bool:
+    """Returns whether the kernel has more colors than queues, and so must rebind them.
+
+    A relay for the kernel's `own_lanes` runs only with their instruction, and any other always.
+    """
+    relays, running = relays.within(kernel), {}
+    for index, found in own_lanes.items() if len(relays.x) else ():
+        running[index] = np.isin(relays.lanes, np.concatenate(found))
+    always = ~np.logical_or.reduce([np.zeros(len(relays.x), bool), *running.values()])
+    for indices, last in overlap.together.items():
+        active = np.logical_or.reduce([always, *(running[i] for i in indices & running.keys())])
+        relaying = Counter(dict.fromkeys(_RELAY_NEEDS, relays.most_on_a_pe(active)))
+        for name, count in (overlap.needs(indices) + relaying).items():
+            if count > getattr(target, name):
+                raise Fault(
+                    f"{kernel.place_of(last)}: needs {count} {name.replace('_', ' ')} at once, and "
+                    f"a PE has {getattr(target, name)}"
+                )
+    usages, relaying = overlap.usages.values(), relays.most_on_a_pe()
+    heard, sent = (frozenset().union(*(usage[side] for usage in usages)) for side in (2, 1))
+    return (
+        len(heard) + relaying > target.input_queues or len(sent) + relaying > target.output_queues
+    )

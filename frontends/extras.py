@@ -12,6 +12,8 @@ _EXTRA_OF = {
     "tf_keras": "compat",
     "flax": "flax",
     "torch": "torch",
+    "h5py": "torch",
+    "hdf5plugin": "torch",
 }
 
 

@@ -58,7 +58,8 @@ class Weight:
         if self.array is None:
             raise Error(
                 f"the IR's text leaves out the values of a {self.spec} weight. Compile from the "
-                "model itself, or write `values = [...]` in the text."
+                "model itself, or write `values = [...]` in the text. A module on the meta device "
+                "has no values either: load its weights, or only validate it."
             )
         return self.array
 

@@ -51,6 +51,16 @@ class Runner(Protocol):
     def set_state(self, state: Mapping[str, np.ndarray], /) -> None: ...
 
 
+class Compilable(Protocol):
+    """What a wafer needs of a step."""
+
+    mode: str
+    batch: Batch
+    compile_options: Mapping[str, Any]
+
+    def module(self, state: Arrays, rename: Callable[[str], str] = str) -> Any: ...
+
+
 class Step(ABC):
     """A function (feeds, variables) -> (outputs, new values of the `written` variables).
 

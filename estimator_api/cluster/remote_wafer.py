@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from estimator_api.capture.steps import Arrays, Step
+from estimator_api.capture.steps import Arrays, Compilable
 from estimator_api.loop.messages import log
 from wafer_model.errors import Error
 from wafer_model.server.access import Address
@@ -26,12 +26,14 @@ _leases: dict[tuple[Address, int], _Lease] = {}
 class RemoteWafer:
     """Compiles here and only then queues, so that the wafer never waits for a first compile."""
 
-    def __init__(self, system: RemoteSystem, compile: Callable[[Step, Arrays], Program]) -> None:
+    def __init__(
+        self, system: RemoteSystem, compile: Callable[[Compilable, Arrays], Program]
+    ) -> None:
         self._system, self._compile = system, compile
         self._lease: _Lease | None = None
         self._programs: list[RemoteProgram] = []
 
-    def load(self, step: Step, state: Arrays) -> RemoteProgram:
+    def load(self, step: Compilable, state: Arrays) -> RemoteProgram:
         program = self._compile(step, state)
         self._programs.append(self._job().load(program))
         log.info("Loaded the %s step on %s", step.mode, self._system)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import waferc
-from estimator_api.capture.steps import Arrays, Runner, Step
+from estimator_api.capture.steps import Arrays, Compilable, Runner, Step
 from estimator_api.cluster.remote_wafer import RemoteWafer
 from estimator_api.config import CSRunConfig
 from estimator_api.loop.messages import log
@@ -45,12 +45,12 @@ class LocalWafer:
                 f"cs_config: the compiler has no option {name!r}. {suggestion(name, sorted(known))}"
             )
 
-    def validate(self, step: Step, state: Arrays) -> Any:
+    def validate(self, step: Compilable, state: Arrays) -> Any:
         options = {**self.options, **step.compile_options}
         return waferc.validate(step.module(state), **options)
 
     def load(
-        self, step: Step, state: Arrays, rename: Callable[[str], str] = str
+        self, step: Compilable, state: Arrays, rename: Callable[[str], str] = str
     ) -> "waferc.Program":
         module, size = step.module(state, rename), step.batch.size
         options = {**self.options, **step.compile_options}

@@ -173,16 +173,15 @@ def _find_updates(recorder: Recorder) -> list[Rebinding]:
     for held in graph.held:
         held.update = recorder.written(held)
     for rebinding in recorder.slots.rebindings():
-        name, old, new, incidental = rebinding
+        name, old, new, incidental, _ = rebinding
         alike = all(map(torch.is_tensor, (old, new))) and old.shape == new.shape
         if alike and old.dtype == new.dtype and (recorder.find(old) or not incidental):
             recorder.held(old).update = recorder.node_of(new)
         elif type(old) in (int, float) and type(new) in (int, float) and old != new:
-            warnings.warn(
-                f"{graph.title}: the step changes the Python number {name}, which a compiled step "
-                "does not. If the results depend on it, make it a buffer.",
-                stacklevel=2,
-            )
+            finding = f"{graph.title}: a compiled step cannot change the Python number {name}."
+            if not incidental:
+                raise Error(f"{finding} Keep it in a tensor, or change it between steps.")
+            warnings.warn(f"{finding} If results depend on it, make it a buffer.", stacklevel=2)
         elif not all(map(recorder.is_constant, filter(is_traced, leaves(new).values()))):
             leftovers.append(rebinding)
     return leftovers
@@ -193,7 +192,7 @@ def _name_tensors(recorder: Recorder) -> None:
     taken = set(graph.inputs)
     for name, tensor in recorder.slots.tensors():
         if not is_traced(tensor) and (held := recorder.find(tensor)) and not held.name:
-            held.name = name
+            held.name, held.tensor = name, tensor
     memories = [held.tensor.untyped_storage()._cdata for held in graph.held]
     for number, held in enumerate(graph.held):
         if not held.name or held.name in taken:

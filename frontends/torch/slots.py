@@ -15,6 +15,7 @@ class Rebinding(NamedTuple):
     new: Any
     # An attribute, as opposed to a parameter, a buffer or an optimizer's slot.
     incidental: bool
+    container: Container
 
 
 class _Snapshot(NamedTuple):
@@ -26,6 +27,10 @@ class _Snapshot(NamedTuple):
 
 def _entries(container: Container) -> dict[Any, Any]:
     return container if isinstance(container, dict) else dict(enumerate(container))
+
+
+def _copy(container: Container) -> Container:
+    return dict(container) if isinstance(container, dict) else list(container)
 
 
 def joined(prefix: str, key: object) -> str:
@@ -41,8 +46,14 @@ class Slots:
 
     def add(self, prefix: str, container: Container, incidental: bool = False) -> None:
         if id(container) not in self._snapshots:
-            before = dict(container) if isinstance(container, dict) else list(container)
-            self._snapshots[id(container)] = _Snapshot(prefix, container, before, incidental)
+            snapshot = _Snapshot(prefix, container, _copy(container), incidental)
+            self._snapshots[id(container)] = snapshot
+
+    def renew(self, *containers: Container) -> None:
+        """Takes these as they now are; by default, all."""
+        for key in map(id, containers) if containers else list(self._snapshots):
+            if old := self._snapshots.get(key):
+                self._snapshots[key] = old._replace(before=_copy(old.container))
 
     def add_module(self, module: torch.nn.Module, prefix: str = "") -> None:
         """Tensors get the names of `state_dict`; a tied one, the first of its names."""
@@ -71,7 +82,7 @@ class Slots:
             old = _entries(before)
             for key, new in _entries(container).items():
                 if new is not old.get(key):
-                    yield Rebinding(joined(prefix, key), old.get(key), new, incidental)
+                    yield Rebinding(joined(prefix, key), old.get(key), new, incidental, container)
 
     def restore(self) -> None:
         for _, container, before, _ in self._snapshots.values():

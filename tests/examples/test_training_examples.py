@@ -169,6 +169,13 @@ def test_a_run_script_learns_on_the_wafer(name, needs, least, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("name", "least"), [("fc_mnist", 0.9), ("distilbert", 0.85)])
+def test_a_pytorch_script_learns_on_the_wafer(name, least, tmp_path):
+    pytest.importorskip("transformers")
+    assert accuracy_of(f"pytorch/{name}.py", "--model_dir", tmp_path) >= least
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["flax_module", "keras_model", "onnx_file", "torch_module"])
 def test_an_adapter_example_learns(name):
     pytest.importorskip(name.partition("_")[0])

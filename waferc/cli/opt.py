@@ -21,7 +21,7 @@ from waferc.compiler.snapshot import IR, is_snapshot, read_snapshot
 
 # For a pass that builds on others: those, in order, each with an op that it leaves.
 _NEEDS = {
-    "lower": {"match": "kernel.group", "place": "kernel.tiling"},
+    "lower": {"match": "kernel.group", "place": "fabric.rect"},
     "balance": {"route": "fabric.flow"},
 }
 

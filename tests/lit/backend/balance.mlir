@@ -2,7 +2,7 @@
 
 // a -> b -> c, and a -> c. The skip is sent first, and waits at c for one step.
 // CHECK:      pe.send {buffer = "x", flow = "skip"}
-// CHECK-NEXT: pe.send {buffer = "x", flow = "ab"}
+// CHECK-NEXT: pe.send {token = "ab", buffer = "x", flow = "ab"}
 // CHECK:      pe.buffer {name = "skipped", shape = [100], slots = 2}
 // CHECK:      pe.recv {buffer = "y", flow = "bc"}
 // CHECK-NEXT: pe.recv {buffer = "skipped", lead = 1, flow = "skip"}

@@ -4,7 +4,7 @@
 // CHECK: pe.send {buffer = "w", {{(color = [0-9]+, )?}}flow = "f"}
 // CHECK: pe.recv {buffer = "v", {{(color = [0-9]+, )?}}flow = "f"}
 // CHECK: fabric.flow {name = "f", bus = "bus0", lanes = 2,
-// CHECK: fabric.routes {name = "bus0", rows = [[0, 0, 1, 1, 0, 16, 2, 0], [1, 0, 1, 1, 0, 8, 4, 1],
+// CHECK: fabric.routes {name = "bus0", rows = [[0, 0, 1, 1, 0, 16, 2, 0, 0], [1, 0, 1, 1, 0, 8, 4, 1, 0],
 fabric.target {width = 3, height = 3}
 fabric.rect {name = "a", kind = "generic", x = 0, y = 0, width = 1, height = 2}
 pe.program "a" {

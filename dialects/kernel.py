@@ -186,6 +186,20 @@ class TilingAttr(RecordData[Tiling]):
 
 
 @dataclass(frozen=True)
+class Price:
+    """The cycles that the planner expects of the kernel which a group begins, and of a step."""
+
+    kernel: NonNegativeInt
+    step: NonNegativeInt
+
+
+@irdl_attr_definition
+class PriceAttr(RecordData[Price]):
+    name = "kernel.price"
+    RECORD = Price
+
+
+@dataclass(frozen=True)
 class Site:
     """An op's group, and its tiling once it is placed."""
 
@@ -291,4 +305,4 @@ def execution_of(module: ModuleOp) -> Execution:
     return next((op.record for op in module.ops if isinstance(op, ExecutionOp)), Execution())
 
 
-KERNEL = Dialect("kernel", [ExecutionOp, GroupOp, ResumeOp, YieldOp], [TilingAttr])
+KERNEL = Dialect("kernel", [ExecutionOp, GroupOp, ResumeOp, YieldOp], [TilingAttr, PriceAttr])

@@ -165,7 +165,11 @@ class CollectiveCost(NamedTuple):
     def latency(self) -> Count:
         """From when all PEs have set it up together until the last is done."""
         last = self.length - 1
-        inward = functools.reduce(np.maximum, map(self.inward, (0 * last, last // 2, last)))
+        inward = self.inward(0 if self.kind in ("all_gather", "broadcast") else last)
+        if self.kind == "all_gather":
+            inward = np.maximum(inward, last + hop_cycles(self.target))
+        elif self.kind == "all_reduce" and self.algorithm == "chain":
+            inward = np.maximum(inward, self.inward(0))
         return inward + np.maximum(self.outward(last), 0)
 
     @property

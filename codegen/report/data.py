@@ -100,7 +100,8 @@ def _bottleneck(
 
 
 class Configuration(NamedTuple):
-    """The options as the compiler settled them. `mode_reason` says why the weights stream."""
+    """The options as the compiler settled them. `mode_reason` says why the weights stream, and
+    `planned_cycles` is what the planner expected of a step."""
 
     mode: str = "pipelined"
     mode_reason: str = ""
@@ -110,9 +111,10 @@ class Configuration(NamedTuple):
     batch: int = 1
     short_sums: int = 0
     objective: str = "throughput"
+    planned_cycles: int = 0
 
 
-ADDED_SINCE_FORMAT_1 = ("short_sums", "objective")
+ADDED_SINCE_FORMAT_1 = ("short_sums", "objective", "planned_cycles")
 
 
 def _heading(target: Target, configuration: Configuration) -> dict[str, Any]:

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from wafer_model import costs
 from wafer_model.program.collectives import Pattern, group_size, patterns
-from wafer_model.program.instructions import Exchange, Recv, Send
+from wafer_model.program.instructions import Exchange, Recv
 from wafer_model.program.kernel import Kernel
-from wafer_model.program.layout import Axis
+from wafer_model.program.layout import AXES, Axis
 from wafer_model.target import Target
 
 # A tree or a ring must save this share of a chain's time, and its routes this share of a step.
 _LEAST_GAIN, _LEAST_SHARE = 0.1, 0.01
-# For the second legs of flows, and for lanes that only pass by.
-_COLORS_KEPT = 6
+# For a second bus to a partner, and for lanes that only pass by.
+_COLORS_KEPT = 2
 _Routes = frozenset[tuple[Axis, Pattern]]
 
 
@@ -46,11 +46,14 @@ def with_algorithms(kernel: Kernel, target: Target, partners: int) -> Kernel:
     gains: Counter[_Routes] = Counter()
     for gain, step in faster.values():
         gains[_routes(step) - used] += round(gain)
-    flows = sum(isinstance(s, Send | Recv) + bool(getattr(s, "own", None)) for s in kernel.program)
-    room = target.colors - _COLORS_KEPT - min(flows, 2 * partners)
+    receives = [step for step in kernel.program if isinstance(step, Recv)]
+    legs = frozenset(
+        (axis, Pattern("merge", kernel.grid.length(axis))) for axis in AXES if receives
+    )
+    room = target.colors - _COLORS_KEPT - partners - 2 * any(step.own for step in receives)
     least = _LEAST_SHARE * costs.local_cycles(target, kernel)
     for routes, gain in gains.most_common():
-        used |= routes if gain > least and _colors(used | routes) <= room else frozenset()
+        used |= routes if gain > least and _colors(used | routes | legs) <= room else frozenset()
     chosen = {i: step for i, (_, step) in faster.items() if _routes(step) <= used}
     program = (chosen.get(index, step) for index, step in enumerate(kernel.program))
     return kernel.with_contents(kernel.buffers, program)

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from dialects.diagnostics import ValidationError
+from dialects.kernel import Price, PriceAttr, group_ops
 from passes.lowering.allocate import OutOfMemory
 from passes.lowering.lower import LowerPass
 from passes.manager.stages import Runner
@@ -29,9 +31,25 @@ def _fewer_buses(
     return replace(place, most_kernels=most, joined=joined)
 
 
+class Compiled(NamedTuple):
+    """A phase's final IR, and for each of its groups the kernel's name and the planner's price."""
+
+    module: ModuleOp
+    prices: list[tuple[str, Price]]
+
+
+def _prices(placed: ModuleOp) -> list[tuple[str, Price]]:
+    found: list[tuple[str, Price]] = []
+    for group in group_ops(placed).values():
+        found.append(
+            (group.kernel or "", PriceAttr.of(group) or (found[-1][1] if found else Price(0, 0)))
+        )
+    return found
+
+
 def run_backend(
     passes: Sequence[ModulePass], phase: ModuleOp, runner: Runner | None = None
-) -> ModuleOp:
+) -> Compiled:
     """A compiled copy of a phase. If colors or memory run out, it is placed again knowing that."""
     at, place = next((n, step) for n, step in enumerate(passes) if isinstance(step, PlacePass))
     failure: Exception | None = None
@@ -41,12 +59,12 @@ def run_backend(
         module, kernels = phase.clone(), {}
         try:
             run_passes([*passes[:at], place], module, runner)
-            kernels = first_groups(module)
+            kernels, prices = first_groups(module), _prices(module)
             rest = [
                 LowerPass(place.frugal) if isinstance(x, LowerPass) else x for x in passes[at + 1 :]
             ]
             run_passes(rest, module, runner)
-            return module
+            return Compiled(module, prices)
         except OutOfColors as error:
             failure = error
             if len(kernels) == 1 and place.frugal:

@@ -11,7 +11,7 @@ from xdsl.passes import ModulePass
 
 from dialects.diagnostics import ValidationError
 from dialects.fabric import Rectangle, RectangleOp
-from dialects.kernel import TilingAttr, group_ops
+from dialects.kernel import Price, PriceAttr, TilingAttr, group_ops
 from passes.analysis.usable import blocked_regions
 from passes.placement import cost, solve
 from passes.placement.problem import Edge, Problem, Rect, Shapes
@@ -19,6 +19,8 @@ from passes.sizing.planner import Planner, Share
 from passes.sizing.rectangles import fine
 from passes.sizing.tables import Row, Sizer
 from passes.sizing.verdict import crowding, oversized
+
+_WIRE_SHARE = 0.2
 
 
 class _Placed(NamedTuple):
@@ -36,10 +38,12 @@ class PlacePass(ModulePass):
     joined: tuple[int, ...] = ()
     frugal: bool = False
     memory_percent: int = 100
-    effort: int = 1
+    effort: int = 0
     seed: int = 0
     dataflow: Literal["auto", "result", "activations", "weights"] = "auto"
     objective: Literal["throughput", "latency"] = "throughput"
+    # For each group: the percent of its price that its kernel took, when it was last routed.
+    percents: tuple[int, ...] = ()
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         sizer = Sizer(
@@ -56,6 +60,9 @@ class PlacePass(ModulePass):
             placed = self._place(planner, next(planner.plans(1))) or placed
         _write(op, sizer, placed)
 
+    def _correction(self, share: Share) -> float:
+        return float(np.mean(self.percents[share.run.start : share.run.stop] or 100)) / 100
+
     def _place(self, planner: Planner, plan: list[Share]) -> _Placed | None:
         sizer, target = planner.sizer, planner.sizer.target
         rows = [
@@ -66,13 +73,19 @@ class PlacePass(ModulePass):
             Shapes(
                 np.array([r.size[0] for r in each]),
                 np.array([r.size[1] for r in each]),
-                np.array([r.cycles(planner.serial) for r in each]),
+                np.array([r.cycles(planner.serial) for r in each]) * self._correction(share),
             )
-            for each in rows
+            for share, each in zip(plan, rows)
         )
         time, edges = "sum" if planner.serial else "max", _edges(sizer, plan)
         problem = Problem(
-            target.width, target.height, shapes, edges, time, blocked=blocked_regions(target)
+            target.width,
+            target.height,
+            shapes,
+            edges,
+            time,
+            wire_weight=_wire_weight(shapes, edges, plan),
+            blocked=blocked_regions(target),
         )
         if (placement := solve(problem, effort=self.effort, seed=self.seed)) is None:
             return None
@@ -81,6 +94,17 @@ class PlacePass(ModulePass):
             for share, each, (shape, rect) in zip(plan, rows, placement)
         ]
         return _Placed(cost(problem, placement).time, kernels)
+
+
+def _wire_weight(shapes: tuple[Shapes, ...], edges: tuple[Edge, ...], plan: list[Share]) -> float:
+    """Lanes that pass over other kernels take their colors and links. The weight is such that
+    putting one kernel between all partners would be as bad as a step that is a fifth longer."""
+    sides = [share.area**0.5 for share in plan]
+    near = sum(weight * (sides[a] + sides[b]) / 2 for a, b, weight in edges)
+    pace = max(
+        s.times[s.widths * s.heights <= 2 * share.area].min() for s, share in zip(shapes, plan)
+    )
+    return _WIRE_SHARE * pace / near if near else 0
 
 
 def _rounded(area: int) -> int:
@@ -96,6 +120,10 @@ def _write(module: ModuleOp, sizer: Sizer, placed: _Placed) -> None:
         module.body.block.add_op(RectangleOp(Rectangle(name, leader.kind, *map(int, rect))))
         for number in run:
             holders[sizer.groups[number].name].place_on(name)
+        PriceAttr.set_on(
+            holders[sizer.groups[run.start].name],
+            Price(round(row.cycles(False)), round(placed.cycles)),
+        )
         for node, tiling in row.tilings(sizer.stage(run)):
             TilingAttr.set_on(node.op, tiling)
 
@@ -108,5 +136,5 @@ def _edges(sizer: Sizer, plan: list[Share]) -> tuple[Edge, ...]:
             e.root for node in sizer.stage(share.run).nodes for e in node.edges
         ):
             if root.site and (other := kernel_of[root.site.group]) != k:
-                pairs[min(k, other), max(k, other)] += 1
-    return tuple(Edge(*pair, float(flows)) for pair, flows in pairs.items())
+                pairs[min(k, other), max(k, other)] += root.spec.size
+    return tuple(Edge(*pair, float(size) ** 0.5) for pair, size in pairs.items())

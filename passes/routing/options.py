@@ -143,6 +143,7 @@ def _from_host(demand: Demand, sink: Sink, target: Target, plain: bool) -> Itera
             {*_lane_counts(limit)[-3:], *(min(side, limit) for side in sink.grid)} - {0, 1}
         ):
             split = even_split("y", lanes, shape[dim])
+            split = Split("y", lanes := -(-shape[dim] // split.step), split.step)
             if not sink.views and (tiles := sink.layout[dim]) and not (tiles.halo or tiles.offset):
                 # Lanes of whole tiles need no second leg, which a sparse stream cannot have.
                 step = -(-split.step // tiles.step) * tiles.step

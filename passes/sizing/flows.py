@@ -16,6 +16,8 @@ from wafer_model.target import Target
 Origin = Literal["kernel", "host", "prefetched", "sparse"]
 # A flow that runs beside work still makes its other end wait, so this share of its time is charged.
 _AWAITED_SHARE = 0.25
+# Two flows of one tensor are taken to meet for half of their time. More are passed on by others.
+_RIVAL_SHARE, _MOST_RIVALS = 0.5, 3
 
 
 class Cost(NamedTuple):
@@ -67,8 +69,11 @@ def receive_cost(
     origin: Origin = "kernel",
     senders: np.ndarray | None = None,
     two_legs: bool = True,
+    rivals: int = 0,
 ) -> Cost:
     """`extents` are the received tile's, and `senders` the lines that hold the tensor, if known.
+
+    The same tensor goes to `rivals` other kernels, over the same links out of its sender.
 
     Lanes cross one axis, and each line along that axis then gathers what it needs. One lane that
     all PEs hear needs no second leg, nor do the host's if each brings a band just its own tiles.
@@ -100,6 +105,7 @@ def receive_cost(
         )
         first = costs.lane_cycles(target, ceil_div(words, lanes), markers // lanes, from_host)
         line = np.minimum(word_count(volume(extents), sent.dtype) * lines[axis], words)
+        first = first * (1 + _RIVAL_SHARE * min(rivals, _MOST_RIVALS))
         ways.append(
             first + way + start + costs.line_gather_cycles(target, sides[axis], line) + 2 * picking
         )

@@ -37,7 +37,7 @@ def reduced(
     extents: list[Count],
     lengths: np.ndarray,
     hint: Sharding | None,
-    trees: bool,
+    trees: Count,
 ) -> Result:
     """Along x and then y. Statistics stay on every PE, and other results are scattered."""
     sides = sharding.parts[INNER] * sharding.parts[OUTER]

@@ -70,6 +70,13 @@ class Stage:
             )
         return cycles
 
+    def rivals(self, root: Node) -> int:
+        """How many other groups also receive a value that comes from elsewhere."""
+        if root in self.inside or not root.site:
+            return 0
+        groups = {user.site.group for user in root.users if user.site and user not in self.inside}
+        return len(groups - {root.site.group})
+
     def last_use(self, root: Node, start: int = 0, gap: float = math.inf) -> int:
         """The last user here in a run of uses from `start`, each at most `gap` after another."""
         for position in sorted(user.position for user in root.users if user in self.inside):
@@ -85,7 +92,7 @@ class Stage:
             root = edge.root
             kind = type(root.op), root.spec, root.repeated, root.activation
             far = node.position - root.position > REUSE_DISTANCE and root in self.inside
-            how = edge.views, root.narrowed_for(node), root.streams_to(node), far
+            how = edge.views, root.narrowed_for(node), root.streams_to(node), far, self.rivals(root)
             return numbers.setdefault(root, len(numbers)), kind, how
 
         def leaving(node: Node) -> tuple[Any, ...]:

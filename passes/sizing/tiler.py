@@ -29,7 +29,7 @@ from passes.sizing.results import Result, reduced
 from passes.sizing.sharding import INNER, OUTER, Sharding, pick
 from passes.sizing.stage import REUSE_DISTANCE, Stage, in_step, is_pointwise, operation_of
 from passes.sizing.turns import OVERFLOW_PRICE, Moving, Timing, Turns
-from wafer_model import isa
+from wafer_model import costs, isa
 from wafer_model.isa.operation import Access, Count, ceil_div, volume
 from wafer_model.program.kernel import word_aligned
 from wafer_model.program.wire import word_count
@@ -63,8 +63,16 @@ class Tiler:
         self._family_layout: dict[Node, Sharding] = {}
         # The one length, besides a whole line, on which each axis has collectives, or 0 as yet.
         self._stretch = np.full(self.sides.shape, -int(policy.frugal))
+        # Colors suffice for trees or for stretches on both axes. Short ops gain more from trees.
+        reductions = sum(bool(node.rule.reduced) for node in stage.nodes)
+        waits = reductions * costs.hop_cycles(self.target) * self.sides.max(0)
+        self._trees = (waits > stage.work / rectangles.areas) & (not policy.frugal)
         self._instructions: Count = len(stage.nodes)
-        self._weights_to_come: Count = stage.weight_bytes / rectangles.areas
+        self._to_come: Count = stage.weight_bytes / rectangles.areas
+        # What later ops will turn out to need throughout: results that leave, and parts of weights.
+        if self._hides_flows and policy.overlap:
+            leaving = (n for n in stage.nodes if any(user not in stage.inside for user in n.users))
+            self._to_come = self._to_come + sum(n.spec.nbytes for n in leaving) / rectangles.areas
         for node in stage.repeated:
             self._repeat(node)
         for node in stage.nodes:
@@ -157,7 +165,7 @@ class Tiler:
         rule, loops = node.rule, loops or self._candidates(node)
         cuts = loops.cuts(len(rule.loops))
         steps = [ceil_div(size, cut) for size, cut in zip(rule.loops, cuts)]
-        unused = self.policy.budget - self._ledger.live - self._code - self._weights_to_come
+        unused = self.policy.budget - self._ledger.live - self._code - self._to_come
         room = np.maximum(unused, 0) * self.thrift.buffers
         supplies = [
             self._supply(node, edge, access, loops, cuts, steps, room)
@@ -205,6 +213,7 @@ class Tiler:
     def _uses_line(self, lengths: Count) -> None:
         if np.ndim(lengths):
             self._stretch = np.where((lengths > 1) & (lengths < self.sides), lengths, self._stretch)
+            self._stretch[self._trees & (self._stretch == 0) & (self._stretch[::-1] > 0)] = -1
             self._instructions = self._instructions + (lengths > 1).sum(0)
 
     def _surcharge(
@@ -328,7 +337,15 @@ class Tiler:
             senders = flows.holding_lines(made.result, root.spec.shape) if made else None
             sent = isa.TensorSpec(root.spec.shape, dtype)
             cycles, lanes = flows.receive_cost(
-                target, sent, spec.shape, held, tile, origin, senders, self.thrift.roomy
+                target,
+                sent,
+                spec.shape,
+                held,
+                tile,
+                origin,
+                senders,
+                self.thrift.roomy,
+                stage.rivals(root) * self.policy.overlap,
             )
             return Supply(held, np.True_, gathers, elements, cycles, size, 0, lanes)
         return Supply(held, np.True_, gathers, elements, cycles, size)
@@ -348,7 +365,7 @@ class Tiler:
                 extents,
                 loops.lengths(loops.among(rule.reduced)),
                 hint,
-                not self.policy.frugal,
+                self._trees,
             )
         if loops.dim.shape[1] == 1 or is_pointwise(node):
             return found
@@ -412,9 +429,8 @@ class Tiler:
         )
         if root.is_constant:
             first, last = START, END
-            self._weights_to_come = (
-                self._weights_to_come
-                - root.spec.nbytes / self.rectangles.areas * (not self._held[root])
+            self._to_come = self._to_come - root.spec.nbytes / self.rectangles.areas * (
+                not self._held[root]
             )
         elif self.streaming:
             last = position
@@ -466,9 +482,10 @@ class Tiler:
             last = last if node.narrowed_for(user) else max(last, leaving)
         if others and self.policy.overlap and self._hides_flows:
             self._ledger.hold(size, START, position - 1)
+            self._to_come = self._to_come - node.spec.nbytes / self.rectangles.areas
         if node.is_state:
             first, last = START, END
-            self._weights_to_come = self._weights_to_come - node.spec.nbytes / self.rectangles.areas
+            self._to_come = self._to_come - node.spec.nbytes / self.rectangles.areas
         self._ledger.hold(size, first, last)
 
     def _overwrites(self, node: Node) -> bool:

@@ -1,5 +1,6 @@
 """One model on its way to one target: its mode, whether it fits, and its Program."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -12,6 +13,7 @@ from codegen.emit import emit_phase
 from codegen.report.data import Configuration
 from dialects import nn
 from dialects.diagnostics import Problem, ValidationError
+from dialects.kernel import Price
 from passes.analysis.validate import ValidatePass, model_problems
 from passes.lowering.allocate import OutOfMemory
 from passes.lowering.balance import BalancePass
@@ -63,6 +65,10 @@ def _configuration(options: CompileOptions, reason: str) -> Configuration:
     """A field of the report's that has an option's name shows that option."""
     shown = {name: x for name, x in vars(options).items() if name in Configuration._fields}
     return Configuration(**shown)._replace(half=options.mixed_format, mode_reason=reason)
+
+
+def _aim(report: dict[str, Any]) -> int:
+    return report["first_step_cycles" if report["objective"] == "latency" else "cycles_per_step"]
 
 
 def _problems(verdicts: list[Verdict]) -> list[Problem]:
@@ -133,33 +139,46 @@ class Compilation:
     def _build(self, parts: Partition, reason: str, cache_dir: Path | None) -> Program:
         interface, options = model_interface(self.module, parts), parts.options
         configuration = _configuration(options, reason)
-        place = PlacePass(
-            effort=options.effort,
-            seed=options.seed,
-            dataflow=options.dataflow,
-            objective=options.objective,
-        )
-        passes = [place if isinstance(step, PlacePass) else step for step in with_plugins(BACKEND)]
-        if len(parts.modules) > 1:
-            # Steps never overlap then, so there is nothing to balance.
-            passes = [step for step in passes if not isinstance(step, BalancePass)]
-        elif options.mode == "streaming" or options.objective == "latency":
-            passes = [
-                BalancePass(overlaps=False) if isinstance(x, BalancePass) else x for x in passes
-            ]
+        first = PlacePass(seed=options.seed, dataflow=options.dataflow, objective=options.objective)
 
         def build() -> Program:
-            runner, loaded = self._runner, []
-            for runner.phase, phase in enumerate(parts.modules):
-                placed = run_backend(passes, phase, runner)
-                loaded.append(runner.stage(EMIT, placed, functools.partial(emit_phase, placed)))
-            runner.phase = runner.attempt = 0
-            return runner.stage(
-                REPORT,
-                None,
-                lambda: reported(self.target, interface, loaded, parts.stored, configuration),
-            )
+            """Each further unit of effort places again, knowing how the best so far turned out."""
+            best, prices = self._attempt(parts, interface, configuration, first)
+            for effort in range(options.effort - 1 if len(parts.modules) == 1 else 0):
+                taken = {kernel["name"]: kernel["cycles"] for kernel in best.report["kernels"]}
+                percents = tuple(
+                    round(100 * taken[name] / max(price.kernel, 1)) for name, price in prices
+                )
+                place = dataclasses.replace(
+                    first, effort=effort, seed=options.seed + effort, percents=percents
+                )
+                with contextlib.suppress(*_NO_ROOM):
+                    tried = self._attempt(parts, interface, configuration, place)
+                    if _aim(tried[0].report) < _aim(best.report):
+                        best, prices = tried
+            return best
 
         if cache_dir is None:
             return build()
         return cache.fetch(cache_dir, parts, (interface, options, reason), build)
+
+    def _attempt(
+        self, parts: Partition, interface: Interface, configuration: Configuration, place: PlacePass
+    ) -> tuple[Program, list[tuple[str, Price]]]:
+        passes = [place if isinstance(step, PlacePass) else step for step in with_plugins(BACKEND)]
+        if len(parts.modules) > 1:
+            # Steps never overlap then, so there is nothing to balance.
+            passes = [step for step in passes if not isinstance(step, BalancePass)]
+        elif configuration.mode == "streaming" or place.objective == "latency":
+            passes = [
+                BalancePass(overlaps=False) if isinstance(x, BalancePass) else x for x in passes
+            ]
+        runner, loaded, prices, planned = self._runner, [], [], 0
+        for runner.phase, phase in enumerate(parts.modules):
+            module, prices = run_backend(passes, phase, runner)
+            planned += prices[0][1].step if prices else 0
+            loaded.append(runner.stage(EMIT, module, functools.partial(emit_phase, module)))
+        runner.phase = runner.attempt = 0
+        settled = configuration._replace(planned_cycles=planned)
+        report = functools.partial(reported, self.target, interface, loaded, parts.stored, settled)
+        return runner.stage(REPORT, None, report), prices

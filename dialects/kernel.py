@@ -24,6 +24,7 @@ from xdsl.traits import HasParent, IsTerminator, Pure, RecursiveMemoryEffect, Sy
 from xdsl.utils.exceptions import VerifyException
 
 from dialects import nn
+from dialects.fabric import kernel_name, kernel_symbol
 from dialects.nn.regions import Inline
 from dialects.properties import FieldsOp, fields_op_definition
 from dialects.syntax import RecordData, parse_attributes
@@ -110,10 +111,10 @@ class GroupOp(GroupRegion):
 
     @property
     def kernel(self) -> str | None:
-        return self.on.root_reference.data if self.on else None
+        return kernel_name(self.on.root_reference.data) if self.on else None
 
     def place_on(self, kernel: str) -> None:
-        self.on = SymbolRefAttr(kernel)
+        self.on = SymbolRefAttr(kernel_symbol(kernel))
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:

@@ -1,6 +1,7 @@
 """The text form of plain records, shared by all four dialects: `{key = value, ...}`."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -14,6 +15,10 @@ from wafer_model.records import from_plain, to_plain
 
 T = TypeVar("T")
 _WORDS = {"true": True, "false": False, "none": None}
+
+
+class Symbol(str):
+    """A name that is printed as a reference: `@name`."""
 
 
 class TextParser(Parser):
@@ -36,6 +41,8 @@ def print_plain(printer: Printer, value: Any) -> None:
     elif isinstance(value, list):
         with printer.in_square_brackets():
             printer.print_list(value, lambda item: print_plain(printer, item))
+    elif isinstance(value, Symbol):
+        printer.print_symbol_name(str(value))
     elif isinstance(value, str):
         printer.print_string_literal(value)
     elif isinstance(value, float):
@@ -64,19 +71,38 @@ def parse_plain(parser: AttrParser) -> Any:
         return text
     if (escaped := parser.parse_optional_bytes_literal()) is not None:
         return escaped.decode(errors="replace")
+    if (symbol := parser.parse_optional_symbol_name()) is not None:
+        return symbol.data
     for word, value in _WORDS.items():
         if parser.parse_optional_keyword(word):
             return value
     return parser.parse_number()
 
 
-def parse_checked(parser: AttrParser, make: Callable[[Any], T]) -> T:
-    """Parses plain data and builds a record of it, reporting a bad one at its place in the text."""
+def parse_fields(parser: AttrParser) -> dict[str, Any]:
+    """`{key = value, ...}`, or nothing."""
+    return parse_plain(parser) if parser._current_token.text == "{" else {}
+
+
+def print_fields(printer: Printer, fields: dict[str, Any]) -> None:
+    if fields:
+        printer.print_string(" ")
+        print_plain(printer, fields)
+
+
+@contextlib.contextmanager
+def located(parser: AttrParser) -> Generator[None]:
+    """Reports a bad record at the place in the text where it begins."""
     start = parser.pos
     try:
-        return make(parse_plain(parser))
+        yield
     except Error as error:
         parser.raise_error(str(error), start)
+
+
+def parse_checked(parser: AttrParser, make: Callable[[Any], T]) -> T:
+    with located(parser):
+        return make(parse_plain(parser))
 
 
 _RECORD_TYPES: dict[str, type] = {}

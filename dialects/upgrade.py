@@ -6,25 +6,45 @@ Today's forms are accepted beside them, so that text written by hand needs no ve
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import NonNegativeInt, PositiveInt
 from xdsl.dialects.builtin import DictionaryAttr, ModuleOp
 from xdsl.ir import Operation
-from xdsl.irdl import irdl_attr_definition, irdl_op_definition
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_attr_definition,
+    irdl_op_definition,
+    opt_prop_def,
+    prop_def,
+    region_def,
+)
+from xdsl.parser import Parser
 
 from dialects import nn
 from dialects.diagnostics import Error, Problem
-from dialects.fabric import target_of
-from dialects.kernel import Execution, Group, GroupOp, Site, TilingAttr, group_ops, write_groups
+from dialects.fabric import Flow, FlowOp, Rectangle, RectangleOp, target_of
+from dialects.kernel import Execution, Group, Site, TilingAttr, group_ops, write_groups
 from dialects.kernel import Tiling as OpTiling
-from dialects.pe import read_kernels, write_kernels
+from dialects.nn.types import WeightAttr, weight_from_plain
+from dialects.pe import DeclareFlowOp, ProgramOp, read_kernels, write_kernels
 from dialects.properties import FieldsOp
-from dialects.syntax import RecordAttr, RecordData, RecordOp, TextParser, register_records
+from dialects.syntax import (
+    RecordAttr,
+    RecordData,
+    RecordOp,
+    TextParser,
+    located,
+    parse_fields,
+    parse_plain,
+    register_records,
+)
 from wafer_model.isa.halves import FORMAT_1_HALVES
 from wafer_model.program.descriptors import with_tables
-from wafer_model.program.kernel import word_aligned
+from wafer_model.program.instructions import INSTRUCTIONS, Instruction
+from wafer_model.program.kernel import Buffer, word_aligned
 from wafer_model.program.layout import AXES, even_split
+from wafer_model.records import from_plain
 
 register_records(nn.Boundary, nn.HostCall, Problem, Execution, *nn.isa.OPERATIONS.values())
 
@@ -85,7 +105,68 @@ class _GroupOp(RecordOp[Group]):
     RECORD: ClassVar[type] = Group
 
 
+def _record_op(name: str, kind: type) -> type[RecordOp[Any]]:
+    members = {"name": name, "RECORD": kind, "__annotations__": {"RECORD": ClassVar[type]}}
+    return irdl_op_definition(type(f"_{kind.__name__}Op", (RecordOp,), members))
+
+
+@irdl_op_definition
+class _BufferOp(RecordOp[Buffer]):
+    name = "pe.buffer"
+    RECORD: ClassVar[type] = Buffer
+    data = opt_prop_def(WeightAttr)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        with located(parser):
+            plain = parse_fields(parser)
+            values, buffer = plain.pop("values", None), from_plain(Buffer, plain)
+            if buffer.dtype not in nn.isa.DTYPES:
+                raise Error(f"PEs hold no {buffer.dtype!r} values")
+            if buffer.kind != "temporary" and not buffer.source:
+                buffer = replace(buffer, source=buffer.name)
+            op = cls(buffer)
+            if buffer.resident:
+                op.data = WeightAttr(weight_from_plain(buffer.spec, values))
+            return op
+
+
+@irdl_op_definition
+class _ProgramOp(IRDLOperation):
+    """`pe.program "kernel" {...}` held records that named their buffers."""
+
+    name = "pe.program"
+    kernel = prop_def(RecordAttr)
+    body = region_def()
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        kernel = RecordAttr(nn.Named(str(parse_plain(parser))))
+        return cls.create(properties={"kernel": kernel}, regions=[parser.parse_region()])
+
+    def upgraded(self) -> ProgramOp:
+        name, ops = self.kernel.data.name, list(self.body.walk())
+        held = [op for op in ops if isinstance(op, _BufferOp)]
+        steps = [op.record for op in ops if isinstance(op, RecordOp) and op not in held]
+        if len(held) + len(steps) < len(ops) or not all(isinstance(x, Instruction) for x in steps):
+            raise Error(f"pe.program {name!r} may hold only pe buffers and instructions")
+        weights = {op.record.source: nn.Weight(op.record.spec, None) for op in held}
+        weights |= {op.record.source: op.data.data for op in held if op.data}
+        return ProgramOp(name, [op.record for op in held], steps, weights)
+
+
+_PROGRAM_OPS = {f"pe.{name}": _record_op(f"pe.{name}", x) for name, x in INSTRUCTIONS.items()}
+_PROGRAM_OPS[_BufferOp.name] = _BufferOp
+# The ops that were one record each, and are now told from those by what follows their name.
+_RECORD_OPS = {op.name: _record_op(op.name, op.RECORD) for op in (RectangleOp, FlowOp)} | {
+    _GroupOp.name: _GroupOp
+}
+
+
 class UnversionedParser(TextParser):
+    # The kind of the program that was begun last.
+    _program: type[Operation] | None = None
+
     def parse_module(self, allow_implicit_module: bool = True) -> ModuleOp:
         self.ctx.load_attr_or_type(_SiteAttr)
         self.ctx.load_op(_TilingOp)
@@ -94,17 +175,25 @@ class UnversionedParser(TextParser):
             if isinstance(op, FieldsOp):
                 _unpack_records(op)
         _draw_regions(module)
+        _link_by_symbols(module)
         return module
 
     def parse_optional_str_literal(self) -> str | None:
         """cbfloat16 had another bias, with which the stored bits were written."""
         before = "".join(self.lexer.input.content[max(self.pos - 12, 0) : self.pos].split())
         text = super().parse_optional_str_literal()
-        return FORMAT_1_HALVES.get(text, text) if text and before.endswith("half=") else text
+        stored = before.endswith("half=") and self._program is not ProgramOp
+        return FORMAT_1_HALVES.get(text, text) if text and stored else text
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
-        if name == GroupOp.name and self._is_followed_by("{", "() <{fields"):
-            return _GroupOp
+        if name in _RECORD_OPS and self._is_followed_by("{", "() <{fields"):
+            return _RECORD_OPS[name]
+        if name == ProgramOp.name:
+            named = self._is_followed_by('"', "() <{kernel = #")
+            self._program = _ProgramOp if named else ProgramOp
+            return self._program
+        if self._program is _ProgramOp and name in _PROGRAM_OPS:
+            return _PROGRAM_OPS[name]
         return super()._get_op_by_name(name)
 
     def _is_followed_by(self, *texts: str) -> bool:
@@ -117,6 +206,26 @@ class UnversionedParser(TextParser):
         if self.parse_optional_keyword("in"):
             return DictionaryAttr({"site": self.parse_attribute()})
         return super().parse_optional_attr_dict_with_keyword(reserved_attr_names)
+
+
+def _link_by_symbols(module: ModuleOp) -> None:
+    """Kernels, buffers and flows went by strings, and no flow was declared before routing."""
+    block, flows = module.body.block, {}
+    for op in list(block.ops):
+        if isinstance(op, _ProgramOp):
+            op.verify_()
+            new = op.upgraded()
+            flows |= dict.fromkeys(new.flows())
+        elif isinstance(op, RecordOp) and isinstance(op.record, Rectangle):
+            new = RectangleOp(op.record)
+        elif isinstance(op, RecordOp) and isinstance(op.record, Flow):
+            new = FlowOp(op.record)
+            flows[op.record.name] = None
+        else:
+            continue
+        block.insert_op_before(new, op)
+        block.erase_op(op)
+    block.add_ops(map(DeclareFlowOp, flows))
 
 
 def add_tables(module: ModuleOp) -> None:

@@ -7,26 +7,26 @@
 // With no start-up cost for an instruction, the trace shows the fabric's time alone.
 fabric.target {name = "8x1", width = 8, height = 1, issue_cycles = 0}
 
-fabric.rect {name = "chain", kind = "generic", x = 0, y = 0, width = 8, height = 1}
-pe.program "chain" {
-  pe.buffer {name = "vectors", shape = [8, 64], splits = [{axis = "x", parts = 8, step = 1}, none]}
-  pe.buffer {name = "sum", shape = [1, 64]}
-  pe.recv {buffer = "vectors", color = 0}
+fabric.rect @chain {kind = "generic", x = 0, y = 0, width = 8, height = 1}
+pe.program @chain {
+  %vectors = pe.buffer : !pe.tiles<8x64xf32, [{axis = "x", parts = 8, step = 1}, none]>
+  %sum = pe.buffer : !pe.tiles<1x64xf32>
+  pe.recv %vectors {color = 0}
   // A reduce over a split dimension leaves each PE with a partial result: here, its own vector.
-  pe.compute {operation = {op = "reduce", combine = "add", axes = [0]}, inputs = ["vectors"], output = "sum"}
-  pe.reduce {buffer = "sum", axis = "x", send_color = 2, recv_color = 3}
-  pe.send {buffer = "sum", color = 1}
+  pe.compute %vectors into %sum {op = "reduce", combine = "add", axes = [0]}
+  pe.reduce %sum {axis = "x", send_color = 2, recv_color = 3}
+  pe.send %sum {color = 1}
 }
 
-fabric.rect {name = "in", kind = "host", x = 8, y = 0, width = 1, height = 1}
-pe.program "in" {
-  pe.buffer {name = "vectors", shape = [8, 64], kind = "host"}
-  pe.send {buffer = "vectors", color = 0}
+fabric.rect @in {kind = "host", x = 8, y = 0, width = 1, height = 1}
+pe.program @in {
+  %vectors = pe.buffer {kind = "host"} : !pe.tiles<8x64xf32>
+  pe.send %vectors {color = 0}
 }
-fabric.rect {name = "out", kind = "host", x = -1, y = 0, width = 1, height = 1}
-pe.program "out" {
-  pe.buffer {name = "sum", shape = [1, 64], kind = "host"}
-  pe.recv {buffer = "sum", color = 1}
+fabric.rect @out {kind = "host", x = -1, y = 0, width = 1, height = 1}
+pe.program @out {
+  %sum = pe.buffer {kind = "host"} : !pe.tiles<1x64xf32>
+  pe.recv %sum {color = 1}
 }
 
 // A row is [x, y, width, height, color, rx, tx, swap], with north 1, east 2, south 4, west 8, ramp 16.

@@ -5,33 +5,32 @@
 
 fabric.target {name = "3x2", width = 3, height = 2}
 
-fabric.rect {name = "gemv", kind = "fc", x = 0, y = 0, width = 3, height = 2}
-pe.program "gemv" {
+fabric.rect @gemv {kind = "fc", x = 0, y = 0, width = 3, height = 2}
+pe.program @gemv {
   // One split for each dimension: A's rows go down the y axis, and its columns along x.
-  pe.buffer {name = "A", shape = [4, 6], kind = "constant",
-             splits = [{axis = "y", parts = 2, step = 2}, {axis = "x", parts = 3, step = 2}],
-             values = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24]}
+  %A = pe.buffer {kind = "constant", values = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24]}
+      : !pe.tiles<4x6xf32, [{axis = "y", parts = 2, step = 2}, {axis = "x", parts = 3, step = 2}]>
   // x is not split along y, so both rows of PEs hold copies.
-  pe.buffer {name = "x", shape = [6], splits = [{axis = "x", parts = 3, step = 2}]}
-  pe.buffer {name = "y", shape = [4], splits = [{axis = "y", parts = 2, step = 2}]}
-  pe.recv {buffer = "x", color = 0}
+  %x = pe.buffer : !pe.tiles<6xf32, [{axis = "x", parts = 3, step = 2}]>
+  %y = pe.buffer : !pe.tiles<4xf32, [{axis = "y", parts = 2, step = 2}]>
+  pe.recv %x {color = 0}
   // Each PE multiplies its own tiles. Leave the reduce out, and the verifier will say that y
   // still holds partial results.
-  pe.compute {operation = {op = "contract", equation = "mn,n->m"}, inputs = ["A", "x"], output = "y"}
-  pe.reduce {buffer = "y", axis = "x", send_color = 2, recv_color = 3}
+  pe.compute %A, %x into %y {op = "contract", equation = "mn,n->m"}
+  pe.reduce %y {axis = "x", send_color = 2, recv_color = 3}
   // y is not split along x, so only column 0 sends.
-  pe.send {buffer = "y", color = 1}
+  pe.send %y {color = 1}
 }
 
-fabric.rect {name = "in", kind = "host", x = -1, y = 0, width = 1, height = 1}
-pe.program "in" {
-  pe.buffer {name = "x", shape = [6], kind = "host"}
-  pe.send {buffer = "x", color = 0}
+fabric.rect @in {kind = "host", x = -1, y = 0, width = 1, height = 1}
+pe.program @in {
+  %x = pe.buffer {kind = "host"} : !pe.tiles<6xf32>
+  pe.send %x {color = 0}
 }
-fabric.rect {name = "out", kind = "host", x = -1, y = 0, width = 1, height = 1}
-pe.program "out" {
-  pe.buffer {name = "y", shape = [4], kind = "host"}
-  pe.recv {buffer = "y", color = 1}
+fabric.rect @out {kind = "host", x = -1, y = 0, width = 1, height = 1}
+pe.program @out {
+  %y = pe.buffer {kind = "host"} : !pe.tiles<4xf32>
+  pe.recv %y {color = 1}
 }
 
 // A row is [x, y, width, height, color, rx, tx, swap], with north 1, east 2, south 4, west 8, ramp 16.

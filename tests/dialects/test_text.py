@@ -1,13 +1,15 @@
 import numpy as np
 import pytest
-from xdsl.dialects.builtin import FloatAttr
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr
 
 import waferc
 from benchmarks.random_graphs import random_case
 from dialects import nn
 from dialects.fabric import TargetOp
+from dialects.pe import read_kernels
 from dialects.text import module_text, parse_module, verify
 from passes.pipeline import PIPELINE, run_passes
+from wafer_model.program.instructions import Compute, Send
 
 
 @pytest.mark.parametrize("kind", ["train_conv", "attention"])
@@ -23,6 +25,7 @@ def test_the_text_round_trips_and_can_resume_after_every_pass(kind):
             assert (
                 str(resumed) == str(module) == str(parse_module(module_text(module, generic=True)))
             ), step.name
+            assert read_kernels(parse_module(module_text(module)))[0] == read_kernels(module)[0]
     assert "pe.program" in str(module)
 
 
@@ -42,6 +45,12 @@ RECT = 'fabric.rect {name = "k", kind = "fc", x = 0, y = 0, width = 2, height = 
 SPLITS = 'splits = [{axis = "x", parts = 2, step = 2}]'
 HALVES = f'pe.buffer {{name = "a", shape = [4], {SPLITS}, kind = "constant"}}'
 NEGATE = 'pe.compute {operation = {op = "neg"}, inputs = ["a"], output = "b"}'
+ON_TWO = 'fabric.rect @k {kind = "fc", x = 0, y = 0, width = 2, height = 1}\n'
+W = '%w = pe.buffer {kind = "constant"} : !pe.tiles<4xf32>\n'
+
+
+def program(body):
+    return f"{ON_TWO}pe.program @k {{ {body} }}\n"
 
 
 def generic(name, properties):
@@ -58,6 +67,23 @@ def test_an_op_follows_its_properties():
     pad.properties["value"] = FloatAttr(-0.0, 64)
     for each in (module, module.clone(), parse_module(module_text(module))):
         assert repr(each.body.block.last_op.record.value) == "-0.0"
+
+
+def test_a_program_follows_its_operands_and_properties():
+    temporaries = "".join(f"%t_{n} = pe.buffer : !pe.tiles<4xf32>\n" for n in (1, 2))
+    steps = 'pe.compute %w into %t_1 {op = "exp"} pe.send %t_1 {everyone = true}'
+    module = parse_module(program(W + temporaries + steps))
+    _, first, second, _, send = module.body.block.last_op.body.ops
+    first.result.replace_all_uses_with(second.result)
+    send.properties["color"] = IntegerAttr(5, 64)
+    texts = module_text(module), module_text(module.clone(clone_name_hints=False), generic=True)
+    for each in (module, module.clone(), *map(parse_module, texts)):
+        (kernel,), _ = read_kernels(each)
+        assert [buffer.name for buffer in kernel.buffers] == ["w", "t_1", "t_2"]
+        assert kernel.program == (
+            Compute(nn.isa.Map("exp"), ("w",), "t_2"),
+            Send("t_2", color=5, everyone=True),
+        )
 
 
 @pytest.mark.parametrize(
@@ -93,6 +119,22 @@ def test_an_op_follows_its_properties():
         (RECT.replace("width = 2", "width = 0"), "width: input should be greater than 0"),
         ('fabric.routes {name = "r", rows = [[0, 0, 1, 1, 0, 0, 2]]}', "rx and tx"),
         ('pe.program "k" {}', "needs a fabric.rect"),
+        ("pe.program @k {}", "@k needs a fabric.rect"),
+        (program("") + ON_TWO, 'Redefinition of symbol "k"'),
+        (program("pe.send %a"), "no buffer %a"),
+        (X + program("pe.send %x"), "no buffer %x"),
+        (program(W + "pe.send %w {flow = @f}"), "no pe.flow @f"),
+        ('fabric.flow @f {bus = "b", lanes = 1, cycles = 1}', "no pe.flow @f"),
+        (program(W + "pe.send %w {colour = 1}"), "no field 'colour'"),
+        (program(W + "pe.send %w {color = 40}"), "color: input should be less than 32"),
+        (program(W + "pe.recv %w sending %w"), "`own` goes with `sending"),
+        (program(W + "pe.loop 0 {}"), "turns: input should be greater"),
+        (program(W + "pe.loop 2 { pe.loop 2 {} }"), "do not nest"),
+        (program(W + X), "only pe buffers and instructions"),
+        (program(W + "%v = pe.window %w : !pe.tiles<5xf32>"), "source of its own type"),
+        (program("%v = pe.buffer {values = [1]} : !pe.tiles<1xf32>"), "only a buffer of kind"),
+        (program("%v = pe.buffer : !pe.tiles<4xf64>"), "a type that PEs hold"),
+        (program("%v = pe.buffer : tensor<4xf32>"), "type is !pe.tiles"),
         (RECT + 'pe.program "k" { pe.send {buffer = "a"} }', "no buffer 'a'"),
         (RECT.replace("= 2", "= 3") + f'pe.program "k" {{ {HALVES} }}', "do not suit 3x1"),
         (

@@ -32,6 +32,7 @@ class HostGraph:
         self.writes = list({name: None for op in self.ops for name in writes(op)})
         self._variables: dict[str, Any] = {}
         self._function = tf.function(self._trace, autograph=False)
+        self._function._omit_frequent_tracing_warning = True
 
     def _trace(self, inputs: Mapping[str, Any], seed: Any, count: Any) -> list[Any]:
         handles = {f"{name}:0": variable.handle for name, variable in self._variables.items()}

@@ -137,3 +137,13 @@ def test_labels_that_pad_a_sequence_have_no_loss(small):
     estimator.train(lambda: [(labels, labels)])
     expected = (np.eye(3)[labels] - 1 / 3) * (labels >= 0)[:, None]
     np.testing.assert_allclose(estimator.get_variable_value("w"), expected, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_vendors_pytorch_package_is_ours():
+    script = (
+        "import cerebras.pytorch.optim.lr_scheduler as old, estimator_api.pytorch as ours\n"
+        "from cerebras_pytorch.sparse import GMP\n"
+        "print(old is ours.optim.lr_scheduler, GMP is ours.sparse.GMP)"
+    )
+    assert under_compat("csrun_cpu", "-c", script).stdout == "True True\n"

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from dialects.nn import Builder, TensorSpec, Value, apply_jax, interpret
+from frontends.checks import CheckingBuilder
 from frontends.torch.capture import capture
 from frontends.torch.graph import Graph, Held, ancestors
 from frontends.torch.importer import Importer
@@ -133,7 +134,7 @@ def _evaluate(
         feeds[name] = jax.random.bits(new_key(), shape, jnp.uint32)
         return builder.input(name, TensorSpec(tuple(shape), "uint32"))
 
-    importer = Importer(Builder(), bits)
+    importer = Importer(CheckingBuilder(), bits)
     for node, value in known.items():
         importer.input(node.name, node)
         feeds[node.name] = value

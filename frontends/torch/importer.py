@@ -10,7 +10,8 @@ from torch.fx import Node, map_arg
 from xdsl.dialects.builtin import ModuleOp
 
 from dialects.diagnostics import Error, Problem, ShapeError
-from dialects.nn import Builder, Value
+from dialects.nn import Value
+from frontends.checks import CheckingBuilder
 from frontends.stablehlo.tensors import Unsupported
 from frontends.torch.graph import Graph, ancestors, example, is_random
 from frontends.torch.ops import handler_of
@@ -20,12 +21,18 @@ from frontends.torch.tensors import declared_type, dtype_of, held_array, spec_of
 
 # The state of a step that draws random numbers: a seed, and the count of steps so far.
 RANDOM_SEED, RANDOM_STEP = "random_seed", "random_step"
+# These do arithmetic on their operands' values, and not only on indices.
+_ARITHMETIC = frozenset({
+    "__lshift__", "_to_copy", "abs", "add", "addmm", "bitwise_left_shift", "bmm", "convolution",
+    "copy", "cumprod", "cumsum", "index_put", "mm", "mul", "neg", "pow", "prod", "scatter",
+    "scatter_add", "scatter_reduce", "sub", "sum",
+})  # fmt: skip
 
 
 class Importer:
     """Lowers nodes into `builder`. An op with no nn form becomes a problem of the module."""
 
-    def __init__(self, builder: Builder, bits: RandomBits) -> None:
+    def __init__(self, builder: CheckingBuilder, bits: RandomBits) -> None:
         self.builder, self._bits = builder, bits
         self.values: dict[Node, Any] = {}
         self._layers: dict[Node, str] = {}
@@ -77,7 +84,8 @@ class Importer:
             args: Any = map_arg(node.args, self.values.__getitem__)
             kwargs: Any = map_arg(node.kwargs, self.values.__getitem__)
             call = Call(self.builder, node, self._bits)
-            with self.builder.in_layer(layer or kind):
+            wide = kind in _ARITHMETIC and declared_type(example(node)) in ("int64", "uint64")
+            with self.builder.in_layer(layer or kind), self.builder.in_64_bits(wide):
                 self.values[node] = self._fitted(handler(call, *args, **kwargs), example(node))
         except (Unsupported, ShapeError) as error:
             where = ", ".join(filter(None, (layer, node.meta.get("line"))))
@@ -122,7 +130,7 @@ def import_graph(
 
     `random` has the first values of RANDOM_SEED and RANDOM_STEP.
     """
-    builder, key = Builder(), []
+    builder, key = CheckingBuilder(), []
     if draws_random_numbers(graph):
         names = RANDOM_SEED, RANDOM_STEP
         key = [builder.state(name, np.uint32(word)) for name, word in zip(names, random)]
@@ -142,4 +150,5 @@ def import_graph(
             importer.update(held.node, held.update)
     if key:
         builder.update(key[1], key[1] + 1)
+    builder.output_checks()
     return builder.module

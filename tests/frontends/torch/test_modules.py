@@ -191,3 +191,23 @@ def test_pytorchs_samples_match_and_try_every_core_op():
 
     results = aten_conformance.run(samples=2)
     assert (results.wrong, results.untried) == ([], [])
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x: x * x,
+        lambda x: x**2,
+        lambda x: x << 16,
+        lambda x: x[None] @ x[:, None],
+        lambda x: x.prod(),
+        lambda x: (x * 30_000).cumsum(0),
+        lambda x: (x.float() * 1e5).long(),
+        lambda x: x.new_zeros(1).index_add(0, torch.zeros_like(x), x * 30_000),
+    ],
+)
+def test_an_int64_result_past_32_bits_stops_the_step(compute):
+    module, small = module_of(lambda _, x: compute(x)), torch.tensor([3, -700])
+    np.testing.assert_array_equal(interpreted(module, x=small)["output"], compute(small))
+    with pytest.raises(waferc.Error, match="needs more than the 32 bits"):
+        interpreted(module, x=torch.tensor([60_000, 70_000]))

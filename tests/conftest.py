@@ -1,5 +1,6 @@
 """A cache of XLA's compiles, and the command lines, run in the tests' own process."""
 
+import os
 import shlex
 import sys
 import tempfile
@@ -14,6 +15,8 @@ def pytest_configure(config):
     config.add_cleanup(folder.cleanup)
     jax.config.update("jax_compilation_cache_dir", folder.name)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # The commands would compile each small model several times over.
+    os.environ["WAFERC_ADVICE"] = "0"
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from codegen.report.arithmetic import Total
 from codegen.report.data import ADDED_SINCE_FORMAT_1, Configuration, build_report, stalled_report
 from codegen.report.text import format_report
 from wafer_model.artifact import folder as artifact
@@ -43,18 +44,23 @@ class Program(Machine):
     cached = False
     weights_changed = False
 
-    def _fed_phases(self) -> list[LoadedPhase]:
+    def _fed_phases(self) -> tuple[list[LoadedPhase], Tensors]:
+        """The phases, timed for the weights that stream now, and those weights."""
         if not self.streams:
-            return self.phases
+            return self.phases, {}
         memory = self._store.begin(
             {port.name: np.zeros(port.shape, DTYPES[port.dtype]) for port in self.inputs}
         )
-        return [loaded.fed(memory) for loaded in self.phases]
+        return [loaded.fed(memory) for loaded in self.phases], memory
 
-    def _write_report(self, configuration: Configuration) -> None:
-        report = build_report(
-            self._fed_phases(), self._artifact.interface, self.target, configuration
+    def _write_report(self, configuration: Configuration, most: Total | None = None) -> None:
+        phases, streamed = self._fed_phases()
+        interface = self._artifact.interface
+        self._set_report(
+            build_report(phases, interface, self.target, configuration, streamed, most)
         )
+
+    def _set_report(self, report: dict[str, Any]) -> None:
         self._artifact = dataclasses.replace(
             self._artifact, report=report, report_text=format_report(report)
         )
@@ -202,13 +208,14 @@ def reported(
     loaded: Sequence[LoadedPhase],
     stored: Mapping[str, np.ndarray],
     configuration: Configuration,
+    most: Total | None = None,
     may_stall: bool = False,
 ) -> Program:
     """A new Program and its report. Kernels that `may_stall` are kept even if they deadlock."""
     bare = Artifact(target, interface, tuple(x.phase for x in loaded), {}, "", stored)
     program = Program(bare, loaded)
     try:
-        program._write_report(configuration)
+        program._write_report(configuration, most)
     except Fault as deadlock:
         if not may_stall:
             raise

@@ -1,63 +1,16 @@
-"""How far a phase is from the ideal: its arithmetic spread evenly, and its shortest routes."""
+"""The least that a phase could take: of a PE's cycles, of the I/O channels and of links."""
 
-import math
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
-from wafer_model import costs, isa
 from wafer_model.limits import MOST_FABRIC_SIDE
 from wafer_model.loader.network import Ends
 from wafer_model.loader.phase import LoadedPhase
-from wafer_model.program.instructions import Compute, Exchange
+from wafer_model.program.instructions import Recv, Send
 from wafer_model.target import Target
-
-_NO_START_UP = {"loop_start_cycles": 0, "vector_start_cycles": 0, "issue_cycles": 0}
-
-
-class Arithmetic(NamedTuple):
-    """The cycles that one PE would take on the whole tensors, with no start-up and no copies, and
-    the multiply-adds among that work."""
-
-    cycles: float
-    multiply_adds: float
-
-
-def arithmetic(loaded: LoadedPhase) -> Arithmetic:
-    """Zero weights that are skipped do not count.
-
-    What several kernels each work out from the same resident values counts once.
-    """
-    ideal, total, products = loaded.target.model_copy(update=_NO_START_UP), 0.0, 0.0
-    numbers: dict[Hashable, int] = {}
-    for k, kernel in enumerate(loaded.kernels):
-        values: dict[str, Hashable] = {
-            b.name: (b.kind, b.source) if b.resident else (k, b.name) for b in kernel.buffers
-        }
-        for step in kernel.program:
-            if isinstance(step, Exchange):
-                values[step.buffer] = values[step.source]
-            if not isinstance(step, Compute):
-                continue
-            operation, key = (
-                step.operation,
-                (step.operation, *(values[kernel.storage(x)] for x in step.inputs)),
-            )
-            copies = isinstance(operation, isa.View) or operation == isa.Map("copy")
-            if key not in numbers and not copies:
-                shapes = [kernel.by_name[name].shape for name in step.inputs]
-                result = kernel.by_name[step.output].shape
-                # Skipping zero weights saves as much here as on the busiest PE.
-                unskipped = max(costs.compute_cycles(loaded.target, kernel, step), 1)
-                done = loaded.compute_cycles(k, step) / unskipped
-                if isinstance(operation, isa.Product):
-                    products += (count := done * math.prod(operation.dimensions(shapes, result)))
-                    total += count / peak_rate(ideal, operation.half, operation.run)
-                else:
-                    total += done * int(operation.cycles(ideal, shapes, result))
-            values[kernel.storage(step.output)] = numbers.setdefault(key, len(numbers))
-    return Arithmetic(total, products)
 
 
 def peak_rate(target: Target, half: str | None, short_sums: int) -> int:
@@ -65,6 +18,27 @@ def peak_rate(target: Target, half: str | None, short_sums: int) -> int:
     if half:
         return target.short_multiply_rate if short_sums else target.half_multiply_rate
     return target.multiply_rate
+
+
+@functools.cache
+def summing_cycles(terms: int, rate: int) -> float:
+    """The least time to join all terms but the first, on the PEs within some hops of the result."""
+    hops = np.arange(MOST_FABRIC_SIDE)
+    return float(np.min(hops + max(terms - 1, 0) / rate / (2 * hops * (hops + 1) + 1)))
+
+
+def io_cycles(loaded: LoadedPhase) -> float:
+    """Each tensor once, over all channels of both edges. A channel works both ways at once."""
+    inward, outward = Counter[str](), Counter[str]()
+    for transfer in loaded.transfers:
+        for (k, index), tensors in zip(transfer[:2], (inward, outward)):
+            port, step = loaded.kernels[k], loaded.kernels[k].program[index]
+            if port.on_host and isinstance(step, Send | Recv):
+                source = port.by_name[step.buffer].source
+                words = loaded.sent_words(transfer).ravel()[transfer.bus.lanes.senders].sum()
+                tensors[source] = max(tensors[source], int(words))
+    channels = 2 * len(loaded.target.channel_rows)
+    return max(inward.total(), outward.total()) * loaded.target.io_cycles_per_word / channels
 
 
 class Lengths(NamedTuple):
@@ -102,17 +76,3 @@ def route_lengths(loaded: LoadedPhase) -> Lengths:
     gaps = np.maximum(np.maximum(low - other_high, other_low - high), 0).sum(0)
     among = network.lane_senders + network.lane_receivers - 2
     return Lengths(*(int(found[counted].sum()) for found in (links, among + gaps, among)))
-
-
-def bounds(phases: Sequence[LoadedPhase], target: Target, cycles: int, rate: int) -> dict[str, Any]:
-    """The report's fields, for a step of `cycles` on PEs whose peak is `rate`."""
-    work, pes = [arithmetic(loaded) for loaded in phases], max(target.usable_pes, 1)
-    least, products = sum(x.cycles for x in work) / pes, round(sum(x.multiply_adds for x in work))
-    lengths = [route_lengths(loaded) for loaded in phases]
-    return {
-        "usable_pes": target.usable_pes,
-        "multiply_adds": products,
-        "efficiency": products / (pes * rate * max(cycles, 1)),
-        "lower_bound": {"cycles": least, "distance": cycles / least if least else None},
-        "routes": {key: sum(getattr(found, key) for found in lengths) for key in Lengths._fields},
-    }

@@ -1,1 +1,1 @@
-"""The compile report: as data, as text, as advice and as a page."""
+"""The compile report: as data, as text and as a page."""

@@ -1,18 +1,21 @@
 """The compile report, as plain data. docs/usage.md explains each field."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from codegen.estimate import Estimate, Occupation, estimate
-from codegen.estimate.bounds import bounds, peak_rate
+from codegen.estimate.bounds import Lengths, io_cycles, peak_rate, route_lengths
+from codegen.report.arithmetic import Arithmetic, Total
+from codegen.report.breakdown import Share, breakdown, within
 from wafer_model.artifact.folder import Interface
 from wafer_model.loader.phase import LoadedPhase
 from wafer_model.program.instructions import Compute
 from wafer_model.program.kernel import Kernel
 from wafer_model.target import Target
 
-REPORT_VERSION = 1
+REPORT_VERSION = 2
 # A step this much longer than the busiest kernel's work is limited by something else.
 _CLOSE = 1.25
 PARTS = {
@@ -130,22 +133,64 @@ def stalled_report(target: Target, configuration: Configuration, fault: str) -> 
     )
 
 
+def _step_cycles(found: Estimate, overlap: bool) -> int:
+    """A period taken over a few steps can come out a little under a kernel's own arithmetic."""
+    computing = max((kernel.compute for kernel in found.kernels), default=0)
+    return max(round(found.period if overlap else found.latency), math.ceil(computing))
+
+
+def _bounds(
+    phases: Sequence[LoadedPhase], counts: list[Arithmetic], pes: int, cycles: int, overlap: bool
+) -> dict[str, Any]:
+    """Where steps `overlap`, the only chain that holds the next one up is that through a state."""
+    arithmetic = sum(work.own for count in counts for work in count.kernels) / pes
+    io, path = sum(map(io_cycles, phases)), sum(count.path for count in counts)
+    parts = {"arithmetic": arithmetic, "io": io, "path": counts[0].loop if overlap else path}
+    lengths = [route_lengths(loaded) for loaded in phases]
+
+    def bound(least: float) -> dict[str, Any]:
+        return {"cycles": least, "distance": cycles / least if least else None}
+
+    return {
+        "step_bound": bound(max(parts.values())) | {"by_part": parts},
+        "first_step_bound": max(arithmetic, io, path),
+        "lower_bound": bound(arithmetic),
+        "routes": {key: sum(getattr(found, key) for found in lengths) for key in Lengths._fields},
+    }
+
+
 def build_report(
     phases: Sequence[LoadedPhase],
     interface: Interface,
     target: Target,
     configuration: Configuration,
+    streamed: Mapping[str, Any],
+    most: Total | None = None,
 ) -> dict[str, Any]:
-    batch, streams = configuration.batch, configuration.mode == "streaming"
+    """`streamed` holds the weights that stream, and the model's own work is at `most` that."""
+    batch, pes = configuration.batch, max(target.usable_pes, 1)
+    overlap = len(phases) == 1 and configuration.mode != "streaming"
     estimates: list[Estimate] = [estimate(loaded) for loaded in phases]
-    kernels = [
-        describe_kernel(kernel, number, work, target)
-        for number, (loaded, found) in enumerate(zip(phases, estimates))
-        for kernel, work in zip(loaded.kernels, found.kernels)
-        if not kernel.on_host
-    ]
+    counts = [Arithmetic(loaded, streamed) for loaded in phases]
+    products = round(sum(count.multiply_adds for count in counts))
+    peak = peak_rate(target, configuration.half, configuration.short_sums)
+    # Hand-written kernels have no configuration that tells their precision.
+    peak = max([peak, *(count.rate for count in counts)])
+    if most:
+        products = min(products, most.multiply_adds)
+        counts[0].limit(products / peak + most.other_cycles)
     latency = sum(found.latency for found in estimates)
-    cycles = round(estimates[0].period if len(estimates) == 1 and not streams else latency)
+    spans = [_step_cycles(found, overlap) for found in estimates]
+    cycles, kernels, shares = sum(spans), [], []
+    for number, loaded in enumerate(phases):
+        for kernel, busy, work in zip(
+            loaded.kernels, estimates[number].kernels, counts[number].kernels
+        ):
+            if not kernel.on_host:
+                size, busy = kernel.width * kernel.height, within(busy, spans[number])
+                shares.append(Share(size, spans[number], busy, work))
+                own = {"utilization": work.own / max(size * cycles, 1)}
+                kernels.append(describe_kernel(kernel, number, busy, target) | own)
 
     def rate(cycles: float) -> float:
         return batch * target.clock_hz / max(cycles, 1)
@@ -157,21 +202,25 @@ def build_report(
     computing = [k["cycles_by_part"]["compute"] for k in kernels]
     moving = [k["cycles"] - compute for k, compute in zip(kernels, computing)]
     moving += [found.link_cycles for found in estimates]
-    work = sum(k["width"] * k["height"] * compute for k, compute in zip(kernels, computing))
     return {
         **_heading(target, configuration),
         "phases": len(phases),
+        "efficiency": products / (pes * peak * max(cycles, 1)),
+        "multiply_adds": products,
+        "peak_multiply_adds": pes * peak,
         "cycles_per_step": cycles,
-        "first_step_cycles": round(latency),
+        "first_step_cycles": round(latency) if overlap else cycles,
         "samples_per_second": rate(cycles),
         "compute_samples_per_second": rate(max(computing, default=0)),
         "transmission_samples_per_second": rate(max(moving, default=0)),
         "active_pes": active,
-        "utilization": work / max(active * cycles, 1),
-        **bounds(
-            phases, target, cycles, peak_rate(target, configuration.half, configuration.short_sums)
-        ),
+        "usable_pes": target.usable_pes,
+        "utilization": sum(share.work.own for share in shares) / max(active * cycles, 1),
+        "cycles_by_part": breakdown(shares, cycles, pes, products / peak),
+        **_bounds(phases, counts, pes, cycles, overlap),
         "bottleneck": _bottleneck(kernels, cycles, phases, estimates),
+        "advice": [],
+        "advice_tried": [],
         "host_ops": [
             {"name": s.layer, "op": s.op_type, "reason": s.reason} for s in interface.host_steps
         ],

@@ -4,6 +4,8 @@ from collections.abc import Container, Sequence
 
 from rich.cells import cell_len
 
+_UNITS = {"s": 1, "ms": 1e-3, "us": 1e-6}
+
 
 def printable(text: str) -> str:
     """A name from a model, with anything that could steer a terminal spelled out."""
@@ -17,6 +19,11 @@ def percent(share: float) -> str:
         if share >= 0.1 or share == 0
         else f"{float(f'{100 * share:.2g}'):f}".rstrip("0").rstrip(".") + "%"
     )
+
+
+def duration(seconds: float) -> str:
+    unit, size = next(((u, x) for u, x in _UNITS.items() if seconds >= x), ("ns", 1e-9))
+    return f"{float(f'{seconds / size:.3g}'):g} {unit}"
 
 
 def aligned(rows: Sequence[Sequence[str]], left: Container[int] = (0,)) -> list[str]:

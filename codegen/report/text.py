@@ -3,7 +3,8 @@
 import textwrap
 from typing import Any
 
-from codegen.report.formatting import aligned, percent, printable
+from codegen.report.findings import advice_note, bound_text, cycles_text, memory_text, step_parts
+from codegen.report.formatting import aligned, duration, percent, printable
 
 _WIDTH = 100
 _COLUMNS = (
@@ -34,7 +35,8 @@ def manner_text(report: dict[str, Any]) -> str:
     precision = f"mixed with {report['half']}" if report["half"] else report["precision"]
     precision += f" and 16-bit sums of {report['short_sums']}" if report.get("short_sums") else ""
     replicas = f", {report['replicas']} replicas" if report["replicas"] > 1 else ""
-    return f"{report['mode']}, {precision}{replicas}"
+    aim = ", planned for latency" * (report.get("objective") == "latency")
+    return f"{report['mode']}, {precision}{replicas}{aim}"
 
 
 def _streaming(report: dict[str, Any]) -> list[str]:
@@ -46,13 +48,9 @@ def _streaming(report: dict[str, Any]) -> list[str]:
 
 
 def _bounds(report: dict[str, Any]) -> dict[str, str]:
-    facts, bound, routes = {}, report["lower_bound"], report["routes"]
-    if bound["distance"]:
-        cycles = f"{bound['cycles']:,.0f}" if bound["cycles"] >= 10 else f"{bound['cycles']:.2g}"
-        facts["Lower bound"] = (
-            f"{cycles} cycles, with the arithmetic spread over all PEs; "
-            f"a step takes {bound['distance']:,.1f}x that"
-        )
+    facts, routes = {}, report["routes"]
+    if bound := bound_text(report):
+        facts["Lower bound"] = bound
     if least := routes["manhattan_bound"]:
         facts["Route length"] = (
             f"{routes['length']:,} links, {routes['length'] / least:.2f}x "
@@ -61,18 +59,50 @@ def _bounds(report: dict[str, Any]) -> dict[str, str]:
     return facts
 
 
+def _paragraph(text: str, first: str = "", rest: str = "") -> list[str]:
+    return textwrap.wrap(
+        printable(text),
+        _WIDTH,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_on_hyphens=False,
+    )
+
+
+def _breakdown(report: dict[str, Any]) -> list[str]:
+    rows = [(part.label, part.cycles, percent(part.share)) for part in step_parts(report)]
+    heading = "Where a step's cycles go, as a mean over all usable PEs:"
+    return [heading, *(f"  {line}" for line in aligned(rows)), ""] if rows else []
+
+
+def _advice(report: dict[str, Any]) -> list[str]:
+    note = advice_note(report)
+    if not report["advice"]:
+        return [*_paragraph(f"Advice: {note}"), ""] if note else []
+    lines = ["Advice:"]
+    for number, advice in enumerate(report["advice"], 1):
+        lines += _paragraph(f"{advice['action']}. {advice['text']}", f"  {number}. ", " " * 5)
+    return [*lines, *_paragraph(note or "", "  ", "  "), ""]
+
+
 def format_report(report: dict[str, Any]) -> str:
     if "fault" in report:
         return f"No estimate, because of a {printable(report['fault'])}\n"
     target = report["target"]
     active, pes = report["active_pes"], report["usable_pes"]
+    latency, memory = report["first_step_cycles"], memory_text(report)
     facts = {
+        "Efficiency": f"{percent(report['efficiency'])} of the peak, with "
+        f"{report['multiply_adds']:,} multiply-adds a step",
         "Samples/s": f"{report['samples_per_second']:,.0f}",
+        "Latency": f"{latency:,} cycles ({duration(latency / target['clock_hz'])}) until the first "
+        f"step is out; the bound is {cycles_text(report['first_step_bound'])}",
         "Compute Samples/s": f"{report['compute_samples_per_second']:,.0f}",
         "Transmission Samples/s": f"{report['transmission_samples_per_second']:,.0f}",
         "Cycles per step": f"{report['cycles_per_step']:,} for a batch of {report['batch']:,}",
         "Active PEs": f"{active:,} of {pes:,} ({percent(active / pes)})",
-        "Compute Utilization": f"{percent(report['utilization'])} of the active PEs' cycles",
+        "Compute Utilization": f"{percent(report['utilization'])} of the active PEs' cycles are "
+        "the model's own arithmetic",
         **_bounds(report),
     }
     lines = [
@@ -83,9 +113,12 @@ def format_report(report: dict[str, Any]) -> str:
         "",
         *(f"{label + ':':<24}{value}" for label, value in facts.items()),
         "",
-        *textwrap.wrap(f"Bottleneck: {printable(report['bottleneck']['text'])}", _WIDTH),
+        *_breakdown(report),
+        *_paragraph(f"Bottleneck: {report['bottleneck']['text']}"),
+        *(_paragraph(f"Memory: {memory}") if memory else []),
         "",
         *_streaming(report),
+        *_advice(report),
         *_table(report["kernels"], report["phases"]),
     ]
     if report["host_ops"]:

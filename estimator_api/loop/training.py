@@ -223,10 +223,12 @@ class Training:
             "note": "total_time and samples_per_sec are the host's clock, not a wafer's speed",
         }
         names = ("est_samples_per_sec", "fabric_cores", "fabric_utilization", "delta_t")
+        names += ("efficiency", "latency_cycles")
         figures |= dict.fromkeys(names)
         if report := getattr(self._session.runner, "report", None):
             cycles_per_sample = report["cycles_per_step"] / report["batch"]
             estimates = report["samples_per_second"], report["active_pes"], report["utilization"]
-            figures |= dict(zip(names, (*estimates, cycles_per_sample)))
+            added = report.get("efficiency"), report["first_step_cycles"]
+            figures |= dict(zip(names, (*estimates, cycles_per_sample, *added)))
         text = json.dumps(figures, indent=2) + "\n"
         write_atomically(self._folder / "performance.json", text.encode())

@@ -10,6 +10,7 @@ from xdsl.passes import ModulePass
 
 from dialects.fabric import target_of
 from dialects.pe import read_kernels, write_kernels
+from passes.sizing.remedies import LARGER, LESS_INPUT, can_grow, remedy
 from wafer_model.errors import Error
 from wafer_model.program.kernel import Kernel, word_aligned
 from wafer_model.program.lifetimes import lifetimes, overwritable
@@ -74,7 +75,7 @@ class AllocatePass(ModulePass):
             if not kernel.on_host and (needed := kernel.bytes_per_pe(target)) > target.sram_bytes:
                 raise OutOfMemory(
                     f"kernel {kernel.name!r} needs {needed:,} bytes on each PE, and "
-                    f"{target.sram_bytes:,} bytes are available. Use a larger --target, a smaller "
-                    "batch, or smaller layers."
+                    f"{target.sram_bytes:,} bytes are available. "
+                    f"{remedy({LARGER: can_grow(target), LESS_INPUT: True})}."
                 )
         write_kernels(op, kernels, weights)

@@ -7,6 +7,7 @@ import numpy as np
 from dialects.diagnostics import Problem
 from passes.analysis.usable import reachable
 from passes.sizing.rectangles import coarse, largest
+from passes.sizing.remedies import LARGER, LESS_INPUT, can_grow, remedy
 from passes.sizing.tables import Row, Sizer
 
 # Below these shares, fragmented memory and imperfect packing cannot make a compile fail.
@@ -14,9 +15,6 @@ _SAFE_MEMORY, _SAFE_AREA = 0.6, 0.25
 _SAFE_SIDE = 4
 # If colors run out, the layers end up in one frugal kernel, which never needs more than these.
 _SAFE_COLORS = 16
-_REMEDY = (
-    "Use a larger --target (`waferc sweep` finds the smallest), a smaller batch, or smaller layers"
-)
 
 
 class Verdict(NamedTuple):
@@ -33,6 +31,20 @@ def _leanest(sizer: Sizer, run: range) -> Row:
     return row
 
 
+def _remedy(sizer: Sizer, run: range) -> str:
+    target, weights = sizer.target, sizer.stage(run).weight_bytes
+    resident = bool(weights) and not sizer.execution.streaming
+    replicated = any(node.op.replica for nodes in sizer.members for node in nodes)
+    return remedy(
+        {
+            LARGER: can_grow(target, weights * resident),
+            "fewer --replicas": replicated,
+            "--mode streaming": resident and not replicated,
+            LESS_INPUT: weights * resident <= target.usable_pes * sizer.budget,
+        }
+    )
+
+
 def oversized(sizer: Sizer) -> list[Problem]:
     """The layers that do not fit even alone."""
     target, problems = sizer.target, []
@@ -45,7 +57,7 @@ def oversized(sizer: Sizer) -> list[Problem]:
                 f"needs {needed:,} bytes on each PE even with all {row.size[0]}x{row.size[1]} "
                 f"to itself, and {target.sram_bytes:,} bytes are available"
             )
-            problems.append(Problem(f"layer {group.name!r}", cause, _REMEDY))
+            problems.append(Problem(f"layer {group.name!r}", cause, _remedy(sizer, run)))
     return problems
 
 
@@ -62,7 +74,9 @@ def crowding(sizer: Sizer) -> Problem:
     )
     if needed <= target.sram_bytes:
         cause += ", which leaves too little room to lay their buffers out"
-    return Problem(f"layer {sizer.groups[heaviest].name!r}", cause, _REMEDY)
+    return Problem(
+        f"layer {sizer.groups[heaviest].name!r}", cause, _remedy(sizer, sizer.everything)
+    )
 
 
 def _packs(sizer: Sizer, pes: int) -> bool:

@@ -71,6 +71,10 @@ def test_selecting_overlays_zooming_sorting_and_exporting(visit, residual):
     kernels = report["kernels"]
     assert f"{report['cycles_per_step']:,}" in page.inner_text("#figures")
     assert report["bottleneck"]["text"] in page.inner_text("#verdict")
+    assert page.inner_text("#figures .value") == percent(report["efficiency"])
+    idle = report["cycles_by_part"]["idle"] / report["cycles_per_step"]
+    assert f"idle PEs {percent(idle)}" in page.inner_text("#step-parts")
+    assert "waferc compile --advice" in page.inner_text("#verdict")
     assert "--trace" in page.inner_text("#timeline")
     assert "--dump-ir" in page.inner_text("#stages")
 
@@ -126,6 +130,7 @@ def test_selecting_overlays_zooming_sorting_and_exporting(visit, residual):
     fullest = max(kernels, key=lambda kernel: kernel["bytes_per_pe"])
     assert page.inner_text("#details h2") == fullest["name"]
     assert page.get_attribute("#plan .fullest", "x") == str(fullest["x"])
+    assert f"{fullest['name']!r} is the fullest" in page.inner_text("#memory")
 
     page.press("#plan", "Escape")
     page.get_by_role("button", name="Kind").first.click()
@@ -189,7 +194,7 @@ def test_names_stay_text(visit, command, make_model, hostile_names, tmp_path):
 def test_phases_host_ops_and_unusable_regions(visit, two_phases):
     page, kernels = visit(two_phases), two_phases.report["kernels"]
     assert column(page, 2, "#host-ops") == ["Det"]
-    assert "Replace the host ops" in page.inner_text("#verdict")
+    assert "Host ops keep steps" in page.inner_text("#verdict")
     assert page.get_attribute("#plan .unusable", "x") == "5"
     page.locator("#kernels tr", has_text="last").click()
     assert page.input_value("#phase") == "1"
@@ -205,7 +210,7 @@ def test_a_small_streamed_model_fills_the_view(visit, build, make_model):
     page = visit(program)
     assert "weights stream from the host" in page.inner_text("#verdict")
     assert {"first", "last"} <= set(column(page, 1, "#layers"))
-    assert page.locator("#figures .value").nth(2).inner_text().startswith("0.0")
+    assert page.locator("#figures .value").nth(4).inner_text().startswith("0.0")
     assert max(rectangle(page, 0).bounding_box()[side] for side in ("width", "height")) > 150
 
 

@@ -17,8 +17,7 @@ import pytest
 
 import waferc
 from codegen.estimate import estimate
-from codegen.report.advice import advise
-from codegen.report.formatting import percent, printable
+from codegen.report.formatting import printable
 from codegen.report.page.busiest_link import busiest_link_users
 from codegen.report.page.floor_plan import floor_plans
 from codegen.report.page.labels import brief_names, fit_label
@@ -62,10 +61,15 @@ def test_flows_and_loads_are_those_of_the_router_tables():
     assert busiest_link_users(plan.loaded) == [(inward.sender, inward.receiver, 28)]
 
 
-def test_no_kernel_is_busy_for_more_than_a_step(residual):
-    report = residual.report | {"cycles_per_step": residual.report["kernels"][0]["cycles"] - 5}
-    (plan,) = floor_plans(residual.phases, report)
-    assert overlays_of(plan)["busy"].paints[0].note == percent(1)
+def test_a_report_of_version_1_still_opens(command, residual):
+    shutil.copytree(ROOT / "tests/fixtures/replicated_training-1", "old")
+    residual.save("new")
+    assert "Compute Utilization:    48%" in command("report old")[1]
+    assert command("report old --html a.html --svg a.svg --overlay utilization")[0] == 0
+    found = json.loads(command("diff old new --json")[1])
+    assert found["speed"]["efficiency"] == [None, residual.report["efficiency"]]
+    assert found["cycles_by_part"]["idle"] == [None, residual.report["cycles_by_part"]["idle"]]
+    assert "efficiency" in command("diff old new")[1]
 
 
 def test_a_spine_follows_its_flow_from_sender_to_receiver_around_damage(two_phases):
@@ -81,16 +85,6 @@ def test_a_spine_follows_its_flow_from_sender_to_receiver_around_damage(two_phas
                 assert set(itertools.pairwise(places)) <= links_of(flow)
                 assert not damaged[y0 : y1 + 1, max(x0, 0) : x1 + 1].any()
         assert plan.links.cycles.max() == estimate(plan.loaded).link_cycles
-
-
-def test_advice_follows_the_settings(build, make_model):
-    def actions(**settings):
-        program = build(make_model(width=64), batch=16, **settings)
-        return {advice.action for advice in advise(program.report, plans_of(program))}
-
-    assert "Try mixed precision" in actions(target="2x2")
-    assert "Try mixed precision" not in actions(target="2x2", precision="mixed")
-    assert "Use a larger batch, or keep the weights on the fabric" in actions(mode="streaming")
 
 
 def test_brief_names_keep_what_tells_kernels_apart():

@@ -14,7 +14,9 @@ from waferc.tools.sweeps.smallest import smallest_fabric, whole_wafer
 def test_each_row_is_a_real_compile_or_its_reason(command, build, make_model):
     onnx.save(model := make_model(width=64), "model.onnx")
     flags = "--batch 2,8 --precision fp32 --mode pipelined --target 1x1 --target 4x4 --effort 0"
-    code, out, errors = command(f"sweep model.onnx {flags} --no-smallest --json --plot p.svg")
+    code, out, errors = command(
+        f"sweep model.onnx {flags} --no-smallest --no-try-replicas --json --plot p.svg"
+    )
     assert (code, errors) == (0, "Wrote p.svg\n")
     rows = json.loads(out)["rows"]
     assert [(row["batch"], row["target"]) for row in rows] == [
@@ -27,6 +29,19 @@ def test_each_row_is_a_real_compile_or_its_reason(command, build, make_model):
     texts = [found.text for found in ElementTree.parse("p.svg").iterfind(".//{*}text")]
     assert f"{speed:,.0f}" in texts
     assert texts.count(" does not fit") == 2
+
+
+def test_replicas_are_tried_and_may_be_listed(build, make_model, monkeypatch):
+    # So that `auto` takes them, whatever the planner makes of this model.
+    monkeypatch.setattr("waferc.compiler.compilation._LEAST_GAIN", -100)
+    model, settings = make_model(width=8), {"precisions": "fp32", "smallest": False, "effort": 0}
+    found = waferc.sweep(model, "4x4", batches=[2, 3], **settings)
+    assert [(row.batch, row.replicas) for row in found.compared] == [(2, 1), (2, 2), (3, 1)]
+    report = build(model, "4x4", 2, replicas=2).report
+    assert found.replicated[0].outcome.efficiency == report["efficiency"]
+    listed = waferc.sweep(model, "4x4", batches=2, replicas=[2, 3], **settings)
+    assert [row.replicas for row in listed.compared] == [2, 3]
+    assert "3 replicas cannot share a batch of 2" in str(listed)
 
 
 def test_the_smallest_fabric_compiles_and_a_smaller_one_does_not(build, make_model):
@@ -66,7 +81,7 @@ def test_a_functions_examples_follow_the_batch():
     settings = {"precisions": "fp32", "smallest": False, "effort": 0, "example_inputs": (x, w)}
     found = waferc.sweep(lambda x, w: jnp.tanh(x @ w), "2x2", batches=[1, 16], **settings)
     assert [row.batch for row in found.rows] == [1, 16]
-    assert found.fastest is found.rows[1]
+    assert found.fastest.batch == 16
 
 
 def test_a_batch_that_the_model_cannot_take_is_a_row(make_model):

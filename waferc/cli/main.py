@@ -4,7 +4,7 @@ import os
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -13,6 +13,7 @@ from wafer_model.server.access import is_in_process
 from waferc.cli import debug_commands, report_commands
 from waferc.cli.flags import new_app
 from waferc.cli.options import (
+    Advice,
     Bindings,
     Diff,
     Dims,
@@ -67,6 +68,10 @@ def _save(program: "waferc.Program", output: Path) -> None:
     print(f"{program.report_text}\nWrote {output}")
 
 
+def _advice(flag: bool | None) -> bool | Literal["auto"]:
+    return "auto" if flag is None else flag
+
+
 def _snapshot_path(output: Path | None) -> Path:
     if output is None:
         raise waferc.Error("there is nowhere to put the snapshot. Add -o DIR.")
@@ -92,6 +97,7 @@ def compile_model(
     shape: Shapes = None,
     bind: Bindings = None,
     *,
+    advice: Advice = None,
     dump_ir: DumpFolder = None,
     print_before: PrintBefore = None,
     print_after: PrintAfter = None,
@@ -119,7 +125,9 @@ def compile_model(
             _stopped(stop_after, output)
         else:
             output = _writable(output)
-            _save(waferc.compile(model, **options), output)
+            # A system has one fabric, and advice may be to take another.
+            wanted = _advice(advice) if is_in_process(cs_ip) else bool(advice)
+            _save(waferc.compile(model, advice=wanted, **options), output)
 
 
 @app.command()
@@ -129,6 +137,7 @@ def resume(
         Path, typer.Argument(metavar="SNAPSHOT", help="From --stop-after, reduce or a crash.")
     ],
     output: Output = None,
+    advice: Advice = None,
     dump_ir: DumpFolder = None,
     print_before: PrintBefore = None,
     print_after: PrintAfter = None,
@@ -146,7 +155,7 @@ def resume(
             _stopped(stop_after, output)
         else:
             output = _writable(output)
-            _save(waferc.debug.resume(snapshot, instruments), output)
+            _save(waferc.debug.resume(snapshot, instruments, _advice(advice)), output)
 
 
 @app.command()

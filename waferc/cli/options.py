@@ -39,6 +39,16 @@ Bindings = Annotated[
     ),
 ]
 
+Advice = Annotated[
+    bool | None,
+    typer.Option(
+        "--advice/--no-advice",
+        envvar="WAFERC_ADVICE",
+        help="Compile with other options too, and state each gain. Default: a few, if the model "
+        "is small.",
+    ),
+]
+
 DumpFolder = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Write the IR after each stage here.")
 ]

@@ -18,7 +18,7 @@ from waferc.cli.options import (
     with_compile_flags,
 )
 
-_SWEPT = ("batch", "precision", "mode", "target")
+_SWEPT = ("batch", "precision", "mode", "replicas", "target")
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 
@@ -81,6 +81,12 @@ def sweep(
     mode: Annotated[
         list[str] | None, typer.Option(metavar="auto,pipelined,streaming", help="Default: auto.")
     ] = None,
+    replicas: Annotated[
+        list[str] | None, typer.Option(metavar="N,...|auto", help="Default: 1.")
+    ] = None,
+    try_replicas: Annotated[
+        bool, typer.Option(help="Add a row wherever replicas beat one copy.")
+    ] = True,
     target: Annotated[
         list[str] | None, typer.Option(metavar="wse2,wse3,WxH,FILE.json", help="Default: wse2.")
     ] = None,
@@ -94,7 +100,7 @@ def sweep(
     bind: Bindings = None,
     **_: Any,
 ) -> None:
-    """Compile a model for each batch, precision, mode and target, and compare the results."""
+    """Compile a model for each batch, precision, mode, replicas and target, and compare."""
     from waferc.tools.destinations import check_destinations
     from waferc.tools.sweeps.results import plot_format
 
@@ -102,11 +108,12 @@ def sweep(
         plot_format(plot)
         check_destinations([plot], [model])
     lists = {"batches": batch, "precisions": precision, "modes": mode, "targets": target}
+    lists["replicas"] = replicas
     options: dict[str, Any] = {key: _values(given) for key, given in lists.items() if given}
     options |= given_options(context, *_SWEPT)
     if sys.stderr.isatty():
         options["progress"] = lambda doing: print(doing, file=sys.stderr)
-    found = waferc.sweep(model, smallest=smallest, **options)
+    found = waferc.sweep(model, try_replicas=try_replicas, smallest=smallest, **options)
     print(json.dumps(found.to_json(), indent=1) if as_json else found)
     if plot:
         found.save_plot(plot)

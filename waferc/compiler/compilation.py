@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from codegen.emit import emit_phase
 from codegen.report.data import Configuration
+from codegen.report.one_copy import one_copy
 from dialects import nn
 from dialects.diagnostics import Problem, ValidationError
 from dialects.kernel import Price
@@ -180,5 +181,8 @@ class Compilation:
             loaded.append(runner.stage(EMIT, module, functools.partial(emit_phase, module)))
         runner.phase = runner.attempt = 0
         settled = configuration._replace(planned_cycles=planned)
-        report = functools.partial(reported, self.target, interface, loaded, parts.stored, settled)
+        most = one_copy(self.module, self.target) if settled.replicas > 1 else None
+        report = functools.partial(
+            reported, self.target, interface, loaded, parts.stored, settled, most
+        )
         return runner.stage(REPORT, None, report), prices

@@ -19,7 +19,8 @@ from passes.manager.stages import Instrument
 from passes.pipeline import run_passes
 from wafer_model.errors import Error
 from wafer_model.target import Target, resolve_target
-from waferc.compiler.job import Job
+from waferc.compiler.advice import Wanted, add_advice, parse_advice
+from waferc.compiler.job import Job, Source
 from waferc.compiler.models import import_model
 from waferc.compiler.reproducer import leaving_reproducer
 from waferc.program import Program, reported
@@ -77,6 +78,11 @@ def validate(
     return Validation(job.target, certain, weights, hosted, parts.options.mode == "streaming")
 
 
+def _imported_once(source: Source) -> Source:
+    imported = functools.cache(source)
+    return lambda: imported().clone()
+
+
 @with_compile_options()
 def compile(
     model: Any,
@@ -87,6 +93,7 @@ def compile(
     shapes: Mapping[str, Sequence[int]] | None = None,
     bind: Mapping[str, Any] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
+    advice: Wanted = False,
     instruments: Sequence[Instrument] = (),
     **options: Any,
 ) -> Program:
@@ -94,13 +101,18 @@ def compile(
 
     docs/usage.md describes the options. With `cache_dir`, a model of the same structure is placed
     only once, whatever its floats. `instruments`, such as those of `waferc.debug`, watch every
-    stage, so with them the cache is not used.
+    stage, so with them the cache is not used. With `advice`, further compiles try other options,
+    and the report states what each gains; "auto" tries the likeliest, and only on a small model.
     """
-    job = Job(resolve_target(target)).updated(options)
+    job, advice = Job(resolve_target(target)).updated(options), parse_advice(advice)
     source = functools.partial(import_model, model, example_inputs, dims, shapes, bind)
     folder = None if cache_dir is None or instruments else Path(cache_dir)
+    if advice:
+        source = _imported_once(source)
     with leaving_reproducer(job, source):
-        return job.program(source, instruments, folder)
+        program = job.program(source, instruments, folder)
+    add_advice(program, job, source, advice, folder)
+    return program
 
 
 def assemble(ir: str | os.PathLike[str] | ModuleOp) -> Program:

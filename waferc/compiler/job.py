@@ -29,13 +29,13 @@ _log = logging.getLogger("waferc")
 
 
 class _Progress(Instrument):
-    def __init__(self, show: Update) -> None:
-        self._show, self._done = show, 0
+    def __init__(self, show: Update, title: str) -> None:
+        self._show, self._title, self._done = show, title, 0
 
     def around(self, stage: Stage, proceed: Callable[[], T]) -> T:
         if stage.name in _MILESTONES:
             self._done = _MILESTONES.index(stage.name)
-        self._show(stage.name, self._done)
+        self._show(f"{self._title}: {stage}", self._done)
         return proceed()
 
 
@@ -58,20 +58,25 @@ class Job(CompileOptions):
 
     @contextmanager
     def _simplified(
-        self, source: Source, instruments: Sequence[Instrument], milestones: int | None
+        self, source: Source, instruments: Sequence[Instrument], milestones: int | None, title: str
     ) -> Iterator[Compilation]:
         with progress_bar(milestones) as show:
-            runner = Runner([_Progress(show), *instruments])
+            runner = Runner([_Progress(show, title), *instruments])
             yield Compilation(runner.stage(IMPORT, None, source), self.target, self, runner)
 
     def verdicts(
         self, source: Source, instruments: Sequence[Instrument] = ()
     ) -> tuple[Partition, list[Verdict]]:
-        with self._simplified(source, instruments, None) as compilation:
+        with self._simplified(source, instruments, None, "Validating") as compilation:
             return compilation.verdicts()
 
     def program(
-        self, source: Source, instruments: Sequence[Instrument] = (), cache_dir: Path | None = None
+        self,
+        source: Source,
+        instruments: Sequence[Instrument] = (),
+        cache_dir: Path | None = None,
+        title: str = "Compiling",
     ) -> Program:
-        with self._simplified(source, instruments, len(_MILESTONES)) as compilation:
+        """`title` heads the progress that a terminal shows."""
+        with self._simplified(source, instruments, len(_MILESTONES), title) as compilation:
             return compilation.program(cache_dir)

@@ -16,6 +16,7 @@ from passes.manager.stages import IMPORT, PLAN, Instrument, Stage, T
 from passes.placement.place import PlacePass
 from wafer_model.errors import Error
 from wafer_model.target import WSE2
+from waferc.compiler.advice import Wanted, add_advice, parse_advice
 from waferc.compiler.job import Job, Source
 from waferc.compiler.reproducer import leaving_reproducer
 from waferc.compiler.snapshot import (
@@ -156,11 +157,15 @@ def stop_after(
         _run_until(stage, Path(output), job, source, instruments, 0)
 
 
-def resume(snapshot: str | os.PathLike[str], instruments: Sequence[Instrument] = ()) -> Program:
+def resume(
+    snapshot: str | os.PathLike[str], instruments: Sequence[Instrument] = (), advice: Wanted = False
+) -> Program:
     """Finishes the compile. An internal error is raised as it is, for this is its replay."""
     found = read_snapshot(Path(snapshot))
     resuming = [_Resume(found, Path(snapshot)), *instruments]
-    return found.job.program(found.model().clone, resuming)
+    program = found.job.program(found.model().clone, resuming)
+    add_advice(program, found.job, found.model().clone, parse_advice(advice))
+    return program
 
 
 def advance(

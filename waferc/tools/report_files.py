@@ -47,7 +47,7 @@ def save_report(
     check_destinations(files.values(), filter(None, (folder, _path(trace))))
     program = program if isinstance(program, Program) else load(program)
     name = name or (folder.resolve().name if folder else "model")
-    report, plans = program.report, floor_plans(program._fed_phases(), program.report)
+    report, plans = program.report, floor_plans(program._fed_phases()[0], program.report)
     contents = {}
     if html is not None:
         page = render_page(name, report, program.target, plans, _path(trace), _path(ir))

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from codegen.fingerprint import fingerprint
-from codegen.report.advice import advise, headline
+from codegen.report import findings
 from codegen.report.formatting import printable
 from codegen.report.page import overlays
 from codegen.report.page.busiest_link import busiest_link_users
@@ -69,7 +69,7 @@ def _links(plan: FloorPlan) -> dict[str, Any]:
 
 
 def _phase(plan: FloorPlan) -> dict[str, Any]:
-    listing = Listing(plan.loaded)
+    listing = Listing(plan.loaded, plan.step_cycles)
     return {
         "kernels": [
             {"index": k, "names": plan.names[k], "shares": overlays.shares_of(entry, plan)}
@@ -102,12 +102,16 @@ def _content(
         "setting": setting_text(report),
         "disclaimer": DISCLAIMER,
         "figures": [figure._asdict() for figure in key_figures(report)],
-        "headline": headline(report),
+        "headline": findings.headline(report),
         "why": why.split("\n") if "fault" in report else [why],
         "busiest": report.get("bottleneck", {}).get("kernel"),
         "link_bound": report.get("bottleneck", {}).get("kind") in ("link", "io"),
         "streams_because": report["mode_reason"] if streams else None,
-        "advice": [advice._asdict() for advice in advise(report, plans)],
+        "memory": findings.memory_text(report),
+        "bound": findings.bound_text(report),
+        "step_parts": [part._asdict() for part in findings.step_parts(report)],
+        "advice": report.get("advice", []),
+        "advice_note": findings.advice_note(report),
         "step_cycles": report["cycles_per_step"],
         "host_ops": report["host_ops"],
         "target": _target(target),

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any
 
 from codegen.estimate import instruction_cycles
+from codegen.report.breakdown import transfers_kept
 from codegen.report.page.routes import words_of
 from wafer_model import isa
 from wafer_model.loader.phase import LoadedPhase
@@ -105,12 +106,22 @@ def _instruction_text(step: Instruction, peer: str) -> str:
     return ", ".join([f"recv {what} from {source} on color {step.color}", *notes])
 
 
+def _within(kernel: Kernel, cycles: list[float], step_cycles: int) -> list[float]:
+    computes = [isinstance(step, Compute | End) for step in kernel.program]
+    compute = sum(itertools.compress(cycles, computes))
+    kept = transfers_kept(compute, sum(cycles) - compute, step_cycles)
+    return [x if whole else x * kept for x, whole in zip(cycles, computes)]
+
+
 class Listing:
     """Cycles are those that the estimate charges, so a kernel's rows add up to its total."""
 
-    def __init__(self, loaded: LoadedPhase) -> None:
+    def __init__(self, loaded: LoadedPhase, step_cycles: int | None) -> None:
         self._loaded = loaded
-        self._cycles = instruction_cycles(loaded)
+        self._cycles = [
+            _within(kernel, cycles, step_cycles) if step_cycles else cycles
+            for kernel, cycles in zip(loaded.kernels, instruction_cycles(loaded))
+        ]
         self._words: Counter[tuple[int, int]] = Counter()
         self._peers: dict[tuple[int, int], str] = {}
         for transfer in (t for t in loaded.transfers if t.sender[0] != t.receiver[0]):
@@ -119,18 +130,22 @@ class Listing:
                 self._words[end] += words_of(loaded, transfer)
 
     def _program(self, k: int) -> list[dict[str, Any]]:
-        rows = []
+        rows, in_loop = [], False
+        # Rounding the running total keeps the sum.
+        totals = [0, *map(round, itertools.accumulate(self._cycles[k]))]
         for index, step in enumerate(self._loaded.kernels[k].program):
             text = _instruction_text(step, self._peers.get((k, index), "its own PEs"))
-            starts = getattr(step, "token", "") and not isinstance(step, Wait)
+            token = "" if isinstance(step, Wait) else getattr(step, "token", "")
             rows.append(
                 {
-                    "text": f"start {text}" if starts else text,
+                    "text": f"start {token}: {text}" if token else text,
                     "layer": step.layer if isinstance(step, Compute) else "",
                     "words": self._words[k, index],
-                    "cycles": round(self._cycles[k][index]),
+                    "cycles": totals[index + 1] - totals[index],
+                    "in_loop": in_loop and not isinstance(step, End),
                 }
             )
+            in_loop = isinstance(step, Loop) if isinstance(step, Loop | End) else in_loop
         return rows
 
     def of_kernel(self, k: int) -> dict[str, Any]:

@@ -61,9 +61,11 @@ def shares_of(kernel: dict[str, Any], plan: FloorPlan) -> dict[str, float]:
     """What each of the graded overlays shows of a kernel."""
     shares = {"memory": kernel["bytes_per_pe"] / plan.loaded.target.sram_bytes}
     if plan.step_cycles:
-        # A transfer counts in full while some PEs have gone on, so the parts can exceed a step.
+        # Reports of version 1 let a kernel's parts exceed a step, and kept no share of its own.
         shares["busy"] = min(kernel["cycles"] / plan.step_cycles, 1)
-        shares["utilization"] = min(kernel["cycles_by_part"]["compute"] / plan.step_cycles, 1)
+        shares["utilization"] = kernel.get(
+            "utilization", min(kernel["cycles_by_part"]["compute"] / plan.step_cycles, 1)
+        )
     return shares
 
 
@@ -103,7 +105,10 @@ def overlays_of(plan: FloorPlan) -> dict[str, Overlay]:
         found += [
             _graded(plan, "busy", "Busy", "Share of a step spent working, not waiting (estimate)"),
             _graded(
-                plan, "utilization", "Utilization", "Share of a step spent on arithmetic (estimate)"
+                plan,
+                "utilization",
+                "Utilization",
+                "Share of a step spent on the model's own arithmetic (estimate)",
             ),
         ]
     found += [_graded(plan, "memory", "Memory", "Share of each PE's memory in use"), _by_link(plan)]

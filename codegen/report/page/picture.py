@@ -138,7 +138,8 @@ def _draw_legend(
 
 def _caption(report: dict[str, Any]) -> str:
     figures = (f"{figure.label}: {figure.value}" for figure in key_figures(report))
-    return " · ".join(figures) or "No estimate: these kernels deadlock."
+    text = " · ".join(figures)
+    return f"Estimates. {text}" if text else "No estimate: these kernels deadlock."
 
 
 def render_picture(

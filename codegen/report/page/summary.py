@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from codegen.report.formatting import percent
+from codegen.report.findings import fullest_kernel
+from codegen.report.formatting import duration, percent
 from codegen.report.text import manner_text
 
 DISCLAIMER = "Speeds are estimates for this model of the wafer, not measurements of hardware."
@@ -27,24 +28,25 @@ def key_figures(report: dict[str, Any]) -> list[Figure]:
     if "fault" in report:
         return []
     target, active, usable = report["target"], report["active_pes"], report["usable_pes"]
-    fullest = max((kernel["bytes_per_pe"] for kernel in report["kernels"]), default=0)
+    fullest = kernel["bytes_per_pe"] if (kernel := fullest_kernel(report)) else 0
     latency = report["first_step_cycles"]
+    # Version 1 counted repeated work in `utilization`, and had no `efficiency` at first.
+    efficiency = [percent(report["efficiency"])] if "efficiency" in report else []
+    counted = "the model's" if report["version"] > 1 else "arithmetic"
     return [
+        *(Figure("Efficiency", value, "of the fabric's peak") for value in efficiency),
         Figure(
-            "Samples/s, estimated",
+            "Samples/s",
             f"{report['samples_per_second']:,.0f}",
             f"at {target['clock_hz'] / 1e6:g} MHz"
             + ", without host ops" * bool(report["host_ops"]),
         ),
+        Figure("Latency", duration(latency / target["clock_hz"]), f"{latency:,} cycles"),
         Figure(
-            "Cycles a step, estimated",
-            f"{report['cycles_per_step']:,}",
-            f"{latency:,} until the first is out",
+            "Cycles a step", f"{report['cycles_per_step']:,}", f"a batch of {report['batch']:,}"
         ),
         Figure("PEs in use", percent(active / usable), f"{active:,} of {usable:,}"),
-        Figure(
-            "Utilization, estimated", percent(report["utilization"]), "of their time is arithmetic"
-        ),
+        Figure("Utilization", percent(report["utilization"]), f"of their time is {counted}"),
         Figure(
             "Fullest PE",
             percent(fullest / target["sram_bytes"]),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from codegen.report.data import memory_by_part
+from codegen.report.data import Configuration, memory_by_part
 from codegen.report.page.listing import shape_text
 from wafer_model.artifact import folder as artifact
 from wafer_model.artifact.folder import Artifact
@@ -16,11 +16,12 @@ from waferc.program import Program
 from waferc.tools.differences.text import format_difference
 from waferc.tools.differences.weights import Weights, compare_weights, weights_of
 
-_SETTINGS = ("mode", "precision", "half", "replicas", "batch")
+_SETTINGS = ("mode", "precision", "half", "short_sums", "replicas", "objective", "batch")
 _SPEEDS = (
+    "efficiency",
     "samples_per_second",
-    "cycles_per_step",
     "first_step_cycles",
+    "cycles_per_step",
     "active_pes",
     "utilization",
 )
@@ -62,7 +63,7 @@ def _settings(found: Artifact) -> dict[str, Any]:
     }
     constants = target.model_dump() | {"unusable": ", ".join(map(str, target.unusable)) or None}
     return {
-        **{key: found.report.get(key) for key in _SETTINGS},
+        **{key: found.report.get(key, Configuration._field_defaults[key]) for key in _SETTINGS},
         **{f"target.{key}": value for key, value in constants.items()},
         **ports,
         "host_ops": ", ".join(step.layer for step in interface.host_steps) or None,
@@ -71,7 +72,10 @@ def _settings(found: Artifact) -> dict[str, Any]:
 
 def _speed(found: Artifact) -> dict[str, Any]:
     limit = found.report.get("bottleneck", {})
-    return {key: found.report.get(key) for key in _SPEEDS} | {
+    speeds = {key: found.report.get(key) for key in _SPEEDS}
+    if found.report.get("version") == 1:
+        speeds["utilization"] = None  # It counted repeated work, so it cannot be compared.
+    return speeds | {
         "bottleneck": limit.get("kind"),
         "busiest_kernel": limit.get("kernel"),
     }
@@ -141,6 +145,7 @@ def diff(a: Program | str | os.PathLike[str], b: Program | str | os.PathLike[str
             "same": not settings and same_programs and same_routes and same_weights,
             "settings": settings,
             "speed": _paired(_speed(one), _speed(other)),
+            "cycles_by_part": _paired(*(x.report.get("cycles_by_part", {}) for x in (one, other))),
             "memory": _paired(_memory(one), _memory(other)),
             "kernels": _compare_kernels(_kernels(one), _kernels(other)),
             "weights": weights,

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from codegen.report.findings import cycles_text
 from codegen.report.formatting import aligned, percent, printable
 
 _MOST_ROWS = 20
-_SHARES = ("utilization", "fullest_pe")
+_SHARES = ("efficiency", "utilization", "fullest_pe")
 
 
 def _value(key: str, value: Any) -> str:
@@ -13,7 +14,7 @@ def _value(key: str, value: Any) -> str:
         return "-"
     if isinstance(value, str):
         return value
-    return percent(value) if key in _SHARES else f"{value:,.0f}"
+    return percent(value) if key in _SHARES else cycles_text(value)
 
 
 def _change(a: Any, b: Any) -> str:
@@ -86,10 +87,12 @@ def format_difference(found: dict[str, Any]) -> str:
         f"{title}: {'the same' if found[key] else 'different'}"
         for title, key in (("PE programs", "same_programs"), ("Router tables", "same_routes"))
     )
+    parts = found["cycles_by_part"]
     sections = [
         names,
         _figures("Settings", found["settings"], changes=False),
         _figures("Speed (estimates)", found["speed"]),
+        *[_figures("A step's cycles, as a mean over all usable PEs", parts)] * bool(parts),
         _figures("Memory (bytes, over all PEs)", found["memory"]),
         _kernels(found["kernels"]),
         _weights(found["weights"]),

@@ -18,8 +18,12 @@ _SPEED: Measure = (
     "Samples/s (estimate)",
     lambda found: (found.samples_per_second, f"{found.samples_per_second:,.0f}"),
 )
+_EFFICIENCY: Measure = (
+    "Efficiency (estimate)",
+    lambda found: (found.efficiency, percent(found.efficiency)),
+)
 _LATENCY: Measure = (
-    "Cycles to the first output (estimate)",
+    "Latency in cycles (estimate)",
     lambda found: (found.first_step_cycles, f"{found.first_step_cycles:,}"),
 )
 _MEMORY: Measure = ("Memory of the fullest PE", lambda found: (found.memory, percent(found.memory)))
@@ -61,12 +65,18 @@ def _draw_part(
 
 
 def render_plot(sweep: Sweep, format_: Format) -> bytes:
-    parts = [("Each setting, the fastest in dark blue", sweep.rows, (_SPEED, _LATENCY, _MEMORY))]
+    parts: list[tuple[str, Sequence[Row], Sequence[Measure]]] = [
+        (
+            "Each setting, the fastest in dark blue",
+            sweep.compared,
+            (_EFFICIENCY, _SPEED, _LATENCY, _MEMORY),
+        )
+    ]
     if sweep.smallest:
         parts.append(("The smallest fabric that fits", sweep.smallest, (_FABRIC, _SPEED, _MEMORY)))
     heights = [_TITLE_INCHES + _ROW_INCHES * len(rows) for _, rows, _ in parts]
     with plain_style():
-        figure = Figure((11, sum(heights)), layout="constrained")
+        figure = Figure((13, sum(heights)), layout="constrained")
         areas = figure.subfigures(len(parts), height_ratios=heights, squeeze=False)[:, 0]
         for area, part in zip(areas, parts):
             _draw_part(area, *part, sweep.fastest, format_)

@@ -30,14 +30,19 @@ class Outcome:
     memory: float
     bottleneck: str
     host_ops: int
+    efficiency: float = 0
+    replicas: int = 1
 
     @staticmethod
     def of(report: dict[str, Any]) -> "Outcome":
         target = report["target"]
         fullest = max((kernel["bytes_per_pe"] for kernel in report["kernels"]), default=0)
-        speeds = ("samples_per_second", "cycles_per_step", "first_step_cycles")
+        speeds = ("efficiency", "samples_per_second", "cycles_per_step", "first_step_cycles")
         return Outcome(
-            **{key: report[key] for key in ("mode", *speeds, "active_pes", "utilization")},
+            **{
+                key: report[key]
+                for key in ("mode", *speeds, "active_pes", "utilization", "replicas")
+            },
             width=target["width"],
             height=target["height"],
             memory=fullest / target["sram_bytes"],
@@ -56,14 +61,23 @@ class Row:
     target: str
     outcome: Outcome | None
     reason: str | None = None
+    replicas: int | str = 1
 
     @property
     def mode_text(self) -> str:
         taken = self.outcome.mode if self.outcome else self.mode
         return taken if taken == self.mode else f"{self.mode}: {taken}"
 
+    @property
+    def replicas_text(self) -> str:
+        if self.outcome and self.replicas == "auto":
+            return f"auto: {self.outcome.replicas}"
+        return str(self.replicas)
+
     def __str__(self) -> str:
-        return f"batch {self.batch:,}, {self.precision}, {self.mode_text}, {printable(self.target)}"
+        replicas = [f"replicas {self.replicas_text}"] * (self.replicas != 1)
+        words = (self.precision, self.mode_text, *replicas, printable(self.target))
+        return f"batch {self.batch:,}, {', '.join(words)}"
 
 
 def _first_problem(reason: str) -> str:
@@ -81,14 +95,28 @@ def plot_format(path: Path) -> Literal["svg", "png"]:
 
 @dataclass(frozen=True)
 class Sweep:
-    """In `smallest`, a row's target is the wafer that was cut to its outcome's width and height."""
+    """In `smallest`, a row's target is the wafer that was cut to its outcome's width and height.
+
+    `replicated` has the settings of `rows` that replicas made faster.
+    """
 
     rows: tuple[Row, ...]
     smallest: tuple[Row, ...]
+    replicated: tuple[Row, ...] = ()
+
+    @property
+    def compared(self) -> list[Row]:
+        """Each of `rows`, and after it the same setting with replicas."""
+        more = {(x.batch, x.precision, x.mode, x.target): [x] for x in self.replicated}
+        return [
+            each
+            for x in self.rows
+            for each in (x, *more.pop((x.batch, x.precision, x.mode, x.target), ()))
+        ]
 
     @property
     def fastest(self) -> Row | None:
-        speeds = {row: row.outcome.samples_per_second for row in self.rows if row.outcome}
+        speeds = {row: row.outcome.samples_per_second for row in self.compared if row.outcome}
         return max(speeds, key=speeds.__getitem__, default=None)
 
     def to_json(self) -> dict[str, Any]:
@@ -106,16 +134,27 @@ class Sweep:
         reasons: dict[str, int] = {}
         table: list[tuple[str, ...]] = [
             (
-                *("batch", "precision", "mode", "target", "samples/s", ""),
-                *("cycles/step", "PEs", "util.", "memory", "limit"),
+                *(
+                    "batch",
+                    "precision",
+                    "mode",
+                    "replicas",
+                    "target",
+                    "efficiency",
+                    "samples/s",
+                    "",
+                ),
+                *("latency", "cycles/step", "PEs", "util.", "memory", "limit"),
             )
         ]
-        for row in self.rows:
+        for row in self.compared:
             if best and (found := row.outcome):
                 length = _BAR_CHARACTERS * found.samples_per_second / best.samples_per_second
                 figures = (
+                    percent(found.efficiency),
                     f"{found.samples_per_second:,.0f}",
                     "#" * max(round(length), 1),
+                    f"{found.first_step_cycles:,}",
                     f"{found.cycles_per_step:,}",
                     f"{found.active_pes:,}",
                     percent(found.utilization),
@@ -124,27 +163,36 @@ class Sweep:
                 )
             else:
                 note = reasons.setdefault(_first_problem(row.reason or ""), len(reasons) + 1)
-                figures = ("-", f"no fit [{note}]", *[""] * 5)
-            table.append((f"{row.batch:,}", row.precision, row.mode_text, row.target, *figures))
+                figures = ("-", "-", f"no fit [{note}]", *[""] * 6)
+            setting = row.precision, row.mode_text, row.replicas_text, row.target
+            table.append((f"{row.batch:,}", *setting, *figures))
         notes = [
             textwrap.fill(f"[{n}] {printable(why)}", _WIDTH, subsequent_indent="    ")
             for why, n in reasons.items()
         ]
-        return [*aligned(table, left=(1, 2, 3, 5, 10)), *[""] * bool(notes), *notes]
+        return [*aligned(table, left=(1, 2, 4, 7, 13)), *[""] * bool(notes), *notes]
 
     def _smallest_lines(self) -> list[str]:
-        table = [("batch", "precision", "mode", "cut from", "fabric", "PEs", "samples/s")]
+        table = [
+            ("batch", "precision", "mode", "replicas", "cut from", "fabric", "PEs", "samples/s")
+        ]
         for row in self.smallest:
             found, figures = row.outcome, ("none", "-", "-")
             if found:
                 size, pes = f"{found.width}x{found.height}", f"{found.width * found.height:,}"
                 figures = (size, pes, f"{found.samples_per_second:,.0f}")
-            table.append((f"{row.batch:,}", row.precision, row.mode, row.target, *figures))
+            setting = row.precision, row.mode, row.replicas_text, row.target
+            table.append((f"{row.batch:,}", *setting, *figures))
         heading = "The smallest fabric that fits, each confirmed by a compile:"
-        return ["", heading, *aligned(table, left=(1, 2, 3))] if self.smallest else []
+        return ["", heading, *aligned(table, left=(1, 2, 4))] if self.smallest else []
 
     def __str__(self) -> str:
         hosted = any(row.outcome and row.outcome.host_ops for row in self.rows)
-        lines = [DISCLAIMER, *["They leave out the time of host ops."] * hosted, ""]
+        lines = [
+            DISCLAIMER,
+            "Latency is in cycles, until the first step is out.",
+            *["The time of host ops is left out."] * hosted,
+            "",
+        ]
         verdict = f"Fastest: {self.fastest}." if self.fastest else "No setting fits."
         return "\n".join([*lines, *self._speed_lines(), "", verdict, *self._smallest_lines()])

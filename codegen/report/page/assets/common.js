@@ -39,7 +39,7 @@ const quiet = (...text) => element("span", { class: "quiet" }, ...text);
 /** Text in which backquotes mark commands and flags. */
 const withCode = (text) =>
   text
-    .split(/`((?:--|waferc )[^`]*)`/)
+    .split(/`((?:--|waferc |advice=)[^`]*)`/)
     .map((part, i) => (i % 2 ? element("code", {}, part) : part));
 
 const WHOLE_NUMBERS = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });

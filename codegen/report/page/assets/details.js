@@ -96,9 +96,12 @@ function programTable({ program }) {
   const rows = program.map((row, number) => ({ ...row, number }));
   const columns = [
     { ...numberColumn("#", (row) => row.number), descends: false },
-    textColumn("Instruction", (row) => row.text, "code wraps"),
+    {
+      ...textColumn("Instruction", (row) => row.text, "code wraps"),
+      show: (row) => element("div", { class: row.in_loop ? "in-loop" : undefined }, isolated(row.text)),
+    },
     textColumn("Layer", (row) => row.layer, "wraps quiet"),
-    numberColumn("Cycles", (row) => row.cycles),
+    { ...numberColumn("Cycles", (row) => row.cycles), hint: "In a step, over all turns of a loop" },
   ];
   return new Table(columns, rows);
 }

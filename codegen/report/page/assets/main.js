@@ -1,5 +1,15 @@
 // Fills in the page, and keeps the plan, the table, the details and the timeline on one kernel.
 
+const STEP_COLOURS = {
+  multiply_adds: "#2f6fde",
+  other_arithmetic: "#8fb4f2",
+  repeats: "#d8483f",
+  start_up: "#a583dd",
+  communication: "#f2a03d",
+  waiting: "#8793a3",
+  idle: "#d5dae2",
+};
+
 const linkButton = (onclick) => [" ", element("button", { class: "link", onclick }, "Show")];
 
 function showHeader(report, showWorst) {
@@ -16,32 +26,47 @@ function showHeader(report, showWorst) {
   setContent(byId("figures"), report.figures.map(figure));
 }
 
-function showVerdict(report, kernels, choose) {
-  const link = (kernel) => kernel && linkButton(() => choose(kernel));
-  const suggestion = ({ action, evidence, kernel: at }) =>
-    element(
-      "li",
-      {},
-      element("strong", {}, `${action}. `),
-      withCode(evidence),
-      link(at && report.phases[at[0]].byIndex.get(at[1])),
-    );
+function showVerdict(report, kernels, choose, showWorst) {
   const busiest = kernels.find((kernel) => kernel.name === report.busiest);
   const streams = report.streams_because;
+  const suggestion = ({ action, text }) =>
+    element("li", {}, element("strong", {}, `${action}. `), withCode(text));
   setContent(
     byId("verdict"),
     element("h2", {}, report.headline),
-    report.why.map((line) => element("p", {}, line, link(busiest))),
+    report.why.map((line) => element("p", {}, line, busiest && linkButton(() => choose(busiest)))),
+    report.memory && element("p", { id: "memory" }, report.memory, linkButton(() => showWorst("memory"))),
     streams &&
       element(
         "p",
         {},
         `The weights stream from the host, because ${streams}. All layers take one rectangle in turn.`,
       ),
-    report.advice.length > 0 && [
-      element("h3", {}, "What to change"),
-      element("ol", {}, report.advice.map(suggestion)),
+    report.step_parts.length > 0 && stepParts(report),
+    report.bound && element("p", {}, `The lower bound is ${report.bound}.`),
+    report.advice_note && [
+      element("h3", {}, "Advice"),
+      report.advice.length > 0 && element("ol", {}, report.advice.map(suggestion)),
+      element("p", { class: "quiet" }, withCode(report.advice_note)),
     ],
+  );
+}
+
+function stepParts({ step_parts: parts }) {
+  const colour = ({ key }) => ({ background: STEP_COLOURS[key] });
+  const piece = (part) =>
+    element("span", {
+      title: `${part.label}: ${part.cycles} cycles`,
+      style: { ...colour(part), width: `${100 * part.share}%` },
+    });
+  const entry = (part) =>
+    element("span", {}, element("i", { style: colour(part) }), `${part.label} ${percent(part.share)}`);
+  return element(
+    "div",
+    { id: "step-parts" },
+    element("h3", {}, "Where a step's cycles go", quiet(" as a mean over all usable PEs")),
+    element("div", { class: "bar" }, parts.map(piece)),
+    element("span", { class: "key" }, parts.filter((part) => part.share).map(entry)),
   );
 }
 
@@ -122,8 +147,9 @@ class Page {
     this.table = kernelTable(report, this.kernels, this.actions);
     setContent(byId("kernels"), this.table.node);
     if (report.step_cycles) setContent(byId("parts"), colourKey(TIME_PARTS));
-    showHeader(report, this.kernels.length > 0 && ((overlay) => this.showWorst(overlay)));
-    showVerdict(report, this.kernels, this.actions.choose);
+    const showWorst = (overlay) => this.showWorst(overlay);
+    showHeader(report, this.kernels.length > 0 && showWorst);
+    showVerdict(report, this.kernels, this.actions.choose, showWorst);
     // The page opens on the busiest kernel's details, with nothing dimmed on the plan.
     showDetails(
       report,

@@ -5,8 +5,10 @@ const SPAN_KINDS = {
   exchange: TIME_PARTS.collectives,
   recv: ["receiving, or waiting to", "#cfd6e0"],
   send: ["sending, or waiting to", "#f2a03d"],
+  wait: ["waiting for a transfer", "#8793a3"],
+  end: ["turning a loop", "#a583dd"],
 };
-const EXCHANGES = ["spread", "broadcast", "reduce"];
+const EXCHANGES = ["all_gather", "all_reduce", "reduce_scatter", "broadcast", "reduce", "spread"];
 const ROW_PIXELS = 20;
 const AXIS_PIXELS = 22;
 const NAME_PIXELS = 220;
@@ -115,7 +117,7 @@ class Timeline {
   /** An op named reduce or broadcast has a layer, and the collective of that name has none. */
   kindOf(name, layer) {
     if (!layer && EXCHANGES.includes(name)) return "exchange";
-    return name === "recv" || name === "send" ? name : "compute";
+    return ["recv", "send", "wait", "end"].includes(name) ? name : "compute";
   }
 
   drawAxis(pen, toX) {

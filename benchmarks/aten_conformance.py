@@ -87,6 +87,9 @@ def _direct_samples() -> Iterator[tuple[str, Callable[..., Any], Any]]:
     )
     for mode in ("reflect", "replicate"):
         yield f"{mode} pad", torch.nn.functional.pad, ((image, (1, 2, 0, 3, 2, 1), mode), {})
+    for name, shape in (("conv2d", (4, 3, 2, 2)), ("conv_transpose2d", (3, 4, 3, 2))):
+        weight, function = torch.randn(shape, requires_grad=True), getattr(torch, name)
+        yield f"{name} of patches", function, ((image, weight), {"stride": shape[2:]})
     yield "upsample_nearest2d", aten.upsample_nearest2d.vec, ((image, [7, 3], None), {})
 
 

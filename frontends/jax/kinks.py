@@ -1,4 +1,4 @@
-"""Evaluates nn ops in JAX, with the gradients that PyTorch has where a function has a kink.
+"""Evaluates nn ops in JAX, with the usual gradients where a function has a kink.
 
 JAX would give half of ReLU's slope at 0, and NaN for the norm of 0. The values stay the same.
 """

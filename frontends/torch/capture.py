@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -101,6 +102,8 @@ def _plain_kernels() -> Iterator[None]:
         mock.patch.object(torch.compiler, "_is_compiling_flag", True),
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),  # pyright: ignore[reportArgumentType]
         torch.inference_mode(False),
+        # It would log a traceback for each error that is then raised.
+        mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
         # Otherwise the gradient of a write through a view is written with as_strided.
         torch.autograd.grad_mode._force_original_view_tracking(True),
         enable_python_dispatcher(),

@@ -95,7 +95,7 @@ KINKS = {
     "y = Softplus(x)": functional.softplus,
     "y = Abs(x)": torch.abs,
     "y = Clip(x, zero, six)": functional.relu6,
-    "y = Clip(x, zero, one)": lambda x: x.clamp(0, 1),
+    "y = Clip(x, zero, one)": lambda x: x.where((x >= 0) & (x <= 1), x.detach().clamp(0, 1)),
     "y = ReduceL2<axes=[1]>(x)": lambda x: x.norm(dim=1),
     "y = ReduceL1<axes=[1]>(x)": lambda x: x.norm(1, dim=1),
 }

@@ -94,7 +94,9 @@ class _Convolution:
         def each(sizes: Sizes) -> isa.Shape:
             return tuple(sizes) * ((w.rank - 2) // len(sizes))
 
-        return _Convolution(each(strides), each(padding), each(gaps), groups)
+        taps, plain = w.shape[2:], groups == 1 and not any(padding) and set(gaps) == {1}
+        kind = _Patchwise if plain and each(strides) == taps and max(taps) > 1 else _Convolution
+        return kind(each(strides), each(padding), each(gaps), groups)
 
     def _kernel(self, w: Value, channels: Sizes) -> Value:
         """[*R, G, C, K] for channels (2, 1), and [*R, G, K, C] for (1, 2)."""
@@ -133,6 +135,32 @@ class _Convolution:
         window = builder.transpose(_grouped(y, self.groups), [*spatial, count + 1, 0, count + 2])
         w = builder.apply(isa.Conv(self.dilations, self.strides), image, window)
         return builder.transpose(w, [count + 1, count + 2, 0, *spatial])
+
+
+class _Patchwise(_Convolution):
+    """Windows that lie side by side, as in a vision transformer, make a plain product."""
+
+    def _terms(self) -> tuple[str, str, str]:
+        """The axes of the image in patches, of the weights and of the result."""
+        places, taps = "xyz"[: len(self.strides)], "rst"[: len(self.strides)]
+        return "nc" + "".join(map(str.__add__, places, taps)), f"kc{taps}", f"nk{places}"
+
+    def _patches(self, x: Value) -> Value:
+        pairs = [(size // taps, taps) for size, taps in zip(x.shape[2:], self.strides)]
+        x = x.builder.slice(x, [0] * x.rank, [*x.shape[:2], *map(math.prod, pairs)])
+        return x.builder.reshape(x, [*x.shape[:2], *(n for pair in pairs for n in pair)])
+
+    def forward(self, x: Value, w: Value) -> Value:
+        return x.builder.contract("{},{}->{}".format(*self._terms()), self._patches(x), w)
+
+    def transposed(self, y: Value, w: Value, sizes: Sizes) -> Value:
+        patches = y.builder.contract("{2},{1}->{0}".format(*self._terms()), y, w)
+        covered = [n * taps for n, taps in zip(y.shape[2:], self.strides)]
+        x = y.builder.reshape(patches, [*patches.shape[:2], *covered])
+        return y.builder.pad(x, [0] * x.rank, [0, 0, *(n - m for n, m in zip(sizes, covered))])
+
+    def weight_gradient(self, x: Value, y: Value, taps: Sizes) -> Value:
+        return x.builder.contract("{0},{2}->{1}".format(*self._terms()), self._patches(x), y)
 
 
 def _convolution(

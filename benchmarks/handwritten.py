@@ -1,7 +1,8 @@
 """Small kernels written straight in the pe dialect's records, for timing the machine itself."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -13,17 +14,20 @@ from dialects.pe import write_kernels
 from passes.routing.geometry import Area, pattern_routes
 from wafer_model import isa
 from wafer_model.loader.network import EAST, RAMP, WEST, Route
-from wafer_model.program.collectives import Pattern, patterns
+from wafer_model.program.collectives import patterns
 from wafer_model.program.instructions import (
     Algorithm,
     AllReduce,
     ChainReduce,
     Compute,
+    Exchange,
     Instruction,
 )
 from wafer_model.program.kernel import Buffer, Kernel
-from wafer_model.program.layout import AXES, Axis, Split
+from wafer_model.program.layout import AXES, Split
 from wafer_model.target import Target
+
+E = TypeVar("E", bound=Exchange)
 
 
 def assemble(
@@ -44,9 +48,16 @@ def assemble(
     return waferc.assemble(module)
 
 
-def _routes(pattern: Pattern, target: Target, axis: Axis, color: int) -> list[Route]:
-    rows = pattern_routes(pattern, Area(0, target.width - 1, 0, target.height - 1), axis)
-    return [row._replace(color=color ^ row.color) for row in rows]
+def routed(step: E, target: Target, pairs: Iterator[int]) -> tuple[E, list[Route]]:
+    """A collective on the whole fabric, with the next of these even colors, and its routes."""
+    area, taken = Area(0, target.width - 1, 0, target.height - 1), dict(zip(patterns(step), pairs))
+    routes = [
+        row._replace(color=color ^ row.color)
+        for pattern, color in taken.items()
+        for row in pattern_routes(pattern, area, step.axis)
+    ]
+    colors = tuple(color ^ pattern.second_color_only for pattern, color in taken.items())
+    return replace(step, colors=colors), routes
 
 
 def gemv(rows: int, columns: int, target: Target) -> waferc.Program:
@@ -77,15 +88,9 @@ def all_reduce(target: Target, words: int, algorithm: Algorithm = "chain") -> wa
     for axis, length in zip(AXES, (width, height)[: 1 + (height > 1)]):
         buffers.append(Buffer(f"sum.{axis}", (1, 1, words)))
         step = AllReduce(buffers[-1].name, axis, buffers[-2].name, length, algorithm)
-        taken = dict(zip(patterns(step), colors))
-        routes += [
-            row for pattern, color in taken.items() for row in _routes(pattern, target, axis, color)
-        ]
-        program.append(
-            replace(
-                step, colors=tuple(c ^ pattern.second_color_only for pattern, c in taken.items())
-            )
-        )
+        step, rows = routed(step, target, colors)
+        program.append(step)
+        routes += rows
     kernel = Kernel("sum", "generic", 0, 0, width, height, 1, tuple(buffers), tuple(program))
     return assemble(target, [kernel], routes, {"one": np.ones((), np.float32)})
 

@@ -19,7 +19,7 @@ from wafer_model.target import resolve_target
 from waferc.cli.npz import read_arrays, write_arrays
 
 # Each use of these traces or compiles a training step.
-COSTLY = {"resealed-training", "resealed-checkpoint", "params"}
+COSTLY = {"resealed-training", "resealed-relays", "resealed-checkpoint", "params"}
 
 
 @pytest.mark.parametrize(

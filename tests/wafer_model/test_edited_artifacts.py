@@ -78,7 +78,7 @@ def test_a_route_that_is_whole_but_skips_a_pe_is_a_fault(folder):
 
 def test_a_dropped_send_starves_its_receiver(folder):
     def drop(kernels):
-        kernel, send = steps_of(kernels, "send")[0]
+        kernel, send = next(x for x in steps_of(kernels, "send") if "token" not in x[1])
         # Another instruction in its place keeps the numbers of those after it.
         buffer = next(b for b in kernel["buffers"] if b["name"] == send["buffer"])
         send.clear()

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -103,10 +104,13 @@ class LoadedPhase:
                 k, index = transfer.sender
                 own[k][index] = [*own[k].get(index, ()), transfer.bus.network_lanes]
         # Whether each kernel has more colors than queues.
-        self.rebinds = [
-            not kernel.on_host and check_queues(kernel, target, overlap, self.relays, lanes)
-            for kernel, overlap, lanes in zip(self.kernels, overlaps, own)
-        ]
+        self.rebinds = [False] * len(self.kernels)
+        # The most queues, microthreads and filters that any PE takes at once.
+        self.most_needs: Counter[str] = Counter()
+        for k, kernel in enumerate(self.kernels):
+            if not kernel.on_host:
+                use = check_queues(kernel, target, overlaps[k], self.relays, own[k])
+                self.rebinds[k], self.most_needs = use.rebinds, self.most_needs | use.most
 
     def _check_tiles(self, key: BufferKey, buffer: Buffer) -> None:
         place = f"kernel {self.kernels[key[0]].name!r}, buffer {buffer.name!r}"

@@ -231,12 +231,18 @@ def simulate(
 
 @app.command()
 def verify(folder: Folder) -> None:
-    """Check an artifact's checksums, rectangles, memory, routes and freedom from deadlock."""
+    """Check an artifact's files, memory, loops, queues, routes and freedom from deadlock."""
+    from waferc.tools.checklist import checked, excused
+
     program = waferc.load(folder)
     program.verify()
     kernels = sum(not kernel.on_host for phase in program.phases for kernel in phase.kernels)
     transfers = sum(len(phase.transfers) for phase in program.phases)
-    print(f"{folder} is sound: {kernels} kernel(s) and {transfers} routed transfer(s).")
+    heading = f"{folder} is sound: {kernels} kernel(s) and {transfers} routed transfer(s)."
+    print(heading, *checked(program.phases, program.target), sep="\n  ")
+    if excuses := excused(program.phases, program.target):
+        heading = "It runs here, but is excused from these rules. Compile it again to obey them."
+        print(heading, *excuses, sep="\n  ")
 
 
 @app.command()

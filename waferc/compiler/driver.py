@@ -13,7 +13,7 @@ from codegen.emit import emit_phase, fill_in_tables, interface_of
 from codegen.report.data import Configuration
 from dialects.diagnostics import ValidationError
 from dialects.pe import ProgramOp
-from dialects.text import read_module
+from dialects.text import read_module, verify
 from passes.lowering.allocate import AllocatePass
 from passes.manager.stages import Instrument
 from passes.pipeline import run_passes
@@ -122,6 +122,7 @@ def assemble(ir: str | os.PathLike[str] | ModuleOp) -> Program:
         raise Error(
             "the IR has no pe.program. Write one for each kernel, or compile a model instead."
         )
+    verify(module)
     fill_in_tables(module)
     run_passes([AllocatePass()], module)
     loaded = emit_phase(module)

@@ -27,6 +27,7 @@ from wafer_model.artifact import folder as artifact
 from waferc.cli.npz import read_arrays, write_arrays
 
 _KERNELS = Path(__file__).parents[3] / "examples/kernels/gemv_grid.mlir"
+_LOOPS = _KERNELS.with_name("summa.mlir")
 _MOST_FED = 10**5
 
 
@@ -123,6 +124,8 @@ KINDS: dict[str, Kind] = {
     **_artifacts("inference", samples.inference),
     **_artifacts("training", samples.streamed_training),
     **_artifacts("host-op", samples.with_a_host_op),
+    **_artifacts("loops", lambda: waferc.assemble(_LOOPS)),
+    **_artifacts("relays", samples.wse3),
     "checkpoint": Kind("model_dir", _train, _damage_bytes, _train, True),
     "resealed-checkpoint": Kind("model_dir", _train, _edit_checkpoint, _train),
     "target": _text_file(
@@ -140,6 +143,7 @@ KINDS: dict[str, Kind] = {
         lambda path: waferc.validate(path, "8x8"),
     ),
     "kernel-ir": _text_file("kernels.mlir", _KERNELS.read_text, waferc.assemble),
+    "loop-ir": _text_file("kernels.mlir", _LOOPS.read_text, waferc.assemble),
     "onnx": Kind(
         "model.onnx",
         lambda path: path.write_bytes(samples.convolutional_model().SerializeToString()),

@@ -1,5 +1,6 @@
 """Each kernel's step as rows for the cycle loop: work, start a microthread, wait for one."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ WORK, START, WAIT = range(3)
 KIND, CYCLES, THREAD, LEAD, SEND_END, SEND_COUNT, RECV_END, RECV_COUNT = range(8)
 KEEP_FROM, KEEP_TO, AHEAD, COLUMNS = range(8, 12)
 _EVERYTHING = 2**31 - 1
-_MOST_VALUES = 2**30
+_MOST_VALUES, _MOST_INSTRUCTIONS = 2**30, 2**22
 
 
 class Label(NamedTuple):
@@ -229,6 +230,9 @@ def _thread_pairs(tokens: list[str]) -> dict[str, list[int]]:
 
 def assemble(loaded: LoadedPhase) -> tuple[Microcode, list[Label], Aliases]:
     assembler, first_row = _Assembler(loaded), [0]
+    traces = itertools.chain.from_iterable(kernel.trace() for kernel in loaded.kernels)
+    if next(itertools.islice(traces, _MOST_INSTRUCTIONS, None), None):
+        raise Error("a step's loops have too many turns to simulate. Use the fast engine.")
     for k in range(len(loaded.kernels)):
         assembler.add_kernel(k)
         first_row.append(len(assembler.rows))

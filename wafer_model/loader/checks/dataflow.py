@@ -61,6 +61,8 @@ def _check_buffer(kernel: Kernel, buffer: Buffer) -> None:
         raise Fault("host buffers, and no others, belong to host ports")
     if buffer.turns and buffer.kind not in ("temporary", "window"):
         raise Fault("only a temporary or a window is cut into chunks")
+    if buffer.slots > 1 and buffer.kind == "state":
+        raise Fault("a state has one slot")
     if buffer.kind == "window":
         whole = kernel.by_name.get(buffer.source)
         if whole is None or whole.kind == "window" or whole.turns or whole.spec != buffer.spec:
@@ -110,6 +112,8 @@ class _Walk:
         }
         # What the present loop reads, and so must find the same in every turn.
         self.read: set[str] = set()
+        # What this step has written so far, or for a chunk this turn.
+        self.written: set[str] = set()
 
     def step(self, step: Instruction) -> None:
         kernel, names = self.kernel, step.reads + step.writes
@@ -130,6 +134,11 @@ class _Walk:
             self._mark(step)
         elif not isinstance(step, Wait):
             self._check_turns(step, [kernel.by_name[name] for name in names])
+        # What is fetched ahead is there first, whatever the order of the instructions.
+        early = getattr(step, "lead", 0) or getattr(step, "prefetch", 0)
+        if early and step.writes[0] in self.written:
+            raise Fault(f"fetches ahead into {step.writes[0]!r}, which is written before its use")
+        self.written.update(map(kernel.storage, step.writes))
         if isinstance(step, Compute):
             self._compute(step)
         elif isinstance(step, Send):
@@ -145,6 +154,7 @@ class _Walk:
         if isinstance(step, Loop) == bool(self.turns):
             raise Fault("loops do not nest, and each has one end")
         self.turns, self.read = step.turns if isinstance(step, Loop) else 0, set()
+        self.written = {name for name in self.written if not self.kernel.by_name[name].turns}
         self.contents = {
             name: contents._replace(unfinished=False)
             for name, contents in self.contents.items()
@@ -204,6 +214,10 @@ class _Walk:
             raise Fault("a sparse stream goes straight from the host to the PEs that need it")
         if recv.spread and self.kernel.by_name[recv.spread.buffer].kind != "temporary":
             raise Fault("a receive keeps its shares in a temporary")
+        if len(set(recv.reads + recv.writes)) < len(recv.reads + recv.writes):
+            raise Fault("a receive, its own send and its shares each need their own buffer")
+        if recv.spread:
+            self.contents.pop(recv.spread.buffer, None)
         self._write(buffer, _Contents())
 
     def _rooted_collective(self, step: ChainReduce | Multicast) -> None:

@@ -1,6 +1,8 @@
 """Transfers in flight touch nothing that another instruction uses, and have queues to run on."""
 
+import itertools
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -63,6 +65,8 @@ def usage_of(kernel: Kernel, step: Instruction) -> Usage:
 
 class _Flight(NamedTuple):
     instruction: int
+    # The step and the loop in which it began.
+    began: tuple[int, int | None]
     reads: set[Cell]
     writes: set[Cell]
 
@@ -73,6 +77,7 @@ class _Walk:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.in_flight: dict[str, _Flight] = {}
+        self.loop_of = {i: a for a, b in kernel.loops.items() for i in range(a, b)}
         self.holds: dict[Cell, int | None] = {}
         self.usages: dict[int, Usage] = {}
         self.together: dict[frozenset[int], int] = {}
@@ -81,11 +86,19 @@ class _Walk:
         buffer = self.kernel.by_name[self.kernel.storage(name)]
         return buffer.name, ((chunk or 0) if buffer.turns else step) % buffer.slots
 
+    def _shared(self, cells: set[Cell], others: set[Cell], same_loop: bool) -> Iterator[str]:
+        """Loops are cut short here, so a chunk that outlasts its loop may be in any slot."""
+        for (name, slot), (other, its_slot) in itertools.product(sorted(cells), others):
+            anywhere = self.kernel.by_name[name].turns and not same_loop
+            if name == other and (slot == its_slot or anywhere):
+                yield name
+
     def run(self, step: int, index: int, chunk: int | None) -> None:
         kernel, instruction = self.kernel, self.kernel.program[index]
         if isinstance(instruction, Wait):
             self.in_flight.pop(instruction.token, None)
             return
+        now = step, self.loop_of.get(index)
         step += getattr(instruction, "lead", 0)
         reads, writes = (
             {self._cell(name, step, chunk) for name in names}
@@ -97,10 +110,11 @@ class _Walk:
         self.holds |= dict.fromkeys(writes, chunk)
         writes |= reads if isinstance(instruction, Reduction) else set()
         for token, flight in self.in_flight.items():
-            for name, _ in (reads & flight.writes) | (writes & (flight.reads | flight.writes)):
+            pairs = (reads, flight.writes), (writes, flight.reads | flight.writes)
+            for name in (x for pair in pairs for x in self._shared(*pair, flight.began == now)):
                 raise Fault(f"uses {name!r} while {token!r} is in flight. Wait for that first")
         if isinstance(instruction, FabricInstruction):
-            self._start(instruction, _Flight(index, reads, writes))
+            self._start(instruction, _Flight(index, now, reads, writes))
 
     def _start(self, instruction: FabricInstruction, flight: _Flight) -> None:
         if flight.instruction not in self.usages:
@@ -141,8 +155,13 @@ def check_overlap(kernel: Kernel) -> Overlap:
     walk, program = _Walk(kernel), kernel.program
     slots = [buffer.slots for buffer in kernel.buffers if buffer.turns]
     ahead = max((getattr(step, "prefetch", 0) for step in program), default=0)
-    turns = max(slots, default=1) + ahead + 2
-    for step in range(1 + any(getattr(step, "token", "") for step in program)):
+    # A transfer is over before its next turn starts it again, so more slots never meet.
+    turns = min(max(slots, default=1), ahead + 2) + ahead + 2
+    tokens = {step.token for step in program if isinstance(step, FabricInstruction)} - {""}
+    for index, wait in enumerate(program):
+        if isinstance(wait, Wait) and wait.token not in tokens:
+            raise Fault(f"{kernel.place_of(index)}: no transfer has the token {wait.token!r}")
+    for step in range(1 + bool(tokens)):
         for index, chunk in kernel.trace(turns):
             try:
                 walk.run(step, index, chunk)

@@ -32,13 +32,21 @@ class Relays(NamedTuple):
         return int(np.unique(places[chosen], return_counts=True)[1].max(initial=0))
 
 
+def unrelayed_swaps(network: Network, target: Target) -> np.ndarray:
+    """The routers that change a color though the target's cannot."""
+    swaps = (network.color != network.out_color) & ~network.relay
+    return np.flatnonzero(swaps & (not target.color_swap))
+
+
+def fixed_merges(network: Network, target: Target) -> np.ndarray:
+    merges = np.flatnonzero(network.fan_in > 1)
+    return merges[np.isin(network.color[merges], target.fixed_colors)]
+
+
 def check_routers(network: Network) -> Relays:
     target = network.target
-    if not target.color_swap:
-        swaps = np.flatnonzero((network.color != network.out_color) & ~network.relay)
-        network.refuse(swaps, f"routers of a {target.name} cannot swap colors. Have its core relay")
-    merges = np.flatnonzero(network.fan_in > 1)
-    fixed = merges[np.isin(network.color[merges], target.fixed_colors)]
+    swaps, fixed = unrelayed_swaps(network, target), fixed_merges(network, target)
+    network.refuse(swaps, f"routers of a {target.name} cannot swap colors. Have its core relay")
     network.refuse(fixed, f"merges on a color that a {target.name} cannot switch")
     nodes = np.flatnonzero(network.relay)
     relays = Relays(network.x[nodes], network.y[nodes], network.lane[nodes])
@@ -47,25 +55,30 @@ def check_routers(network: Network) -> Relays:
     return relays
 
 
+class QueueUse(NamedTuple):
+    """The most of each of `Needs` at once. With more colors than queues, a kernel `rebinds`."""
+
+    most: Counter[str]
+    rebinds: bool
+
+
 def check_queues(
     kernel: Kernel,
     target: Target,
     overlap: Overlap,
     relays: Relays,
     own_lanes: Mapping[int, Sequence[np.ndarray]],
-) -> bool:
-    """Returns whether the kernel has more colors than queues, and so must rebind them.
-
-    A relay for the kernel's `own_lanes` runs only with their instruction, and any other always.
-    """
-    relays, running = relays.within(kernel), {}
+) -> QueueUse:
+    """A relay for the kernel's `own_lanes` runs only with their instruction, and others always."""
+    relays, running, most = relays.within(kernel), {}, Counter[str]()
     for index, found in own_lanes.items() if len(relays.x) else ():
         running[index] = np.isin(relays.lanes, np.concatenate(found))
     always = ~np.logical_or.reduce([np.zeros(len(relays.x), bool), *running.values()])
     for indices, last in overlap.together.items():
         active = np.logical_or.reduce([always, *(running[i] for i in indices & running.keys())])
         relaying = Counter(dict.fromkeys(_RELAY_NEEDS, relays.most_on_a_pe(active)))
-        for name, count in (overlap.needs(indices) + relaying).items():
+        most |= overlap.needs(indices) + relaying
+        for name, count in most.items():
             if count > getattr(target, name):
                 raise Fault(
                     f"{kernel.place_of(last)}: needs {count} {name.replace('_', ' ')} at once, and "
@@ -73,6 +86,5 @@ def check_queues(
                 )
     usages, relaying = overlap.usages.values(), relays.most_on_a_pe()
     heard, sent = (frozenset().union(*(usage[side] for usage in usages)) for side in (2, 1))
-    return (
-        len(heard) + relaying > target.input_queues or len(sent) + relaying > target.output_queues
-    )
+    spare = min(target.input_queues - len(heard), target.output_queues - len(sent))
+    return QueueUse(most, relaying > spare)

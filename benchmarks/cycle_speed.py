@@ -8,19 +8,19 @@ from benchmarks.handwritten import all_reduce
 from wafer_model.engines.cycle import MOST_CYCLES, CycleEngine
 from wafer_model.target import WSE2, Target
 
-LEAST_RATE, MOST_GIB = 5e6, 8
+LEAST_RATE, MOST_GIB = 9e6, 8
 # From the logs of Cerebras's fabric simulator, on other machines.
 VENDOR_RATE = 0.5e6
 
 
 def measure(target: Target, words: int, cycles: int) -> float:
-    """Router-cycles a second while all PEs sum a vector and share it, skipped ones aside."""
+    """Router-cycles a CPU second while all PEs sum a vector and share it, skipped ones aside."""
     engine = CycleEngine(all_reduce(target, words).phases[0])
     engine.advance(MOST_CYCLES, MOST_CYCLES)
-    before, start = engine.cycles_stepped, time.perf_counter()
+    before, start = engine.cycles_stepped, time.process_time()
     while engine.cycles_stepped < before + cycles:
         engine.advance(MOST_CYCLES, MOST_CYCLES)
-    seconds, routers = time.perf_counter() - start, target.width * target.height
+    seconds, routers = time.process_time() - start, target.width * target.height
     rate = (engine.cycles_stepped - before) * routers / seconds
     traffic = engine.wavelet_hops / (engine.cycles_stepped * routers)
     print(

@@ -1,6 +1,7 @@
 """The fabric's behaviour, on kernels small enough to work out by hand."""
 
 import json
+import re
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import waferc
 from benchmarks.handwritten import all_reduce, assemble, chain_cycles, gemv
 from benchmarks.random_graphs import random_case
 from wafer_model import isa
-from wafer_model.engines.cycle import CycleEngine, Deadlock
+from wafer_model.engines.cycle import CycleEngine, Deadlock, loop
 from wafer_model.loader.network import EAST, RAMP, WEST
 from wafer_model.program.instructions import Compute, Recv, Send
 from wafer_model.program.kernel import Buffer, Kernel
@@ -173,3 +174,9 @@ def test_the_hand_written_examples(name, answer, tmp_path):
     slices = [event for event in events if event["ph"] == "X" and event["tid"] == 1]
     assert {"recv", "send"} < {event["name"] for event in slices}
     assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-9 for a, b in pairwise(slices))
+
+
+def test_the_compiled_loop_takes_nothing_from_other_files():
+    """numba's cache would keep a constant of another module after an edit there."""
+    imports = re.findall(r"^\s*(?:from|import) (\w+)", Path(loop.__file__).read_text(), re.M)
+    assert set(imports) <= {"typing", "numba", "numpy"}

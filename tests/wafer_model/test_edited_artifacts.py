@@ -78,13 +78,15 @@ def test_a_route_that_is_whole_but_skips_a_pe_is_a_fault(folder):
 
 def test_a_dropped_send_starves_its_receiver(folder):
     def drop(kernels):
-        kernel, send = next(x for x in steps_of(kernels, "send") if "token" not in x[1])
+        kernel, send = steps_of(kernels, "send")[0]
         # Another instruction in its place keeps the numbers of those after it.
-        buffer = next(b for b in kernel["buffers"] if b["name"] == send["buffer"])
-        send.clear()
-        send.update(
-            op="compute", operation={"op": "copy"}, inputs=[buffer["name"]], output=buffer["name"]
-        )
+        name = next(b["name"] for b in kernel["buffers"] if b.get("kind") == "constant")
+        copy = next(b for b in kernel["buffers"] if b["name"] == name) | {"name": "copy"}
+        kernel["buffers"].append(copy | {"kind": "temporary", "address": 30_000})
+        waits = [s for s in kernel["program"] if s == {"op": "wait", "token": send.get("token")}]
+        for step in (send, *waits):
+            step.clear()
+            step.update(op="compute", operation={"op": "copy"}, inputs=[name], output="copy")
 
     edit_kernels(folder, drop)
     with pytest.raises(

@@ -14,6 +14,7 @@ from wafer_model.engines.cycle.deadlock import Deadlock, explain
 from wafer_model.engines.cycle.deliveries import Deliveries, SimulatedTransport
 from wafer_model.engines.cycle.microcode import assemble, first_cores
 from wafer_model.engines.cycle.queues import build_queues
+from wafer_model.engines.cycle.state import initial_state
 from wafer_model.engines.cycle.timeline import Span, chrome_trace, spans_of
 from wafer_model.errors import Error
 from wafer_model.loader.network import NONE
@@ -61,14 +62,10 @@ class CycleEngine:
                     kernel.y : kernel.y + kernel.height, kernel.x : kernel.x + kernel.width
                 ]
                 area[...] = first + np.arange(area.size).reshape(area.shape)
-        self._queues, self._link_ids = build_queues(loaded.network, core_at)
+        queues, self._link_ids = build_queues(loaded.network, core_at)
         self._code, self._labels, self._aliases = assemble(loaded)
-        inlet, outlet = (
-            self._queues.inlet[self._code.senders],
-            self._queues.outlet[self._code.receivers],
-        )
-        self._queues = self._queues._replace(inlet=inlet, outlet=outlet)
-        self._state = loop.initial_state(self._queues, self._code)
+        self._state = initial_state(queues, self._code)
+        self._counters = self._state.counters[0]
         self.deliveries = Deliveries()
         self._events = [np.zeros((0, 3), np.int32)]
         # When each kernel ended each step.
@@ -76,15 +73,15 @@ class CycleEngine:
 
     @property
     def cycle(self) -> int:
-        return int(self._state.counters[loop.TIME])
+        return int(self._counters["time"])
 
     @property
     def cycles_stepped(self) -> int:
-        return int(self._state.counters[loop.STEPPED])
+        return int(self._counters["stepped"])
 
     @property
     def steps_done(self) -> int:
-        return int(self._state.steps_done.min())
+        return int(self._state.kernels["steps_done"].min())
 
     @property
     def output_cycles(self) -> list[int]:
@@ -93,14 +90,14 @@ class CycleEngine:
     @property
     def wavelet_hops(self) -> int:
         """How often a wavelet has crossed a link or a ramp."""
-        return int(self._state.loads[self._link_ids != NONE].sum(dtype=np.int64))
+        return int(self._state.edges["load"][self._link_ids != NONE].sum(dtype=np.int64))
 
     def advance(self, steps: int, limit: int) -> None:
         """A batch of cycles towards the moment when every PE has finished `steps` steps."""
         state = self._state
-        loop.advance(self._queues, self._code, state, steps, limit, _BATCH // len(state.cores) + 1)
-        self.deliveries.add(state.runs[: state.counters[loop.RUNS]])
-        events = state.events[: state.counters[loop.EVENTS]]
+        loop.advance(state, steps, limit, _BATCH // len(state.cores) + 1)
+        self.deliveries.add(state.runs[: self._counters["runs"]])
+        events = state.events[: self._counters["events"]]
         self._events.append(events[events[:, 0] >= 0])
         for mark, _, time in events[events[:, 0] < 0].tolist():
             self._step_ends[-1 - mark].append(time)
@@ -116,7 +113,7 @@ class CycleEngine:
         limit, most = min(limit, MOST_CYCLES), steps + _MOST_SETTLING_STEPS * settle
         for goal in range(steps, most + 1):
             while self.steps_done < goal and self.cycle < limit:
-                if self._state.counters[loop.STUCK]:
+                if self._counters["stuck"]:
                     raise explain(self._loaded, self._code, self._labels, self._state)
                 self.advance(goal, limit)
                 if progress:
@@ -128,7 +125,7 @@ class CycleEngine:
                 f"the run reached its limit of {limit:,} cycles after {self.steps_done} of "
                 f"{steps} steps. Raise the limit, or simulate fewer steps."
             )
-        self.deliveries.close(self._state.heard[:, 0])
+        self.deliveries.close(self._state.receivers["heard"])
 
     def steady_interval(self) -> float | None:
         """The mean of the last two intervals between outputs, if they show a steady state: they
@@ -150,7 +147,7 @@ class CycleEngine:
         starts, cores = first_cores(self._loaded.kernels), self._state.cores
         starved, blocked = (
             np.add.reduceat(np.asarray(counts, float), starts[:-1]) / np.diff(starts)
-            for counts in (cores[:, loop.STARVED], cores[:, loop.BLOCKED])
+            for counts in (cores["starved"], cores["blocked"])
         )
         return [
             Activity(kernel.name, self.cycle - hungry - held, hungry, held)
@@ -164,7 +161,7 @@ class CycleEngine:
         """The busiest first. End markers count."""
         real = self._link_ids != NONE
         links, number = np.unique(self._link_ids[real], return_inverse=True)
-        loads = np.bincount(number, self._state.loads[real], len(links)).astype(np.int64)
+        loads = np.bincount(number, self._state.edges["load"][real], len(links)).astype(np.int64)
         order = np.argsort(-loads, kind="stable")
         pairs = zip(links[order].tolist(), loads[order].tolist())
         return [LinkLoad(*self._loaded.network.describe_link(link), load) for link, load in pairs]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wafer_model import costs
+from wafer_model.engines.cycle.loop import START, WAIT, WORK
 from wafer_model.errors import Error
 from wafer_model.loader.network import NONE
 from wafer_model.loader.phase import LoadedPhase
@@ -27,12 +28,14 @@ from wafer_model.program.instructions import (
 from wafer_model.program.kernel import Kernel
 from wafer_model.program.layout import Axis
 
-WORK, START, WAIT = range(3)
-# The columns of a row. From SEND_END on, each is where its values for the PEs begin in the pool.
-# A count includes the end marker, and is 0 for no part. A filter keeps the words from KEEP_FROM
-# to KEEP_TO. With AHEAD of 0 or more, sending may lead the next microthread's hearing by that much.
-KIND, CYCLES, THREAD, LEAD, SEND_END, SEND_COUNT, RECV_END, RECV_COUNT = range(8)
-KEEP_FROM, KEEP_TO, AHEAD, COLUMNS = range(8, 12)
+# From `sender` on, a row's fields say where their values for the PEs begin in the pool. A count
+# includes the end marker, and is 0 for no part. A filter keeps the words from `keep_from` to
+# `keep_to`. With `ahead` of 0 or more, sending may lead the next microthread's hearing by so much.
+_FIELDS = (
+    *("kind", "cycles", "thread", "lead"),
+    *("sender", "to_send", "receiver", "to_hear", "keep_from", "keep_to", "ahead"),
+)
+_ROW = np.dtype([(name, np.int32) for name in _FIELDS], align=True)
 _EVERYTHING = 2**31 - 1
 _MOST_VALUES, _MOST_INSTRUCTIONS = 2**30, 2**22
 
@@ -113,7 +116,7 @@ def _line_transfers(
 class _Assembler:
     def __init__(self, loaded: LoadedPhase) -> None:
         self.loaded = loaded
-        self.rows: list[list[int]] = []
+        self.rows: list[tuple[int, ...]] = []
         self.labels: list[Label] = []
         self.words = np.zeros(len(loaded.network.senders), np.int64)
         self.behind = [
@@ -125,7 +128,8 @@ class _Assembler:
         self._ends: dict[tuple[int, bool, bytes], np.ndarray] = {}
 
     def _add(self, kind: int, cycles: int = 0, thread: int = 0, *pointers: int) -> None:
-        self.rows.append([kind, cycles, thread, self.lead, *pointers, *[0] * COLUMNS][:COLUMNS])
+        row = (kind, cycles, thread, self.lead, *pointers)
+        self.rows.append(row + (0,) * (len(_FIELDS) - len(row)))
         self.labels.append(self.label)
 
     def _pointer(self, values: object) -> int:
@@ -245,7 +249,6 @@ def assemble(loaded: LoadedPhase) -> tuple[Microcode, list[Label], Aliases]:
     starts = first_cores(loaded.kernels)
     kernel_of = np.repeat(np.arange(len(loaded.kernels)), np.diff(starts))
     columns = (
-        assembler.rows,
         np.frombuffer(b"".join(assembler.pool), np.int32),
         first_row,
         kernel_of,
@@ -255,7 +258,9 @@ def assemble(loaded: LoadedPhase) -> tuple[Microcode, list[Label], Aliases]:
         *assembler.behind[::-1],
     )
     return (
-        Microcode(*(np.array(column, np.int32) for column in columns)),
+        Microcode(
+            np.array(assembler.rows, _ROW), *(np.array(column, np.int32) for column in columns)
+        ),
         assembler.labels,
         assembler.aliases,
     )

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wafer_model.engines.cycle.microcode import CYCLES, KIND, LEAD, WORK, Label, Microcode
+from wafer_model.engines.cycle.loop import WORK
+from wafer_model.engines.cycle.microcode import Label, Microcode
 from wafer_model.loader.phase import LoadedPhase
 
 
@@ -31,15 +32,17 @@ def spans_of(
             if following and labels[following[0]] == labels[row] and following[1] == step:
                 continue
             # Work begins when its row is taken, and a wait ends then.
-            works = code.rows[row, KIND] == WORK
+            works = code.rows["kind"][row] == WORK
             end = (
-                following[2] if works and following else time + works * int(code.rows[row, CYCLES])
+                following[2]
+                if works and following
+                else time + works * int(code.rows["cycles"][row])
             )
             end = int(end)
             if (label := labels[row]).name:
                 layer = getattr(kernel.program[label.instruction], "layer", "")
                 yield Span(
-                    kernel.name, label.name, layer, step + int(code.rows[row, LEAD]), start, end
+                    kernel.name, label.name, layer, step + int(code.rows["lead"][row]), start, end
                 )
             start = end
 

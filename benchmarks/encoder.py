@@ -5,14 +5,18 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-HEAD_WIDTH = 64
-
 
 def encoder(
-    layers: int, width: int, length: int = 128, batch: int = 1, vocabulary: int = 30522
+    layers: int,
+    width: int,
+    length: int = 128,
+    batch: int = 1,
+    vocabulary: int = 30522,
+    head_width: int = 64,
+    pooled: bool = False,
 ) -> ModelProto:
-    """It takes `ids`, int64[batch, length]."""
-    rng, heads = np.random.default_rng(0), width // HEAD_WIDTH
+    """It takes `ids`, int64[batch, length]. `pooled` gives the mean over each sequence."""
+    rng, heads = np.random.default_rng(0), width // head_width
     ids = helper.make_tensor_value_info("ids", TensorProto.INT64, (batch, length))
     model = helper.make_model(
         helper.make_graph([], "encoder", [ids], []),
@@ -40,14 +44,14 @@ def encoder(
         return op("LayerNormalization", x, random(0.05, width, mean=1), random(0.01, width))
 
     def by_head(x: str, perm: list[int]) -> str:
-        shape = constant(np.array([batch, length, heads, HEAD_WIDTH]))
+        shape = constant(np.array([batch, length, heads, head_width]))
         return op("Transpose", op("Reshape", dense(x, width, width), shape), perm=perm)
 
     x = norm(op("Add", op("Gather", random(1, vocabulary, width), "ids"), random(1, length, width)))
     for layer in range(layers):
         scope = f"layer{layer}"
         scores = op("MatMul", by_head(x, [0, 2, 1, 3]), by_head(x, [0, 2, 3, 1]))
-        shares = op("Softmax", op("Mul", scores, constant(np.float32(HEAD_WIDTH**-0.5))))
+        shares = op("Softmax", op("Mul", scores, constant(np.float32(head_width**-0.5))))
         mixed = op("Transpose", op("MatMul", shares, by_head(x, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
         mixed = op("Reshape", mixed, constant(np.array([batch, length, width])))
         x = norm(op("Add", x, dense(mixed, width, width)))
@@ -55,5 +59,6 @@ def encoder(
         gate = op("Erf", op("Mul", inner, constant(np.float32(0.5**0.5))))
         gate = op("Mul", op("Add", gate, constant(np.float32(1))), constant(np.float32(0.5)))
         x = norm(op("Add", x, dense(op("Mul", inner, gate), 4 * width, width)))
+    x = op("ReduceMean", x, axes=[1], keepdims=0) if pooled else x
     graph.output.append(helper.make_tensor_value_info(x, TensorProto.FLOAT, None))
     return model

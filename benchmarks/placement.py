@@ -102,7 +102,7 @@ def _backend_seconds(layers: int, effort: int) -> tuple[int, float]:
     (phase,) = split_phases(module, WSE2).modules
     passes = [PlacePass(effort=effort) if isinstance(p, PlacePass) else p for p in BACKEND]
     start = time.process_time()
-    done = run_backend(passes, phase)
+    done = run_backend(passes, phase).module
     seconds = time.process_time() - start
     return sum(isinstance(op, RectangleOp) and op.record.kind != HOST for op in done.ops), seconds
 

@@ -38,6 +38,9 @@ def draw(seed: int) -> Network:
         forward, x = mlp(widths, batch * factor, seed)
         return forward, (x,)
 
+    def transformer(factor: int) -> tuple[Any, Any]:
+        return encoder(layers, width, length, batch * factor, 997, depth, pooled=True), None
+
     if seed % 2:
         layers, heads, depth, length, batch = (
             size(2, 5),
@@ -50,10 +53,7 @@ def draw(seed: int) -> Network:
         title = f"{layers} encoder layers of width {width}, {batch} x {length} tokens"
         weights = 12 * layers * width**2
         work = batch * length * (weights + 2 * layers * length * width)
-        build = lambda factor: (
-            encoder(layers, width, length, batch * factor, 997, depth, True),
-            None,
-        )  # noqa: E731
+        build = transformer
     else:
         widths, batch = [size(150, 950) for _ in range(size(9, 24))], size(100, 400)
         title, build = f"{len(widths) - 1} dense layers, batch {batch}", perceptron

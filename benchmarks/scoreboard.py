@@ -1,4 +1,4 @@
-"""The speed of what waferc emits, at default settings, beside its goals and the arithmetic bound."""
+"""The speed of what waferc emits, at default settings, beside its goals and its bound."""
 
 import sys
 import time

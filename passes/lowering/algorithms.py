@@ -27,21 +27,21 @@ def _colors(routes: _Routes) -> int:
 
 def _faster(kernel: Kernel, step: Exchange, target: Target) -> tuple[float, Exchange]:
     chain = costs.collective_cost(target, kernel, step)
-    whole_line = step.length == kernel.grid.length(step.axis)
+    turns = max(kernel.by_name[name].turns for name in (step.source, step.buffer))
+    whole_line = step.length == kernel.grid.length(step.axis) and not turns
     names = [name for name in costs.algorithms(chain.kind) if name != "tree" or whole_line]
     cycles = {name: float(chain._replace(algorithm=name).cycles) for name in names}
     best = min(names, key=cycles.__getitem__)
     possible = best != "tree" or group_size(step.length) < step.length
     if possible and cycles[best] < (1 - _LEAST_GAIN) * cycles["chain"]:
-        return cycles["chain"] - cycles[best], replace(step, algorithm=best)
+        return (cycles["chain"] - cycles[best]) * (turns or 1), replace(step, algorithm=best)
     return 0, step
 
 
 def with_algorithms(kernel: Kernel, target: Target, partners: int) -> Kernel:
     """`partners` is the number of kernels that it sends to, plus those that it hears."""
-    looped = {index for start, end in kernel.loops.items() for index in range(start, end)}
     exchanges = {i: step for i, step in enumerate(kernel.program) if isinstance(step, Exchange)}
-    faster = {i: _faster(kernel, step, target) for i, step in exchanges.items() if i not in looped}
+    faster = {i: _faster(kernel, step, target) for i, step in exchanges.items() if not step.token}
     used: _Routes = frozenset().union(*map(_routes, exchanges.values()))
     gains: Counter[_Routes] = Counter()
     for gain, step in faster.values():

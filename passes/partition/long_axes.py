@@ -1,4 +1,4 @@
-"""Rewrites running sums and sorts along an axis that no PE could hold, to work in blocks."""
+"""Rewrites sums, sorts and convolutions that would need more of a tensor than a PE can hold."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from dialects.nn import Builder, Value
 from passes.simplify.rewriter import Rewriter
 from wafer_model import isa
 from wafer_model.isa.operation import ceil_div
+from wafer_model.isa.short_sums import patch_equation
 from wafer_model.program.kernel import WORD_BYTES
 from wafer_model.target import Target
 
@@ -25,13 +26,27 @@ def longest_axis(target: Target) -> int:
     return max(words // _ROWS_IN_MEMORY, _LEAST_BLOCK)
 
 
+def _is_long(operation: isa.Operation, operands: Sequence[isa.TensorSpec], longest: int) -> bool:
+    """A convolution splits its window if that is longer than its result. Each PE then reads nearly
+    all of the image, though with long strides a split of the result would share it out."""
+    if isinstance(operation, isa.Conv):
+        image, taps = operands[0].shape[1:-2], operands[1].shape[:-3]
+        sizes = zip(image, operation.infer(*operands).shape[1:], taps, operation.strides)
+        return math.prod(n for n, out, tap, stride in sizes if out < tap <= 2 * stride) > longest
+    along = isinstance(operation, isa.Cumulative | isa.Argsort)
+    return along and operands[0].shape[operation.axis] > longest
+
+
 def has_long_axes(module: ModuleOp, longest: int) -> bool:
-    return any(
-        isinstance(op.record, isa.Cumulative | isa.Argsort)
-        and nn.spec_of(op.result).shape[op.record.axis] > longest
-        for op in module.ops
-        if isinstance(op, nn.ComputeOp)
-    )
+    ops = (op for op in module.ops if isinstance(op, nn.ComputeOp))
+    return any(_is_long(op.record, list(map(nn.spec_of, op.operands)), longest) for op in ops)
+
+
+def _by_patches(b: Builder, conv: isa.Conv, x: Value, w: Value) -> Value:
+    settings = ((1, *each, 1, 1) for each in (w.shape[:-3], conv.strides, conv.dilations))
+    taps = b.reshape(w, (math.prod(w.shape[:-3]), *w.shape[-3:]))
+    product = isa.Contract(patch_equation(x.rank), half=conv.half, run=conv.run)
+    return b.apply(product, b.apply(isa.Patches(*settings), x), taps)
 
 
 @dataclass(frozen=True)
@@ -41,11 +56,12 @@ class BlockAxesPass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         def rule(b: Rewriter, operation: isa.Operation, operands: Sequence[Value]) -> Value | None:
-            if not isinstance(operation, isa.Cumulative | isa.Argsort):
+            if not _is_long(operation, [x.spec for x in operands], self.longest):
                 return None
+            if isinstance(operation, isa.Conv):
+                return _by_patches(b, operation, *operands)
+            assert isinstance(operation, isa.Cumulative | isa.Argsort)
             (x,), axis = operands, operation.axis
-            if x.shape[axis] <= self.longest:
-                return None
             order = [*(a for a in range(x.rank) if a != axis), axis]
             rows = b.transpose(x, order)
             if isinstance(operation, isa.Argsort):

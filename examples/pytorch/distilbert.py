@@ -55,7 +55,9 @@ model = AutoModelForSequenceClassification.from_pretrained(args.model, num_label
 model.distilbert.requires_grad_(False)
 for layer in list(model.distilbert.transformer.layer)[::-1][: args.layers]:
     layer.requires_grad_(True)
-compiled = cstorch.compile(model, cstorch.backend(args.backend, args.model_dir, cs_ip=args.cs_ip))
+# With streamed weights, this step compiles in seconds rather than minutes.
+backend = cstorch.backend(args.backend, args.model_dir, cs_ip=args.cs_ip, mode="streaming")
+compiled = cstorch.compile(model, backend)
 optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=1e-4)
 
 

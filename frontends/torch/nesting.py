@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import logging
 import types
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
@@ -12,7 +13,15 @@ import torch
 from dialects.diagnostics import Error, limits
 
 IsLeaf = Callable[[Any], bool]
-_OPAQUE = (type, types.ModuleType, enum.Enum, torch.nn.Module, torch.Tensor)
+_OPAQUE = (
+    type,
+    types.ModuleType,
+    enum.Enum,
+    torch.nn.Module,
+    torch.Tensor,
+    *torch.types.py_sym_types,
+    logging.Logger,
+)
 
 
 def _parts(tree: Any) -> dict[Any, Any]:

@@ -68,6 +68,9 @@ class Slots:
                 if isinstance(value, dict | list):
                     self.add(joined(path, key), value, incidental=True)
 
+    def holds(self, container: Container) -> bool:
+        return id(container) in self._snapshots
+
     def __contains__(self, module: torch.nn.Module) -> bool:
         return id(module) in self.paths
 

@@ -60,6 +60,7 @@ class Call:
             raise Error(f"{self.title}: {error}. Give the arguments that it takes.") from None
         found = leaves(self._bound.arguments, "", is_leaf)
         self.inputs: dict[str, torch.Tensor] = {k: x for k, x in found.items() if _is_input(x)}
+        self.objects = [x for x in found.values() if not torch.is_tensor(x)]
         self.key = id(function), *((path, _described(x)) for path, x in found.items())
 
     def with_inputs(self, inputs: Mapping[str, torch.Tensor]) -> Any:

@@ -16,12 +16,14 @@ from torch.optim.optimizer import (
 from estimator_api.pytorch.context import Backend
 from estimator_api.pytorch.wafer import stock_optimizers
 from estimator_api.pytorch.wafer.arguments import Call, is_leaf, outer_variables
+from estimator_api.pytorch.wafer.outer_state import OuterState
 from frontends.torch.capture import capture
 from frontends.torch.nesting import leaves, map_leaves
 from frontends.torch.recorder import Recorder, is_traced
 from frontends.torch.slots import Slots
 from wafer_model.errors import Error
 
+_NUMBERS = {torch.SymFloat: torch.float32, torch.SymInt: torch.int64, torch.SymBool: torch.bool}
 Tensors = Mapping[str, torch.Tensor]
 HostCall = tuple[Callable[..., Any], Any, Any]
 
@@ -31,11 +33,19 @@ class _Output:
     """Stands where the step had a traced tensor."""
 
     name: str
+    # Whether the step had taken the number out of it, with `item`.
+    is_number: bool = False
+
+
+def _is_value(x: Any) -> bool:
+    return isinstance(x, (torch.Tensor, *_NUMBERS))
 
 
 def _filled(template: Any, outputs: Tensors, stop: Callable[[Any], bool]) -> Any:
     def fill(_: str, x: Any) -> Any:
-        return outputs[x.name] if isinstance(x, _Output) else x
+        if not isinstance(x, _Output):
+            return x
+        return outputs[x.name].item() if x.is_number else outputs[x.name]
 
     return map_leaves(fill, template, "", lambda x: isinstance(x, _Output) or stop(x))
 
@@ -60,17 +70,20 @@ class Recording:
         self._outputs: dict[str, torch.Tensor] = {}
         self._result: Any = None
         self._traced = False
-        # Set where the step is right only for an optimizer's first update.
+        # Set where the step is right only for its first call.
         self.once = False
         self._slots, self._names = Slots(), {}
         self._add_models()
         for optimizer in list(backend.optimizers):
             self._add_optimizer(optimizer)
         outer, backend.recording = outer_variables(call.function), self
+        self._outer_state = OuterState([*outer.values(), *call.objects], self._slots.holds)
         try:
             self.graph = capture(self.title, self._record, self._slots, training=True)
         finally:
             backend.recording = None
+            self._outer_state.remove_traced()
+        self.once |= self._outer_state.is_growing
         for name, value in outer_variables(call.function).items():
             if is_traced(value) and value is not outer.get(name):
                 raise Error(
@@ -121,12 +134,15 @@ class Recording:
                 if is_fed or change.old == change.new:
                     continue
             return False
-        return self._gradient_states() == self._gradients
+        return self._outer_state.is_current() and self._gradient_states() == self._gradients
 
     def _keep(self, root: str, tree: Any, stop: Callable[[Any], bool] = is_leaf) -> Any:
         """Makes the traced tensors in a tree outputs of the step."""
 
         def note(path: str, x: Any) -> Any:
+            if dtype := _NUMBERS.get(type(x)):
+                self._outputs[path] = torch.scalar_tensor(x, dtype=dtype)
+                return _Output(path, is_number=True)
             if not is_traced(x):
                 return x
             self._outputs[path] = x
@@ -154,7 +170,8 @@ class Recording:
         with self._watching_optimizers():
             result = self._call.with_inputs(inputs)
         self._modes = {x: x.training for x, before in modes.items() if x.training != before}
-        self._result = self._keep("output", result, torch.is_tensor)
+        self.calls += [(assign, (x,), {}) for assign, x in self._outer_state.collect(recorder)]
+        self._result = self._keep("output", result, _is_value)
         self.calls = [
             (function, *self._keep(f"closure_{number}", arguments))
             for number, (function, *arguments) in enumerate(self.calls)

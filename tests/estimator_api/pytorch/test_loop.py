@@ -100,6 +100,36 @@ def test_the_script_may_read_and_write_state_between_steps(both_ways):
 
 
 @slow
+def test_tensors_that_a_step_keeps_in_python_objects(both_ways):
+    def script(model, trace, batches):
+        carried, losses = {"hidden": None}, []
+
+        class Trainer:
+            def __init__(self):
+                self.total, self.calls = torch.zeros(()), 0
+
+            @trace
+            def step(self, x, y):
+                hidden = model(x).detach()
+                if carried["hidden"] is not None:
+                    hidden = hidden + carried["hidden"] / 2
+                carried["hidden"], loss = hidden, functional.mse_loss(hidden, y)
+                self.total = self.total + loss
+                losses.append(loss)
+                return loss.item()
+
+        trainer, numbers = Trainer(), []
+        for batch in batches:
+            numbers.append(trainer.step(*batch))
+            trainer.calls += 1
+            if trainer.calls == 3:
+                trainer.total = torch.zeros(())
+        return numbers, losses, trainer.total, carried
+
+    both_ways(script)
+
+
+@slow
 def test_gradients_accumulate_over_calls_and_layers_thaw(both_ways):
     def script(model, trace, batches):
         optimizer, first = torch.optim.SGD(model.parameters(), 0.1, 0.9), next(model.parameters())

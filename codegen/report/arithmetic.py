@@ -65,8 +65,8 @@ class _Value(NamedTuple):
 
 
 class Arithmetic:
-    """`path` is the least time of the longest chain of dependent ops, and `loop` that of the
-    longest from a state to its own update. `rate` is the peak of the fastest product.
+    """`path` is the least time of the longest chain of dependent ops to an output, and `loop` that
+    of the longest from a state to its own update. `rate` is the fastest product's peak.
 
     `inputs` holds the streamed weights, whose zeros do not count where a product skips them.
     """
@@ -107,7 +107,8 @@ class Arithmetic:
         kernel = self._loaded.kernels[k]
         buffer = kernel.by_name[kernel.storage(name)]
         self._values[k, buffer.name] = value._replace(real=min(value.real, math.prod(buffer.shape)))
-        self.path = max(self.path, float(value.ready[0]))
+        if kernel.on_host:
+            self.path = max(self.path, float(value.ready[0]))
         if buffer.kind == "state":
             self.loop = max(self.loop, float(value.ready[self._states[buffer.source]]))
 

@@ -59,7 +59,7 @@ def describe_kernel(kernel: Kernel, phase: int, work: Occupation, target: Target
 
 def _trains(loaded: LoadedPhase) -> bool:
     return any(
-        isinstance(step, Compute) and kernel.by_name[step.output].kind == "state"
+        isinstance(step, Compute) and kernel.by_name[kernel.storage(step.output)].kind == "state"
         for kernel in loaded.kernels
         for step in kernel.program
     )
@@ -153,7 +153,8 @@ def _bounds(
 
     return {
         "step_bound": bound(max(parts.values())) | {"by_part": parts},
-        "first_step_bound": max(arithmetic, io, path),
+        # A step's outputs need not wait for the work that only updates its state.
+        "first_step_bound": path if overlap and _trains(phases[0]) else max(arithmetic, io, path),
         "lower_bound": bound(arithmetic),
         "routes": {key: sum(getattr(found, key) for found in lengths) for key in Lengths._fields},
     }

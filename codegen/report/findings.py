@@ -72,10 +72,10 @@ def memory_text(report: Report) -> str | None:
         return None
     used, sram = kernel["bytes_per_pe"], report["target"]["sram_bytes"]
     part, size = max(kernel["bytes_by_part"].items(), key=lambda entry: entry[1])
-    spare = ", which take only memory that is spare" * (part == "skip_buffers")
+    held = "the tensors of steps ahead" if part == "skip_buffers" else part
     return (
         f"Kernel {kernel['name']!r} is the fullest. It uses {used:,} bytes of each PE "
-        f"({percent(used / sram)}), {size:,} of them for {part.replace('_', ' ')}{spare}."
+        f"({percent(used / sram)}), {size:,} of them for {held}."
     )
 
 

@@ -21,6 +21,7 @@ from codegen.report.formatting import printable
 from codegen.report.page.busiest_link import busiest_link_users
 from codegen.report.page.floor_plan import floor_plans
 from codegen.report.page.labels import brief_names, fit_label
+from codegen.report.page.listing import Listing
 from codegen.report.page.overlays import overlays_of
 from codegen.report.page.stages import read_stages
 from wafer_model.engines.cycle.timeline import Span, chrome_trace
@@ -85,6 +86,19 @@ def test_a_spine_follows_its_flow_from_sender_to_receiver_around_damage(two_phas
                 assert set(itertools.pairwise(places)) <= links_of(flow)
                 assert not damaged[y0 : y1 + 1, max(x0, 0) : x1 + 1].any()
         assert plan.links.cycles.max() == estimate(plan.loaded).link_cycles
+
+
+def test_a_listing_shows_loops_and_adds_up_to_its_kernel(build, make_model):
+    program = build(make_model(width=32), waferc.Target(width=3, height=3, sram_bytes=9000), 48)
+    (plan,) = plans_of(program)
+    listing, bodies = Listing(plan.loaded, plan.step_cycles), 0
+    for k, entry in plan.kernels.items():
+        rows, loops = listing.of_kernel(k)["program"], plan.loaded.kernels[k].loops
+        assert sum(row["cycles"] for row in rows) == entry["cycles"] <= plan.step_cycles
+        inside = [index for start, end in loops.items() for index in range(start + 1, end)]
+        assert [index for index, row in enumerate(rows) if row["in_loop"]] == inside
+        bodies += len(inside)
+    assert bodies
 
 
 def test_brief_names_keep_what_tells_kernels_apart():
@@ -182,6 +196,10 @@ def test_the_page_takes_only_its_own_builds_ir_and_trace(build, make_model, tmp_
     page, ir, trace = tmp_path / "page.html", tmp_path / "ir", tmp_path / "trace.json"
     own = build(make_model(width=4), "1x1", instruments=[waferc.debug.DumpIR(ir)])
     own.simulate({"x": np.ones((4, 4), np.float32)}, steps=1).save_trace(trace)
+    events = json.loads(trace.read_text())["traceEvents"]
+    spans = [event["args"] for event in events if event["ph"] == "X" and event["tid"] == 1]
+    # Waits are spans too, so nothing of the kernel's time is left blank.
+    assert all(a["cycle"] + a["cycles"] == b["cycle"] for a, b in itertools.pairwise(spans))
     own.save(tmp_path / "own")
     waferc.save_report(tmp_path / "own", html=page, ir=ir, trace=trace)
     waferc.save_report(build(make_model(width=4, gain=2), "1x1"), html=page, ir=ir, trace=trace)

@@ -19,7 +19,7 @@ Report = dict[str, Any]
 Wanted = bool | Literal["auto"]
 _LEAST_GAIN, _MOST_LOSS = 1.05, 1.01
 # A model is small if its instructions, and its PEs at this many to one, are no more than this.
-_SMALL, _PES_PER_INSTRUCTION = 500, 100
+_SMALL, _PES_PER_INSTRUCTION = 200, 100
 _SHORT_SUMS, _MORE_EFFORT = 32, 2
 _MEASURES = {"throughput": "cycles_per_step", "latency": "first_step_cycles"}
 _log = logging.getLogger("waferc")

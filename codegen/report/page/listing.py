@@ -82,7 +82,14 @@ def _exchange_text(step: Exchange) -> str:
     )
 
 
-def _instruction_text(step: Instruction, peer: str) -> str:
+def _compute_text(kernel: Kernel, step: Compute) -> str:
+    """A result that lacks the loop's dimension is built up over the turns."""
+    chunks = any(kernel.by_name[name].turns for name in step.inputs)
+    joined = ", joined over the turns" * (chunks and not kernel.by_name[step.output].turns)
+    return f"{step.output} = {_operation_text(step.operation, step.inputs)}{joined}"
+
+
+def _instruction_text(kernel: Kernel, step: Instruction, peer: str) -> str:
     if isinstance(step, Loop | End):
         return f"loop {step.turns} times" if isinstance(step, Loop) else "end of the loop"
     if isinstance(step, Wait):
@@ -90,7 +97,7 @@ def _instruction_text(step: Instruction, peer: str) -> str:
     if isinstance(step, Exchange):
         return _exchange_text(step)
     if isinstance(step, Compute):
-        return f"{step.output} = {_operation_text(step.operation, step.inputs)}"
+        return _compute_text(kernel, step)
     if isinstance(step, Send):
         return f"send {step.buffer} to {peer} on color {step.color}"
     if isinstance(step, ChainReduce):
@@ -130,11 +137,11 @@ class Listing:
                 self._words[end] += words_of(loaded, transfer)
 
     def _program(self, k: int) -> list[dict[str, Any]]:
-        rows, in_loop = [], False
+        kernel, rows, in_loop = self._loaded.kernels[k], [], False
         # Rounding the running total keeps the sum.
         totals = [0, *map(round, itertools.accumulate(self._cycles[k]))]
-        for index, step in enumerate(self._loaded.kernels[k].program):
-            text = _instruction_text(step, self._peers.get((k, index), "its own PEs"))
+        for index, step in enumerate(kernel.program):
+            text = _instruction_text(kernel, step, self._peers.get((k, index), "its own PEs"))
             token = "" if isinstance(step, Wait) else getattr(step, "token", "")
             rows.append(
                 {

@@ -32,7 +32,7 @@ def key_figures(report: dict[str, Any]) -> list[Figure]:
     latency = report["first_step_cycles"]
     # Version 1 counted repeated work in `utilization`, and had no `efficiency` at first.
     efficiency = [percent(report["efficiency"])] if "efficiency" in report else []
-    counted = "the model's" if report["version"] > 1 else "arithmetic"
+    counted = "the model's own ops" if report["version"] > 1 else "arithmetic"
     return [
         *(Figure("Efficiency", value, "of the fabric's peak") for value in efficiency),
         Figure(
@@ -46,7 +46,7 @@ def key_figures(report: dict[str, Any]) -> list[Figure]:
             "Cycles a step", f"{report['cycles_per_step']:,}", f"a batch of {report['batch']:,}"
         ),
         Figure("PEs in use", percent(active / usable), f"{active:,} of {usable:,}"),
-        Figure("Utilization", percent(report["utilization"]), f"of their time is {counted}"),
+        Figure("Utilization", percent(report["utilization"]), f"on {counted}"),
         Figure(
             "Fullest PE",
             percent(fullest / target["sram_bytes"]),

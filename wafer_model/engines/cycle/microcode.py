@@ -214,6 +214,8 @@ class _Assembler:
             elif isinstance(step, End):
                 self._add(WORK, costs.turn_cycles(target))
             elif isinstance(step, Wait):
+                # This takes no time. It marks for the timeline where the work before it ends.
+                self._add(WORK)
                 for thread in self.threads[step.token]:
                     self._add(WAIT, 0, thread)
                 self._add(WORK, target.issue_cycles)

@@ -5,7 +5,7 @@ const MEMORY_PARTS = {
   constants: ["constants", "#2f6fde"],
   state: ["weights and optimizer state", "#a583dd"],
   activations: ["activations", "#f2a03d"],
-  skip_buffers: ["skip buffers", "#0a9b86"],
+  skip_buffers: ["tensors of steps ahead", "#0a9b86"],
 };
 
 // Sections stay open or closed from one kernel to the next.

@@ -17,14 +17,17 @@ from wafer_model.loader.network import EAST, RAMP, WEST, Route
 from wafer_model.program.collectives import patterns
 from wafer_model.program.instructions import (
     Algorithm,
+    AllGather,
     AllReduce,
     ChainReduce,
     Compute,
+    End,
     Exchange,
     Instruction,
+    Loop,
 )
 from wafer_model.program.kernel import Buffer, Kernel
-from wafer_model.program.layout import AXES, Split
+from wafer_model.program.layout import AXES, Split, even_split
 from wafer_model.target import Target
 
 E = TypeVar("E", bound=Exchange)
@@ -93,6 +96,49 @@ def all_reduce(target: Target, words: int, algorithm: Algorithm = "chain") -> wa
         routes += rows
     kernel = Kernel("sum", "generic", 0, 0, width, height, 1, tuple(buffers), tuple(program))
     return assemble(target, [kernel], routes, {"one": np.ones((), np.float32)})
+
+
+def summa(side: int, tile: int) -> waferc.Program:
+    """A product on `side` by `side` PEs with square tiles, in one turn for each PE of a line."""
+    target, shape = Target(width=side, height=side), (side * tile,) * 2
+    x, y, time = (Split(axis, side, tile) for axis in ("x", "y", "t"))
+    buffers = (
+        *(Buffer(name, shape, splits=(y, x), kind="constant", source=name) for name in "AB"),
+        Buffer("a", shape, splits=(y, time)),
+        Buffer("b", shape, splits=(time, x)),
+        Buffer("C", shape, splits=(y, x)),
+    )
+    pairs = iter(range(0, target.colors, 2))
+    rows, across = routed(AllGather("a", "x", "A", side), target, pairs)
+    columns, down = routed(AllGather("b", "y", "B", side), target, pairs)
+    product = Compute(isa.Contract("mk,kn->mn"), ("a", "b"), "C")
+    program = (Loop(side), rows, columns, product, End())
+    kernel = Kernel("summa", "fc", 0, 0, side, side, 1, buffers, program)
+    return assemble(target, [kernel], across + down)
+
+
+def gemv_row(size: int, side: int, algorithm: Algorithm) -> waferc.Program:
+    """One of the equal rows of a 16-bit y = A x on `side` by `side` PEs. All of it gets its y."""
+    target, split = Target(width=side, height=1), even_split("x", side, size)
+    buffers = (
+        Buffer("A", (split.step, size), "uint16", (None, split), "constant", "A"),
+        Buffer("x", (size,), "uint16", (split,), "constant", "x"),
+        Buffer("partial", (split.step,)),
+        Buffer("y", (split.step,)),
+    )
+    in_halves = isa.Contract("mn,n->m", half="fp16", run=split.step)
+    product = Compute(in_halves, ("A", "x"), "partial")
+    step = AllReduce("y", "x", "partial", side, algorithm)
+    step, routes = routed(step, target, iter(range(0, target.colors, 2)))
+    kernel = Kernel("gemv", "fc", 0, 0, side, 1, 1, buffers, (product, step))
+    return assemble(target, [kernel], routes)
+
+
+def all_reduce_cycles(target: Target, words: int, algorithm: Algorithm) -> int:
+    """From when the PEs have their vectors until the last has the sum."""
+    simulation = all_reduce(target, words, algorithm).simulate({}, steps=1)
+    start = next(span.start for span in simulation.timeline if span.name == AllReduce.mnemonic)
+    return int(simulation.cycles_per_step) - start
 
 
 def chain_cycles(pes: int, words: int) -> int:

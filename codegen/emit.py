@@ -1,34 +1,34 @@
 """Turns the final IR of a phase into what the wafer loads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from dialects.fabric import RoutesOp, target_of
+from dialects.nn import Weight
 from dialects.pe import read_kernels, write_kernels
 from wafer_model.artifact.folder import Interface, Port
 from wafer_model.loader.checks.delivery import check_index_map, picking_of
 from wafer_model.loader.checks.space import check_rectangles
 from wafer_model.loader.network import Network, Route
-from wafer_model.loader.phase import BufferKey, LoadedPhase, Phase, derive_index_maps
+from wafer_model.loader.phase import LoadedPhase, Phase, derive_index_maps
 from wafer_model.loader.wiring import connect
 from wafer_model.program.instructions import Recv, Send
-from wafer_model.program.kernel import Kernel
 from wafer_model.program.tiles import to_tiles
 
 
-def resident_tiles(
-    kernels: Sequence[Kernel], values: Mapping[str, np.ndarray]
-) -> dict[BufferKey, np.ndarray]:
-    """The tiles of each resident buffer whose source has a value here."""
-    return {
-        (k, buffer.name): to_tiles(values[buffer.source], buffer.layout)
-        for k, kernel in enumerate(kernels)
-        for buffer in kernel.buffers
-        if buffer.resident and buffer.source in values
+def with_weights(phase: Phase, weights: Mapping[str, Weight]) -> Phase:
+    """Gives each resident buffer its source's tiles; or none at all, if a weight has no values."""
+    if not all(weight.has_values for weight in weights.values()):
+        return replace(phase, tiles={}, weightless=True)
+    tiles = {
+        key: to_tiles(weights[buffer.source].values(), buffer.layout)
+        for key, buffer in phase.buffers("constant", "state")
+        if buffer.source in weights
     }
+    return replace(phase, tiles=tiles, weightless=False)
 
 
 def _routes(module: ModuleOp) -> np.ndarray:
@@ -44,9 +44,8 @@ def emit_phase(module: ModuleOp) -> LoadedPhase:
     check_rectangles(kernels, target)
     routes = _routes(module)
     network = Network(routes, target)
-    tiles = resident_tiles(kernels, {name: weight.values() for name, weight in weights.items()})
     transfers = connect(network, kernels)
-    phase = Phase(kernels, routes, derive_index_maps(kernels, transfers), tiles)
+    phase = with_weights(Phase(kernels, routes, derive_index_maps(kernels, transfers), {}), weights)
     return LoadedPhase(phase, target, (network, transfers))
 
 

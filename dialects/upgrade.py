@@ -26,7 +26,8 @@ from dialects.diagnostics import Error, Problem
 from dialects.fabric import Flow, FlowOp, Rectangle, RectangleOp, target_of
 from dialects.kernel import Execution, Group, Site, TilingAttr, group_ops, write_groups
 from dialects.kernel import Tiling as OpTiling
-from dialects.nn.types import WeightAttr, weight_from_plain
+from dialects.nn.types import WeightAttr
+from dialects.nn.weights import weight_from_plain
 from dialects.pe import DeclareFlowOp, ProgramOp, read_kernels, write_kernels
 from dialects.properties import FieldsOp
 from dialects.syntax import (

@@ -95,10 +95,19 @@ class CerebrasEstimator:
         validate_only: bool = False,
         mode: str = ModeKeys.TRAIN,
         sparsifier: Sparsifier | None = None,
+        no_weights: bool = False,
     ) -> Any:
-        """Gives the program, which later runs reuse; or with `validate_only`, the verdict."""
+        """Gives the program, which later runs reuse; or with `validate_only`, the verdict.
+
+        With that or `no_weights`, a model that has no saved weights is not given any.
+        """
         mode, wafer = mode_named(mode), choose_wafer(self.config, self._cache)
-        step, state = self._first_step(input_fn, mode, checkpoints.newest(self._folder), sparsifier)
+        step = self._first_step(input_fn, mode, sparsifier)
+        checkpoint = checkpoints.newest(self._folder)
+        if (validate_only or no_weights) and checkpoint is None and self._warm_start is None:
+            state = step.without_weights()
+        else:
+            state = self._state(step, checkpoint)
         watched = step.access.foreseen(begun_hooks(step, ()))
         step = step.with_hook_tensors(frozenset(watched), step.access.placeholders())
         if validate_only:
@@ -249,7 +258,8 @@ class CerebrasEstimator:
         Inputs and outputs take the keys of features and predictions, if those are dicts.
         """
         checkpoint = self._checkpoint(checkpoint_path) or self._trained()
-        step, state = self._first_step(input_fn, ModeKeys.PREDICT, checkpoint)
+        step = self._first_step(input_fn, ModeKeys.PREDICT)
+        state = self._state(step, checkpoint)
         wafer = choose_wafer(self.config, self._cache)
         program = wafer.load(step, state, lambda name: name.partition("/")[2] or name)
         program.save(export_dir)
@@ -309,15 +319,13 @@ class CerebrasEstimator:
         self,
         input_fn: InputFn,
         mode: str,
-        checkpoint: Checkpoint | None,
         sparsifier: Sparsifier | None = None,
-    ) -> tuple[Step, Arrays]:
+    ) -> Step:
         training = mode == ModeKeys.TRAIN
         rules = update_rules(self.config, self.params, sparsifier) if training else NO_RULES
         source = bound_input(self, input_fn, mode).source()
         batch = next(source.batches(Position(0, self.config.seed)))
-        step = self._capture(source, mode, rules, batch, first=True)
-        return step, self._state(step, checkpoint)
+        return self._capture(source, mode, rules, batch, first=True)
 
     @contextlib.contextmanager
     def _session(

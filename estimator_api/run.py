@@ -85,7 +85,9 @@ class _Run:
         input_fns = [self._input(mode) for mode in modes]
         if options.validate_only or options.compile_only:
             for mode, input_fn in zip(modes, input_fns):
-                result = self.estimator.compile(input_fn, options.validate_only, mode)
+                result = self.estimator.compile(
+                    input_fn, options.validate_only, mode, no_weights=True
+                )
                 print(result if options.validate_only else result.report_text)
             return
         if ModeKeys.TRAIN in modes:

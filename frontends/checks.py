@@ -65,7 +65,7 @@ class CheckingBuilder(Builder):
         return result
 
     def _range(self, x: Value) -> Range:
-        if x.constant is not None and x.dtype not in isa.FLOATS and x.spec.size:
+        if x.dtype not in isa.FLOATS and x.spec.size and x.constant is not None:
             return int(x.constant.min()), int(x.constant.max())
         if isinstance(x.ssa.owner, nn.StateOp) and x.dtype == "int32":
             return _COUNTER

@@ -48,6 +48,8 @@ class Program(Machine):
         """The phases, timed for the weights that stream now, and those weights."""
         if not self.streams:
             return self.phases, {}
+        if not self.has_weights:
+            return [loaded.fed({}) for loaded in self.phases], {}
         memory = self._store.begin(
             {port.name: np.zeros(port.shape, DTYPES[port.dtype]) for port in self.inputs}
         )
@@ -95,7 +97,9 @@ class Program(Machine):
         phases = []
         for phase, state in zip(self._artifact.phases, self._state):
             now = {
-                key: to_tiles(np.asarray(state[key]), b.layout) for key, b in phase.buffers("state")
+                key: to_tiles(np.asarray(state[key]), b.layout)
+                for key, b in phase.buffers("state")
+                if key in state
             }
             phases.append(dataclasses.replace(phase, tiles={**phase.tiles, **now}))
         present = dataclasses.replace(
@@ -118,6 +122,7 @@ class Program(Machine):
         """The PE programs and the host's work, for the tools that watch each instruction."""
         from waferc.debug.execution import Programs, WholeStep
 
+        self.require_weights()
         phases = list(map(Programs.of, self.phases))
         return WholeStep(self._artifact.interface, self._artifact.stored, phases)
 

@@ -75,6 +75,7 @@ class Job:
 
     def load(self, program: Program) -> "RemoteProgram":
         """Sends the program with its state as it now stands."""
+        program.require_weights()
         self._system.check(program.target)
         with tempfile.TemporaryDirectory(prefix="waferc-") as scratch:
             program.save(folder := Path(scratch, "artifact"))

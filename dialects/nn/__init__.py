@@ -19,7 +19,8 @@ from dialects.nn.ops import (
     UpdateOp,
     compute_op,
 )
-from dialects.nn.types import Weight, spec_of
+from dialects.nn.types import spec_of
+from dialects.nn.weights import Weight
 from wafer_model import isa
 from wafer_model.isa import TensorSpec
 

@@ -11,7 +11,8 @@ from xdsl.ir import SSAValue
 
 from dialects.diagnostics import Problem, ShapeError, limits
 from dialects.nn import ops
-from dialects.nn.types import Weight, spec_of
+from dialects.nn.types import spec_of
+from dialects.nn.weights import Weight, folded
 from wafer_model import isa
 from wafer_model.isa import DTYPES, Shape, TensorSpec
 
@@ -40,10 +41,15 @@ class Value:
         return self.spec.rank
 
     @property
+    def weight(self) -> Weight | None:
+        """Set for every constant, even one without values. Passes go by this."""
+        owner = self.ssa.owner
+        return owner.weight if isinstance(owner, ops.ConstantOp) else None
+
+    @property
     def constant(self) -> np.ndarray | None:
         """The elements, if they are known at compile time."""
-        owner = self.ssa.owner
-        return owner.weight.array if isinstance(owner, ops.ConstantOp) else None
+        return self.weight.array if self.weight else None
 
     @property
     def producer(self) -> tuple[isa.Operation | None, list["Value"]]:
@@ -105,13 +111,15 @@ class Builder:
 
     def _data(self, kind: type[ops.DataOp], array: Any, name: str) -> Value:
         """A TensorSpec in place of the array gives a weight without values."""
-        if isinstance(array, TensorSpec):
-            spec, array = array, None
+        if isinstance(array, Weight):
+            weight = array
+        elif isinstance(array, TensorSpec):
+            weight = Weight(array, None)
         else:
-            spec = isa.spec_of_array(array := np.asarray(array))
-        if spec.dtype not in DTYPES:
-            raise ShapeError(f"PEs hold no {spec.dtype} values")
-        return self._add(kind(ops.Named(name), (), [spec], self.layer, Weight(spec, array)))[0]
+            weight = Weight(isa.spec_of_array(array := np.asarray(array)), array)
+        if weight.spec.dtype not in DTYPES:
+            raise ShapeError(f"PEs hold no {weight.spec.dtype} values")
+        return self._add(kind(ops.Named(name), (), [weight.spec], self.layer, weight))[0]
 
     def input(self, name: str, spec: TensorSpec, declared: str | None = None) -> Value:
         return self._add(ops.InputOp(ops.Boundary(name, declared), (), [spec]))[0]
@@ -141,8 +149,8 @@ class Builder:
 
     def apply(self, operation: isa.Operation, *operands: Value) -> Value:
         """Adds one operation, or its result where constants or emptiness decide it."""
-        if folded := self.fold(operation, *operands):
-            return folded
+        if known := self.fold(operation, *operands):
+            return known
         return self._add(ops.compute_op(operation, [x.ssa for x in operands], self.layer))[0]
 
     def fold(self, operation: isa.Operation, *operands: Value) -> Value | None:
@@ -154,12 +162,12 @@ class Builder:
             return self._apply_to_empty(operation, operands, result)
         if operands and result == operands[0].spec and _keeps_operand(operation, operands):
             return operands[0]
-        arrays = [x.constant for x in operands if x.constant is not None]
-        room = max(MOST_FOLDED_ELEMENTS, sum(array.size for array in arrays))
+        weights = [x.weight for x in operands if x.weight]
+        room = max(MOST_FOLDED_ELEMENTS, sum(weight.spec.size for weight in weights))
         if isinstance(operation, isa.Pad):
             room += limits.MOST_TABLE_ELEMENTS
-        if len(arrays) == len(operands) and result.size <= room:
-            return self.constant(isa.evaluate(operation, arrays, result), _weight_name(operands))
+        if len(weights) == len(operands) and result.size <= room:
+            return self.constant(folded(operation, weights, result), _weight_name(operands))
         return None
 
     def _apply_to_empty(

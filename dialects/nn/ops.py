@@ -35,7 +35,8 @@ from xdsl.utils.exceptions import VerifyException
 
 from dialects.diagnostics import Problem
 from dialects.nn.regions import origin
-from dialects.nn.types import Weight, WeightAttr, spec_of, tensor_type, weight_from_plain
+from dialects.nn.types import WeightAttr, spec_of, tensor_type
+from dialects.nn.weights import Weight, weight_from_plain
 from dialects.properties import FieldsOp, fields_op_definition
 from dialects.syntax import (
     RecordAttr,

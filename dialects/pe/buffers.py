@@ -13,7 +13,8 @@ from xdsl.printer import Printer
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
-from dialects.nn.types import Weight, WeightAttr, tensor_type, weight_from_plain
+from dialects.nn.types import WeightAttr, tensor_type
+from dialects.nn.weights import Weight, weight_from_plain
 from dialects.properties import FieldsOp, fields_op_definition
 from dialects.syntax import located, parse_checked, parse_fields, print_fields, print_plain
 from wafer_model.errors import Error

@@ -1,6 +1,6 @@
 """A JAX model_fn as one step: forward, backward and the optimizer's update."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -71,6 +71,9 @@ class JaxStep(Step):
             if name in known or name in self._initializers
         }
         return state if len(state) == len(self.variables) else self._initial_slots(state) | state
+
+    def initial_values(self, names: Collection[str]) -> Arrays:
+        return {name: self._initializers[name]() for name in names}
 
     def _initial_slots(self, state: Arrays) -> Arrays:
         # The optimizer may be built from traced values, so it is made afresh inside the trace.

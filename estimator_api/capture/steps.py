@@ -1,7 +1,8 @@
 """A model_fn captured for one mode and one shape of batch, whatever its framework."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Protocol
@@ -19,6 +20,7 @@ GLOBAL_STEP = "global_step"
 RANDOM_SEED = "random_seed"
 # The output of a step that does not add one to the global step each time.
 COUNTED_STEPS = "counted_steps"
+_MOST_TABLE_ELEMENTS = 1024
 Arrays = dict[str, np.ndarray]
 # model_fn with its mode and params bound: (features, labels) -> spec.
 BoundModel = Callable[[Any, Any], EstimatorSpec]
@@ -84,6 +86,19 @@ class Step(ABC):
         """Every variable's value: the known one, or else its initial one."""
 
     @abstractmethod
+    def initial_values(self, names: Collection[str]) -> Arrays:
+        """Runs the initializers of these variables of the model, and no others."""
+
+    def without_weights(self) -> Arrays:
+        """The state that a compile needs: integer constants, which may decide its structure."""
+        tables = [
+            name
+            for name, variable in self.variables.items()
+            if variable.dtype.kind in "biu" and math.prod(variable.shape) <= _MOST_TABLE_ELEMENTS
+        ]
+        return {} if self.mode == ModeKeys.TRAIN else self.initial_values(tables)
+
+    @abstractmethod
     def lower(self) -> tuple[Functions, list[str], list[str]]:
         """The step's StableHLO, the names of its outputs, and the variables that it writes."""
 
@@ -110,13 +125,16 @@ class Step(ABC):
         return metric_outputs(metrics) if isinstance(metrics, Mapping) else {}
 
     def module(self, state: Arrays, rename: Callable[[str], str] = str) -> Any:
-        """The nn module. Outside training, what the step only reads is a constant."""
+        """The nn module. Outside training, what the step only reads is a constant.
+
+        A variable that `state` lacks has no values.
+        """
         functions, outputs, written = self.lower()
         held = self.variables if self.mode == ModeKeys.TRAIN else written
         signature = Signature(
             list(map(rename, self.feeds(self.batch))),
             list(map(rename, outputs)),
-            weights={name: state[name] for name in self.variables},
+            weights={name: state.get(name) for name in self.variables},
             state=set(held),
             updates=written,
         )

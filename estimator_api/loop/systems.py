@@ -16,7 +16,10 @@ from wafer_model.server.access import is_in_process
 from wafer_model.spelling import suggestion
 from waferc.remote import RemoteSystem
 
-_SET_BY_THE_ESTIMATOR = {"model", "example_inputs", "dims", "shapes", "bind", "cache_dir", "batch"}
+_SET_BY_THE_ESTIMATOR = {
+    "model", "example_inputs", "dims", "shapes", "bind", "weights", "state", "no_weights",
+    "cache_dir", "batch",
+}  # fmt: skip
 
 
 class System(Protocol):

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -208,21 +208,31 @@ class TensorFlowStep(Step):
 
     def initialize(self, known: Arrays) -> Arrays:
         known = self._added | known
-        if known.keys() == self.variables.keys():
-            return known
+        return known | self._set_up(known, [name for name in self.variables if name not in known])
+
+    def initial_values(self, names: Collection[str]) -> Arrays:
+        return self._set_up({}, names)
+
+    def _set_up(self, known: Arrays, names: Collection[str]) -> Arrays:
+        if not names:
+            return {}
+        others = self.variables.keys() - set(names)
         feeds = getattr(self.spec.scaffold, "init_feed_dict", None)
         with host_session(self._graph, self._handles, known, feeds) as session:
             for op in self._setup:
-                if writes(op)[0] not in known:
+                if writes(op)[0] not in others:
                     session.run(op)
-            own = [name for name in self.variables if name not in self._added]
-            values = session.run({name: self._handles[name] for name in own})
-        return known | {name: np.asarray(value) for name, value in values.items()}
+            values = session.run({name: self._handles[name] for name in names})
+        return {name: np.asarray(value) for name, value in values.items()}
 
     def lower(self) -> tuple[Functions, list[str], list[str]]:
         function, outputs, written = self._function(with_state=True)
         with eagerly(), tf.device("CPU"):
-            state = [tf.Variable(np.zeros(v.shape, v.dtype)) for v in self.variables.values()]
+            # Lowering reads only their types, and memory that is never written costs nothing.
+            blanks = (
+                tf.raw_ops.Empty(shape=v.shape, dtype=v.dtype) for v in self.variables.values()
+            )
+            state = list(map(tf.Variable, blanks))
             arguments = [*map(tf.constant, self.feeds(self.batch).values()), *state]
             return lower_tensorflow(function, arguments), outputs, written
 

@@ -1,5 +1,6 @@
 """ONNX to the nn dialect."""
 
+import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,14 @@ def import_onnx(
     shapes: Mapping[str, Sequence[int]] | None = None,
     bound: Mapping[str, Any] | None = None,
     examples: Any = None,
+    no_weights: bool = False,
 ) -> ModuleOp:
     """`dims` and `shapes`, or else `examples`, pin the inputs' sizes; `bound` makes them constants.
 
+    With `no_weights`, external data is read only where it may decide the model's structure.
     Only an unreadable file raises. Any other fault becomes an `nn.problem` in the module.
     """
-    source = load(model)
+    source = dataclasses.replace(load(model), no_weights=no_weights)
     if examples is not None and not dims and not shapes:
         shapes = _open_shapes(source.model, examples, bound or {})
     return import_model(source, Pins(dims or {}, shapes or {}, bound or {})).b.module

@@ -107,7 +107,7 @@ class Importer:
         for name, tensor in named:
             scope.names[name] = Missing()
             with self.reporting(f"initializer {name!r}"):
-                scope.names[name] = Tensor.of(self.source.read(tensor), name)
+                scope.names[name] = self.source.tensor(tensor, name)
 
     def add_nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
         self._nodes_left -= len(nodes) + 1
@@ -218,7 +218,8 @@ class Importer:
     def _attribute(self, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)
         if isinstance(value, TensorProto | SparseTensorProto):
-            return self.source.read(value)
+            tensor = self.source.tensor(value)
+            return tensor if tensor.array is None else tensor.array
         if attribute.type == AttributeProto.STRINGS:
             return [text.decode(errors="replace") for text in value]
         return value.decode(errors="replace") if isinstance(value, bytes) else value
@@ -287,8 +288,10 @@ def _computes_in_64_bits(node: NodeProto, inputs: Sequence[Item]) -> bool:
 
 
 def _may_outgrow_32_bits(node: NodeProto, inputs: Sequence[Item]) -> bool:
+    if not _computes_in_64_bits(node, inputs):
+        return False
     arrays = [x.constant for x in inputs if isinstance(x, Tensor) and x.constant is not None]
-    if len(arrays) < len(node.input) or arrays[0].dtype.name not in ("int64", "uint64"):
+    if len(arrays) < len(node.input):
         return False
     small = all(abs(array.astype(float)).max(initial=0) < 2**15 for array in arrays)
     return not (small and node.op_type in ("Add", "Sub", "Mul"))

@@ -92,6 +92,18 @@ def _is_embedded(tensor: Tensor) -> bool:
         return True
 
 
+def _without_values(types: Sequence[Any]) -> list[Tensor] | None:
+    """Constants of the inferred types, if those are whole."""
+    for kind in types:
+        sized = kind.HasField("shape") and all(dim.HasField("dim_value") for dim in kind.shape.dim)
+        if not sized or not kind.elem_type:
+            return None
+    return [
+        Tensor(numpy_type(kind.elem_type), absent=tuple(dim.dim_value for dim in kind.shape.dim))
+        for kind in types
+    ]
+
+
 class OneNode:
     """A node as a model of its own, whose inputs are `operands`."""
 
@@ -122,11 +134,13 @@ class OneNode:
         arrays = [x.constant for x in self.operands if x.constant is not None]
         nodes = [self.node, *(node for graph in nested_graphs([self.node]) for node in graph.node)]
         varies = any(node.op_type.startswith((*_DRAWS_NUMBERS, "Loop")) for node in nodes)
-        if varies or len(arrays) < len(self.operands):
+        if varies or not all(x.is_constant for x in self.operands):
             return None
         outputs = [value.type.tensor_type for value in self.inferred_outputs()]
         for output in outputs:
             check_table(*(dim.dim_value for dim in output.shape.dim))
+        if len(arrays) < len(self.operands):
+            return _without_values(outputs)
         return [
             Tensor.of(array.astype(numpy_type(output.elem_type)) if output.elem_type else array)
             for array, output in zip(run_reference(self.model, arrays), outputs)

@@ -1,8 +1,10 @@
 """Reads a model file and the tensors in it or beside it."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import onnx
@@ -10,8 +12,9 @@ from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
 from dialects.diagnostics import Error, limits
+from dialects.nn.weights import MOST_SMALL_ELEMENTS
 from frontends.onnx.errors import Refusal, check_shape, check_table, require
-from frontends.onnx.tensors import numpy_type
+from frontends.onnx.tensors import Tensor, numpy_type
 
 
 class BadDataFile(Refusal):
@@ -26,6 +29,19 @@ class BadDataFile(Refusal):
 class Source:
     model: ModelProto
     path: Path | None
+    no_weights: bool = False
+
+    def tensor(self, stored: TensorProto | SparseTensorProto, name: str = "") -> Tensor:
+        """With `no_weights`, external data is read only if it is there and may be a shape."""
+        external = isinstance(stored, TensorProto) and stored.data_location == TensorProto.EXTERNAL
+        if not (self.no_weights and external):
+            return Tensor.of(self.read(stored), name)
+        check_shape(stored.dims)
+        dtype = numpy_type(cast(TensorProto, stored).data_type)
+        if dtype == np.int64 or math.prod(stored.dims) <= MOST_SMALL_ELEMENTS:
+            with contextlib.suppress(BadDataFile):
+                return Tensor.of(self.read(stored), name)
+        return Tensor(dtype, name=name, absent=tuple(stored.dims))
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> np.ndarray:
         check_shape(tensor.dims)
@@ -79,6 +95,7 @@ class Source:
         if climbs or not any(file.is_relative_to(folder) for folder in folders):
             raise BadDataFile(location, "it points outside the model's folder", remedy)
         if not file.is_file():
+            remedy += ", or compile with --no-weights"
             raise BadDataFile(location, f"there is no such file beside {self.path}", remedy)
         return file
 

@@ -28,12 +28,16 @@ _NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
 
 @dataclass(eq=False)
 class Tensor:
-    """Has the model's own `dtype`. A constant keeps its exact `array` until a PE needs it."""
+    """Has the model's own `dtype`. A constant keeps its exact `array` until a PE needs it.
+
+    A constant without values has its shape in `absent`.
+    """
 
     dtype: DType
     value: Value | None = None
     array: np.ndarray | None = None
     name: str = ""
+    absent: isa.Shape | None = None
 
     @classmethod
     def of(cls, array: Any, name: str = "") -> "Tensor":
@@ -42,7 +46,13 @@ class Tensor:
 
     @property
     def shape(self) -> isa.Shape:
+        if self.absent is not None:
+            return self.absent
         return self.value.shape if self.value else np.shape(self.array)  # pyright: ignore
+
+    @property
+    def is_constant(self) -> bool:
+        return self.value is None or self.value.weight is not None
 
     @property
     def constant(self) -> np.ndarray | None:
@@ -101,7 +111,7 @@ class TensorBuilder(CheckingBuilder):
     def fold(self, operation: isa.Operation, *operands: Value) -> Value | None:
         shape = operation.infer(*(x.spec for x in operands)).shape
         check_shape(shape)
-        if isinstance(operation, isa.Pad) and operands[0].constant is not None:
+        if isinstance(operation, isa.Pad) and operands[0].weight:
             check_table(*shape)
         return super().fold(operation, *operands)
 
@@ -114,9 +124,9 @@ class TensorBuilder(CheckingBuilder):
 
     def value(self, tensor: Tensor) -> Value:
         if tensor.value is None:
-            assert tensor.array is not None
-            self.held(tensor.dtype)
-            tensor.value = self.constant(narrow(tensor.array), tensor.name)
+            dtype, array = self.held(tensor.dtype), tensor.array
+            data = isa.TensorSpec(tensor.shape, dtype) if array is None else narrow(array)
+            tensor.value = self.constant(data, tensor.name)
         return tensor.value
 
     def tensor(self, value: Value, dtype: DType | None = None) -> Tensor:
@@ -145,6 +155,9 @@ class TensorBuilder(CheckingBuilder):
         arrays: dict[SSAValue, np.ndarray] = {}
         for op in ops:
             if isinstance(op, nn.ConstantOp):
+                if not op.weight.has_values:
+                    cause = f"{what} needs the values of {op.record.name!r}, which are external"
+                    raise Refusal(cause, "Keep the data file, or save small tensors in the model")
                 arrays[op.result] = op.weight.values()
             elif isinstance(op, nn.ComputeOp):
                 check_table(*nn.spec_of(op.result).shape)

@@ -40,7 +40,8 @@ def _shape(*operands: Tensor) -> isa.Shape:
 
 def _constant(context: Context, op: Op) -> Tensor:
     builder, array, dtype = context.builder, op["value"], held_type(op)
-    repeats = array.size > MOST_FOLDED_ELEMENTS or dtype not in isa.FLOATS
+    # A weight takes its full size even if its values happen to be equal.
+    repeats = array.size <= MOST_FOLDED_ELEMENTS and dtype not in isa.FLOATS
     if array.size == 1 or (array.size and repeats and not any(array.strides)):
         array = np.asarray(array.flat[0])
     if array.dtype.name == "int64":
@@ -51,7 +52,7 @@ def _constant(context: Context, op: Op) -> Tensor:
             raise Unsupported("a constant needs more than 32 bits", "Keep integers below 2**31")
         array = np.clip(array, limits.min, limits.max)
     with np.errstate(over="ignore"):
-        held = np.asarray(array.astype(isa.DTYPES[dtype]))
+        held = np.asarray(array.astype(isa.DTYPES[dtype], order="C"))
     if held.ndim == 0 and dtype in isa.FLOATS:
         return Tensor(builder, held, op.shape)
     tensor = Tensor.of(builder.constant(held), op.shape)

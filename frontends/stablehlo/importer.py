@@ -63,13 +63,14 @@ _REMEDIES = {
 class Signature:
     """What the arguments and results of `main` stand for, by name and in order.
 
-    The arguments are the inputs, then the weights; a weight not named in `state` is a constant.
-    The results are the outputs, then the new values of the states in `updates`.
+    The arguments are the inputs, then the weights; a weight not named in `state` is a constant,
+    and one that is None has no values. The results are the outputs, then the new values of the
+    states in `updates`.
     """
 
     inputs: Sequence[str]
     outputs: Sequence[str]
-    weights: Mapping[str, np.ndarray] = field(default_factory=dict)
+    weights: Mapping[str, np.ndarray | None] = field(default_factory=dict)
     state: Collection[str] = ()
     updates: Sequence[str] = ()
     # The caller's dtype of an input, where the framework has already narrowed it.
@@ -107,9 +108,9 @@ def import_stablehlo(functions: Functions, signature: Signature) -> ModuleOp:
             declared = signature.declared.get(name, kind.dtype)
             value = builder.input(name, spec, declared if declared != spec.dtype else None)
         elif name not in signature.state:
-            value = builder.constant(narrowed(signature.weights[name], name), name)
+            value = builder.constant(_data(signature, name, kind), name)
         elif number in read or name in signature.updates:
-            value = states[name] = builder.state(name, narrowed(signature.weights[name], name))
+            value = states[name] = builder.state(name, _data(signature, name, kind))
         arguments.append(value and Tensor.of(value))
 
     results = importer.call(main, arguments)
@@ -123,6 +124,11 @@ def import_stablehlo(functions: Functions, signature: Signature) -> ModuleOp:
             builder.update(states[name], result.dense)
     builder.output_checks()
     return builder.module
+
+
+def _data(signature: Signature, name: str, kind: Type) -> np.ndarray | TensorSpec:
+    array = signature.weights[name]
+    return _spec(kind) if array is None else narrowed(array, name)
 
 
 def _values_read(region: Region) -> set[int]:

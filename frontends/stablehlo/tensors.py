@@ -74,8 +74,8 @@ class Tensor:
     @property
     def number(self) -> Any:
         """The value that every element is known to have, or None."""
-        known = self.constant
-        return known.flat[0].item() if known is not None and self.uniform and known.size else None
+        known = self.constant if self.uniform else None
+        return known.flat[0].item() if known is not None and known.size else None
 
     def resized(self, shape: Sequence[int]) -> "Tensor":
         """A uniform tensor in another shape."""

@@ -12,10 +12,10 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from dialects.diagnostics import Error
+from frontends.arguments import keep_as_state
 from frontends.extras import require
 from frontends.jax.functions import first_lines, import_jax
 from frontends.stablehlo import Functions, Signature, import_stablehlo, narrowed, read_text
-from frontends.state import keep_as_state
 from frontends.trees import bind_examples, named_outputs
 
 BATCH = "batch"
@@ -199,8 +199,7 @@ def import_keras(model: Any, example_inputs: Any, pins: Pins) -> ModuleOp:
 
     first = {name: narrowed(x.numpy(), name) for name, x in states.items()}
     module = _on_keras_backend(with_states, examples | first)
-    for name, value in first.items():
-        keep_as_state(module, name, name, value)
+    keep_as_state(module, {name: name for name in first}, first)
     return module
 
 

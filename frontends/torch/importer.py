@@ -17,7 +17,7 @@ from frontends.torch.graph import Graph, ancestors, example, is_random
 from frontends.torch.ops import handler_of
 from frontends.torch.ops.call import Call, RandomBits
 from frontends.torch.ops.random import counter_bits
-from frontends.torch.tensors import declared_type, dtype_of, held_array, spec_of
+from frontends.torch.tensors import declared_type, dtype_of, held_array, is_weight, spec_of
 
 # The state of a step that draws random numbers: a seed, and the count of steps so far.
 RANDOM_SEED, RANDOM_STEP = "random_seed", "random_step"
@@ -124,7 +124,10 @@ def draws_random_numbers(graph: Graph) -> bool:
 
 
 def import_graph(
-    graph: Graph, state: Collection[str] = (), random: tuple[int, int] = (0, 0)
+    graph: Graph,
+    state: Collection[str] = (),
+    random: tuple[int, int] = (0, 0),
+    no_weights: bool = False,
 ) -> ModuleOp:
     """The tensors that the step changes are state, and so are those that `state` names.
 
@@ -138,7 +141,8 @@ def import_graph(
     for name, node in graph.inputs.items():
         importer.input(name, node)
     for held in graph.held:
-        importer.weight(held.name, held.node, held.tensor, bool(held.update) or held.name in state)
+        tensor = held.tensor.to("meta") if no_weights and is_weight(held.tensor) else held.tensor
+        importer.weight(held.name, held.node, tensor, bool(held.update) or held.name in state)
     sources = [*graph.inputs.values(), *(held.node for held in graph.held)]
     if any(dtype_of(example(node)) == torch.float64 for node in sources):
         message = "the model uses float64, which PEs do not hold; it is computed in float32"

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from dialects.nn import TensorSpec, isa
+from dialects.nn.weights import is_data
 from frontends.stablehlo.tensors import NARROWER, Unsupported, dynamic_shape
 
 _SCALAR_TYPES = {
@@ -57,6 +58,13 @@ def spec_of(example: Any) -> TensorSpec:
     if not all(isinstance(size, int) for size in shape):
         raise dynamic_shape()
     return TensorSpec(shape, held_type(dtype_of(example)))
+
+
+def is_weight(tensor: torch.Tensor) -> bool:
+    """Whether a compile can do without its values."""
+    return is_data(
+        TensorSpec((tensor.numel(),), "float32" if tensor.is_floating_point() else "int32")
+    )
 
 
 def held_array(tensor: torch.Tensor) -> np.ndarray:

@@ -5,13 +5,11 @@ import itertools
 from collections.abc import Callable
 
 import networkx as nx
-import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from dialects import nn
 from dialects.fabric import RectangleOp, RoutesOp, TargetOp, target_of
 from dialects.kernel import GroupOp, group_ops
-from dialects.nn.types import WeightAttr
 from dialects.pe import BufferOp, ProgramOp, read_kernels, write_kernels
 from dialects.text import verify
 from passes.analysis.graph import read_graph
@@ -107,11 +105,6 @@ def _check_arrival(kernel: Kernel, index: int, sent: isa.TensorSpec) -> None:
 def _load_routed(module: ModuleOp, allocated: bool, emit: Emit) -> LoadedPhase:
     """Loads the IR as a wafer would. Until it has addresses, the wafer has room for anything."""
     module = module.clone()
-    for op in module.walk():
-        # Loading does not look at values, which IR text may lack.
-        if isinstance(op, BufferOp) and op.data and op.data.data.array is None:
-            spec = op.record.spec
-            op.data = WeightAttr(nn.Weight(spec, np.zeros(spec.shape, isa.DTYPES[spec.dtype])))
     if not allocated:
         target, (kernels, weights) = target_of(module), read_kernels(module)
         write_kernels(module, [_spread_out(kernel, target) for kernel in kernels], weights)

@@ -31,8 +31,13 @@ class Partition(NamedTuple):
     modules: list[ModuleOp]
     host_work: list[HostWork]
     store: StorePlan
-    stored: dict[str, np.ndarray]
+    weights: dict[str, nn.Weight]
     results: tuple[str, ...]
+
+    @property
+    def stored(self) -> dict[str, np.ndarray]:
+        """The store's `weights` that have values."""
+        return {name: x.values() for name, x in self.weights.items() if x.has_values}
 
 
 def partition(
@@ -69,7 +74,8 @@ def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partiti
         overlay = min(max(overlay, _LEAST_OVERLAY), _MOST_OVERLAY)
         execution = Execution(half, overlay, split.streamed)
         # No engine reads these words; they stand for the code's time and memory.
-        stored[CODE] = np.zeros(execution.code_words(target), np.uint32)
+        words = np.zeros(execution.code_words(target), np.uint32)
+        stored[CODE] = nn.Weight(nn.isa.spec_of_array(words), words)
     for phase in phases.modules:
         phase.body.block.add_op(ExecutionOp(execution))
     return Partition(options, phases.modules, phases.host_work, store, stored, results)

@@ -8,7 +8,6 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from dialects import nn
 from dialects.nn import Value, isa
 from passes.simplify.axes import carry_stretch
 from passes.simplify.contractions import contract_loosely
@@ -30,14 +29,11 @@ def _unstretched(b: Rewriter, x: Value) -> Value:
     operation, operands = x.producer
     if isinstance(operation, isa.Broadcast):
         return operands[0]
-    array, owner = x.constant, x.ssa.owner
-    if array is None or not isinstance(owner, nn.ConstantOp):
+    if x.weight is None or not x.weight.repeats:
         return x
-    # A folded broadcast repeats elements by a stride of 0, which shows without reading them.
-    small = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
-    if small.size == array.size:
-        return x
-    return b.constant(small.reshape(()) if small.size == 1 else small, owner.record.name)
+    limits = [1 if axis in x.weight.repeats else size for axis, size in enumerate(x.shape)]
+    small = b.slice(x, [0] * x.rank, limits)
+    return b.reshape(small, ()) if small.spec.size == 1 else small
 
 
 def _sink(b: Rewriter, operation: isa.Operation, operands: Sequence[Value]) -> Value | None:

@@ -116,7 +116,7 @@ def _in_runs(axes: Sequence[int], lengths: Sequence[int]) -> list[list[int]]:
 
 def _follows_cheaply(x: Value, lead: Value) -> bool:
     """Whether giving `x` the lead's former layout adds no view as large as the one it saves."""
-    return x.constant is not None or peel(x).source is not x or x.spec.size < lead.spec.size
+    return x.weight is not None or peel(x).source is not x or x.spec.size < lead.spec.size
 
 
 def _restate(operation: isa.Operation, view: Renaming, x: isa.TensorSpec) -> isa.Operation | None:
@@ -154,7 +154,7 @@ def _sink_flattening(
     moved = []
     for x in operands:
         shape = carry_stretch(x.shape, lead.shape, natural) if x.rank else ()
-        free = not x.rank or x.constant is not None or isinstance(x.producer[0], isa.Reshape)
+        free = not x.rank or x.weight is not None or isinstance(x.producer[0], isa.Reshape)
         if shape is None or not free:
             return None
         moved.append(b.reshape(x, shape))

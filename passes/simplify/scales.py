@@ -27,9 +27,9 @@ def _split(operation: isa.Operation | None, operands: Sequence[Value]) -> list[V
     if operation is None or operation.name not in ("add", "sub", "mul", "div"):
         return None
     x, constant = operands
-    if operation.name in ("add", "mul") and x.constant is not None:
+    if operation.name in ("add", "mul") and x.weight is not None:
         x, constant = constant, x
-    if constant.constant is None or x.dtype != "float32" or not has_one_user(x):
+    if constant.weight is None or x.dtype != "float32" or not has_one_user(x):
         return None
     return [x, constant] if operation.infer(x.spec, constant.spec) == x.spec else None
 
@@ -43,7 +43,7 @@ def _fold(b: Rewriter, operation: isa.Operation, operands: Sequence[Value]) -> V
         product, bias = inner[0], inner[1] if shift.name == "add" else -inner[1]
     if not isinstance(product.producer[0], isa.Conv | isa.Contract):
         return None
-    if bias and (bias := b.apply(operation, bias, constant)).constant is None:
+    if bias and (bias := b.apply(operation, bias, constant)).weight is None:
         return None
     if operation.name in ("add", "sub"):
         return product + bias if bias else None
@@ -56,7 +56,7 @@ def _scale_weight(b: Rewriter, product: Value, scale: isa.Operation, by: Value) 
     assert operation is not None
     for side in (1, 0):
         weight = factors[side]
-        if weight.constant is None or not has_one_user(weight):
+        if weight.weight is None or not has_one_user(weight):
             continue
         axes = _result_axes(operation, side, weight.rank)
         if all(size == 1 or axis in axes for axis, size in enumerate(by.shape)):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import yaml
 
+import waferc
 from estimator_api import Error
 from estimator_api.mnist import load_mnist
 from estimator_api.params import read_params
@@ -63,10 +64,12 @@ def test_every_mode(run, small):
 def test_compile_only_then_train_compiles_once(run):
     assert "valid" in run("--mode=validate_only --target 40x40")[1]
     assert "Samples/s" in run("--mode=compile_only --cs_ip=0.0.0.0 --target 40x40")[1]
-    assert run("-m train --compile_only --target 40x40")[0].programs["train"].cached
+    program = run("-m train --compile_only --target 40x40")[0].programs["train"]
+    assert program.cached and not program.has_weights
     estimator, output = run("--mode=train --cs_ip=0.0.0.0 --target 40x40")
     assert estimator.programs["train"].cached and "Samples/s" in output
-    assert len(list(Path("model_dir").glob("cs_*"))) == 1
+    (folder,) = Path("model_dir").glob("cs_*")
+    assert waferc.load(folder).has_weights
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

@@ -65,13 +65,17 @@ class HostStep:
 
 @dataclass(frozen=True)
 class Interface:
-    """`results` names the tensor in the host's memory that each output is read from."""
+    """`results` names the tensor in the host's memory that each output is read from.
+
+    `absent` are the store's tensors that were compiled from their shapes alone.
+    """
 
     inputs: tuple[Port, ...] = ()
     outputs: tuple[Port, ...] = ()
     results: tuple[str, ...] = ()
     host_steps: tuple[HostStep, ...] = ()
     store: StorePlan = NO_STORE
+    absent: tuple[Port, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,17 @@ class Artifact:
     report: dict[str, Any]
     report_text: str
     stored: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def has_weights(self) -> bool:
+        return not self.interface.absent and not any(phase.weightless for phase in self.phases)
+
+    def require_weights(self) -> None:
+        if not self.has_weights:
+            raise Error(
+                "the program was compiled without its weights, so it has a report and cannot "
+                "run. Compile the model again with its weights."
+            )
 
 
 @dataclass(frozen=True)
@@ -96,6 +111,7 @@ class _PhaseRecord:
     kernels: tuple[Kernel, ...]
     index_maps: tuple[_MapRecord, ...]
     untabled: bool = False
+    weightless: bool = False
 
 
 def _json(value: Any, indent: int | None = 1) -> bytes:
@@ -116,7 +132,8 @@ def _write_files(artifact: Artifact, folder: Path) -> None:
     records, routes, maps, weights = [], [np.zeros((0, 1 + len(Route._fields)), np.int32)], {}, {}
     for number, phase in enumerate(artifact.phases):
         headers = tuple(_MapRecord(*key, found.source) for key, found in phase.maps.items())
-        records.append(to_plain(_PhaseRecord(phase.kernels, headers, phase.untabled)))
+        record = _PhaseRecord(phase.kernels, headers, phase.untabled, phase.weightless)
+        records.append(to_plain(record))
         routes.append(np.insert(phase.routes.astype(np.int32), 0, number, axis=1))
         for (k, index), found in phase.maps.items():
             maps |= {f"{number}/{k}/{index}/{part}": x for part, x in found.lanes._asdict().items()}
@@ -259,9 +276,8 @@ def _read_phases(folder: Path, version: int, reading: list[str]) -> tuple[Phase,
             for buffer in kernel.buffers
             if (name := _tiles_name(number, kernel, buffer.name)) in weights
         }
-        phases.append(
-            Phase(record.kernels, routes[routes[:, 0] == number, 1:], maps, tiles, record.untabled)
-        )
+        own = routes[routes[:, 0] == number, 1:]
+        phases.append(Phase(record.kernels, own, maps, tiles, record.untabled, record.weightless))
     if ((routes[:, 0] < 0) | (routes[:, 0] >= len(phases))).any():
         reading.append(ROUTES)
         raise ValueError("a route belongs to a phase that does not exist")

@@ -38,6 +38,7 @@ class Phase:
     """`routes` has the columns of `network.Route`; `tiles` come from `tiles.to_tiles`.
 
     A phase from format 1 is `untabled`: it set no memory aside for its index tables.
+    A `weightless` one was compiled from shapes alone, and has no tiles.
     """
 
     kernels: tuple[Kernel, ...]
@@ -45,6 +46,7 @@ class Phase:
     maps: Mapping[StepKey, IndexMap]
     tiles: Mapping[BufferKey, np.ndarray]
     untabled: bool = False
+    weightless: bool = False
 
     def buffers(self, *kinds: str) -> Iterator[tuple[BufferKey, Buffer]]:
         for k, kernel in enumerate(self.kernels):
@@ -114,13 +116,15 @@ class LoadedPhase:
 
     def _check_tiles(self, key: BufferKey, buffer: Buffer) -> None:
         place = f"kernel {self.kernels[key[0]].name!r}, buffer {buffer.name!r}"
+        if buffer.kind == "state" and not is_partition(buffer.shape, buffer.layout):
+            raise Fault(f"{place}: the tiles of a state may not overlap or leave gaps")
+        if self.phase.weightless:
+            return
         tiles, shape = self.phase.tiles.get(key), tiles_shape(buffer.shape, buffer.layout)
         if tiles is None or tiles.shape != shape or tiles.dtype.name != buffer.dtype:
             raise Fault(f"{place}: the weights lack its tiles, {buffer.dtype}{list(shape)}")
         if is_partition(buffer.shape, buffer.layout):
             return
-        if buffer.kind == "state":
-            raise Fault(f"{place}: the tiles of a state may not overlap or leave gaps")
         rebuilt = to_tiles(from_tiles(tiles, buffer.shape, buffer.layout), buffer.layout)
         if rebuilt.tobytes() != tiles.tobytes():
             raise Fault(f"{place}: its tiles disagree where they overlap")
@@ -149,7 +153,7 @@ class LoadedPhase:
             if getattr(self.kernels[source].program[sent], "sparse", False):
                 ends = (self.kernels[source], sent), (self.kernels[sink], received)
                 count_zeros((zeros[source], zeros[sink]), ends, inputs)
-        if not any(found.words for found in zeros):
+        if not any(found.most_nonzeros for found in zeros):
             return self
         fed = copy.copy(self)
         fed._zeros = zeros

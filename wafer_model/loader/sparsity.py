@@ -1,5 +1,6 @@
 """How the zeros of streamed weights shorten a phase's transfers and products."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -31,6 +32,10 @@ def count_zeros(
     send, recv = port.program[sent_at], kernel.program[received_at]
     assert isinstance(send, Send) and isinstance(recv, Recv)
     sent = port.by_name[send.buffer]
+    if sent.source not in inputs:
+        # A weight without values is taken to have no zeros.
+        zeros[1].most_nonzeros[recv.buffer] = math.prod(kernel.by_name[recv.buffer].tile)
+        return
     array = np.asarray(inputs[sent.source])
     boxes = (box_at(sent.shape, sent.layout, 0, row) for row in range(port.height))
     words = np.array([[sparse_word_count(array[(*box, ...)])] for box in boxes])

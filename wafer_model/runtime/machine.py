@@ -38,9 +38,18 @@ class Machine:
             {
                 key: from_tiles(phase.tiles[key], b.shape, b.layout)
                 for key, b in phase.buffers("state")
+                if not phase.weightless
             }
             for phase in compiled.phases
         ]
+
+    @property
+    def has_weights(self) -> bool:
+        """A program compiled from shapes alone has none. It reports and saves, and does not run."""
+        return self._artifact.has_weights
+
+    def require_weights(self) -> None:
+        self._artifact.require_weights()
 
     @property
     def target(self) -> Target:
@@ -65,6 +74,7 @@ class Machine:
             loaded.check_liveness()
 
     def get_state(self) -> dict[str, np.ndarray]:
+        self.require_weights()
         phases = zip(self._artifact.phases, self._state)
         return {name: np.array(x) for name, x in self._store.state.items()} | {
             b.source: np.array(state[key])
@@ -74,6 +84,7 @@ class Machine:
 
     def set_state(self, values: Mapping[str, Any]) -> None:
         """Replaces the named states, in every kernel that keeps a copy."""
+        self.require_weights()
         slots: list[tuple[dict[Any, Any], Any, Port]] = [
             (state, key, Port(b.source, b.shape, b.dtype))
             for phase, state in zip(self._artifact.phases, self._state)
@@ -94,6 +105,7 @@ class Machine:
     def _through_phases(
         self, feeds: Mapping[str, Any], run_phase: Callable[[int, Tensors], Tensors]
     ) -> Tensors:
+        self.require_weights()
         interface = self._artifact.interface
         memory = self._store.begin(checked_feeds(feeds, interface.inputs))
         for number in range(len(self.phases) + 1):

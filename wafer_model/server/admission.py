@@ -132,6 +132,7 @@ def _store_bytes(compiled: Artifact) -> Iterator[int]:
 
 def _loaded_bytes(compiled: Artifact) -> Iterator[int]:
     """Every tensor and table, as if all were in memory at once."""
+    compiled.require_weights()
     yield from _store_bytes(compiled)
     for phase in compiled.phases:
         sides = np.abs(phase.routes[:, 2:4].astype(np.float64))

@@ -66,6 +66,9 @@ def _writable(output: Path | None) -> Path:
 def _save(program: "waferc.Program", output: Path) -> None:
     program.save(output)
     print(f"{program.report_text}\nWrote {output}")
+    if not program.has_weights:
+        dense = " Its speeds are for weights with no zeros." if program.streams else ""
+        print(f"It holds no weights, so it cannot run.{dense}")
 
 
 def _advice(flag: bool | None) -> bool | Literal["auto"]:
@@ -93,6 +96,9 @@ def compile_model(
     validate_only: Annotated[
         bool, typer.Option("--validate-only", help="Check, but do not place.")
     ] = False,
+    no_weights: Annotated[
+        bool, typer.Option("--no-weights", help="Compile from shapes alone, for the report.")
+    ] = False,
     dim: Dims = None,
     shape: Shapes = None,
     bind: Bindings = None,
@@ -112,6 +118,7 @@ def compile_model(
     from waferc.compiler.snapshot import saved_options
 
     options = saved_options(model) | given_options(context)
+    options["no_weights"] = no_weights
     if not is_in_process(cs_ip):
         options["target"] = waferc.connect(str(cs_ip)).agreed_target(target)
     if validate_only and stop_after is not None:

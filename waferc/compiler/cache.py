@@ -8,14 +8,13 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 import codegen
 import dialects
 import passes
 import wafer_model
-from codegen.emit import resident_tiles
+from codegen.emit import with_weights
 from dialects import nn
 from dialects.fabric import target_of
 from dialects.kernel import execution_of
@@ -23,6 +22,7 @@ from passes.lowering.lower import CONSTANT_PREFIX
 from passes.partition.plan import Partition
 from passes.pipeline import installed_plugins
 from wafer_model.artifact import folder as artifact
+from wafer_model.artifact.folder import Interface
 from wafer_model.errors import Error
 from waferc.program import Program
 
@@ -56,41 +56,48 @@ def structure_key(modules: Sequence[ModuleOp], settings: object) -> str:
     return digest.hexdigest()[:24]
 
 
-def _values(module: ModuleOp) -> dict[str, np.ndarray]:
+def _weights(module: ModuleOp) -> dict[str, nn.Weight]:
     return {
-        (CONSTANT_PREFIX if isinstance(op, nn.ConstantOp) else "")
-        + op.record.name: op.weight.values()
+        (CONSTANT_PREFIX if isinstance(op, nn.ConstantOp) else "") + op.record.name: op.weight
         for op in module.ops
         if isinstance(op, nn.DataOp)
     }
 
 
-def _reuse(folder: Path, partition: Partition) -> Program:
+def _reuse(folder: Path, partition: Partition, interface: Interface) -> Program:
     kept = artifact.load(folder)
-    phases = tuple(
-        dataclasses.replace(phase, tiles=resident_tiles(phase.kernels, _values(module)))
-        for phase, module in zip(kept.phases, partition.modules)
+    phases = tuple(map(with_weights, kept.phases, map(_weights, partition.modules)))
+    program = Program(
+        dataclasses.replace(kept, interface=interface, phases=phases, stored=partition.stored)
     )
-    program = Program(dataclasses.replace(kept, phases=phases, stored=partition.stored))
     program.cached = program.weights_changed = True
+    if program.has_weights and not kept.has_weights:
+        program.save(folder)
     return program
 
 
 def _keeps_weights(program: Program, partition: Partition) -> bool:
     """Reuse loads the partition's weights, which is wrong if a plugin has changed them since."""
     for loaded, module in zip(program.phases, partition.modules):
-        planned = resident_tiles(loaded.kernels, _values(module))
+        planned = with_weights(loaded.phase, _weights(module)).tiles
         for key, tiles in loaded.phase.tiles.items():
             if key not in planned or planned[key].tobytes() != tiles.tobytes():
                 return False
-    return True
+    return program.has_weights
 
 
 def fetch(
-    root: Path, partition: Partition, settings: object, build: Callable[[], Program]
+    root: Path,
+    partition: Partition,
+    interface: Interface,
+    settings: object,
+    build: Callable[[], Program],
 ) -> Program:
     """Jobs that want the same entry take turns, so only the first of them builds it."""
-    folder = root / f"cs_{structure_key(partition.modules, settings)}"
+    # An entry serves the same model with or without its weights.
+    stored = {name: weight.spec for name, weight in partition.weights.items()}
+    structure = dataclasses.replace(interface, absent=()), stored, settings
+    folder = root / f"cs_{structure_key(partition.modules, structure)}"
     try:
         root.mkdir(parents=True, exist_ok=True)
         lock = open(root / f".{folder.name}.lock", "a")  # noqa: SIM115
@@ -102,7 +109,7 @@ def fetch(
         fcntl.flock(lock, fcntl.LOCK_EX)
         if folder.exists():
             try:
-                return _reuse(folder, partition)
+                return _reuse(folder, partition, interface)
             except Error as error:
                 _log.warning("Compiling again, for the cached artifact is unusable: %s", error)
         program = build()

@@ -57,8 +57,13 @@ def model_interface(module: ModuleOp, parts: Partition) -> Interface:
         steps.append(
             HostStep(before, op.layer, call.op_type, call.reason, call.model, inputs, made)
         )
+    absent = tuple(
+        Port(name, x.spec.shape, x.spec.dtype)
+        for name, x in parts.weights.items()
+        if not x.has_values
+    )
     return Interface(
-        ports(nn.InputOp), ports(nn.OutputOp), parts.results, tuple(steps), parts.store
+        ports(nn.InputOp), ports(nn.OutputOp), parts.results, tuple(steps), parts.store, absent
     )
 
 
@@ -161,7 +166,7 @@ class Compilation:
 
         if cache_dir is None:
             return build()
-        return cache.fetch(cache_dir, parts, (interface, options, reason), build)
+        return cache.fetch(cache_dir, parts, interface, (options, reason), build)
 
     def _attempt(
         self, parts: Partition, interface: Interface, configuration: Configuration, place: PlacePass

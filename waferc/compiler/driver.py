@@ -62,20 +62,26 @@ def validate(
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     bind: Mapping[str, Any] | None = None,
+    weights: Sequence[str] = (),
+    state: Mapping[str, str] | None = None,
+    no_weights: bool = False,
     instruments: Sequence[Instrument] = (),
     **options: Any,
 ) -> Validation:
     """Checks a model without placing it. A ValidationError lists every problem found."""
     job = Job(resolve_target(target)).updated(options)
-    source = functools.partial(import_model, model, example_inputs, dims, shapes, bind)
+    source = functools.partial(
+        import_model, model, example_inputs, dims, shapes, bind, weights, state, no_weights
+    )
     with leaving_reproducer(job, source):
         parts, verdicts = job.verdicts(source, instruments)
     if problems := [problem for verdict in verdicts for problem in verdict.problems]:
         raise ValidationError(problems)
-    weights = sum(v.weight_bytes for v in verdicts) + sum(x.nbytes for x in parts.stored.values())
+    stored = sum(weight.spec.nbytes for weight in parts.weights.values())
+    size = stored + sum(verdict.weight_bytes for verdict in verdicts)
     hosted = tuple(work.op.layer for work in parts.host_work)
     certain = all(verdict.certain for verdict in verdicts)
-    return Validation(job.target, certain, weights, hosted, parts.options.mode == "streaming")
+    return Validation(job.target, certain, size, hosted, parts.options.mode == "streaming")
 
 
 def _imported_once(source: Source) -> Source:
@@ -92,6 +98,9 @@ def compile(
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     bind: Mapping[str, Any] | None = None,
+    weights: Sequence[str] = (),
+    state: Mapping[str, str] | None = None,
+    no_weights: bool = False,
     cache_dir: str | os.PathLike[str] | None = None,
     advice: Wanted = False,
     instruments: Sequence[Instrument] = (),
@@ -105,7 +114,9 @@ def compile(
     and the report states what each gains; "auto" tries the likeliest, and only on a small model.
     """
     job, advice = Job(resolve_target(target)).updated(options), parse_advice(advice)
-    source = functools.partial(import_model, model, example_inputs, dims, shapes, bind)
+    source = functools.partial(
+        import_model, model, example_inputs, dims, shapes, bind, weights, state, no_weights
+    )
     folder = None if cache_dir is None or instruments else Path(cache_dir)
     if advice:
         source = _imported_once(source)

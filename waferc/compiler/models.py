@@ -3,13 +3,16 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, cast
 
 from xdsl.dialects.builtin import ModuleOp
 
+from dialects import nn
 from dialects.text import read_module
+from frontends.arguments import drop_values, hold_arguments
+from frontends.extras import comes_from
 from wafer_model.errors import Error
 from waferc.compiler.snapshot import is_snapshot, read_snapshot
 
@@ -50,8 +53,51 @@ def import_model(
     dims: Mapping[str, int] | None,
     shapes: Mapping[str, Sequence[int]] | None,
     bind: Mapping[str, Any] | None = None,
+    weights: Sequence[str] | None = None,
+    state: Mapping[str, str] | None = None,
+    no_weights: bool | None = False,
 ) -> ModuleOp:
     """A module of the caller's own, which passes may change."""
+    weights = [weights] if isinstance(weights, str) else weights or ()
+    if not isinstance(weights, Set | Sequence) or not _are_names(weights):
+        raise Error("weights must list arguments by name, such as ['params'].")
+    if state and not (isinstance(state, Mapping) and _are_names([*state, *state.values()])):
+        raise Error("state must map arguments to results by name, such as {'cache': 'output_1'}.")
+    module = _import(model, example_inputs, dims, shapes, bind, bool(no_weights))
+    if weights or state:
+        hold_arguments(module, _named_examples(model, module, example_inputs), weights, state or {})
+    if no_weights:
+        drop_values(module)
+    return module
+
+
+def _are_names(names: Iterable[Any]) -> bool:
+    return all(isinstance(name, str) for name in names)
+
+
+def _named_examples(model: Any, module: ModuleOp, examples: Any) -> Mapping[str, Any]:
+    """Each example under the name of the input that it stands for."""
+    from frontends.trees import bind_examples, named_leaves
+
+    if examples is None:
+        return {}
+    names_its_inputs = comes_from(model, "keras") or hasattr(model, "structured_input_signature")
+    if callable(model) and not names_its_inputs:
+        return bind_examples(getattr(model, "forward", model), examples).leaves
+    if isinstance(examples, Mapping):
+        return examples
+    names = (op.record.name for op in module.ops if isinstance(op, nn.InputOp))
+    return dict(zip(names, named_leaves(examples).values()))
+
+
+def _import(
+    model: Any,
+    example_inputs: Sequence[Any] | None,
+    dims: Mapping[str, int] | None,
+    shapes: Mapping[str, Sequence[int]] | None,
+    bind: Mapping[str, Any] | None,
+    no_weights: bool,
+) -> ModuleOp:
     _check_sizes(dims, shapes)
     if bind and not isinstance(bind, Mapping):
         raise Error("bind must map inputs to values, such as {'sr': 16000}.")
@@ -66,7 +112,9 @@ def import_model(
         from frontends.onnx import import_onnx
 
         try:
-            return import_onnx(path or cast(Any, model), dims, shapes, bind, example_inputs)
+            return import_onnx(
+                path or cast(Any, model), dims, shapes, bind, example_inputs, no_weights
+            )
         except Error:
             if path:
                 _explain_unreadable(path)

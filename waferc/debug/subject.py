@@ -14,7 +14,7 @@ from waferc.compiler.job import Job, Source
 from waferc.compiler.models import import_model
 from waferc.compiler.snapshot import is_snapshot, read_snapshot
 
-_OF_IMPORT = ("example_inputs", "dims", "shapes", "bind")
+_OF_IMPORT = ("example_inputs", "dims", "shapes", "bind", "weights", "state", "no_weights")
 
 
 class Subject(NamedTuple):

@@ -14,11 +14,7 @@ from estimator_api.pytorch.wafer.arguments import Call
 from estimator_api.pytorch.wafer.recording import Recording
 from frontends.torch.graph import example
 from frontends.torch.importer import RANDOM_SEED, RANDOM_STEP, draws_random_numbers, import_graph
-from frontends.torch.tensors import from_numpy, to_numpy
-
-
-def _contents(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, None if tensor.is_meta else to_numpy(tensor).tobytes()
+from frontends.torch.tensors import from_numpy, is_weight, to_numpy
 
 
 class LoadedStep:
@@ -26,6 +22,8 @@ class LoadedStep:
 
     def __init__(self, backend: Backend, call: Call, options: Mapping[str, Any]) -> None:
         self._backend, self.call = backend, call
+        # With sparsity the report follows the weights' zeros, so it needs them.
+        self._no_weights = not (backend.is_e2e_execution or backend.sparsities)
         self.recording = Recording(backend, call)
         self._graph = graph = self.recording.graph
         self.mode, self.compile_options = call.title, options
@@ -36,17 +34,21 @@ class LoadedStep:
         self._constants = [x.tensor for x in graph.held if x.name not in self._state]
         self._constants += self.recording.peeked
         # Each tensor's contents when the program and the host last agreed.
-        self._agreed = {x: _contents(x) for x in (*self._state.values(), *self._constants)}
+        self._agreed = {x: self._contents(x) for x in (*self._state.values(), *self._constants)}
         self._draws = draws_random_numbers(graph)
         self._random = self._random_key()
         self.runner: Any = None
         self.holds_the_state = False
 
+    def _contents(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        unread = tensor.is_meta or (self._no_weights and is_weight(tensor))
+        return tensor.shape, tensor.dtype, None if unread else to_numpy(tensor).tobytes()
+
     def _random_key(self) -> tuple[int, int]:
         return torch.initial_seed() % 2**32, self._backend.random_steps % 2**32
 
     def module(self, state: Arrays, rename: Callable[[str], str] = str) -> Any:
-        return import_graph(self._graph, self._state, self._random)
+        return import_graph(self._graph, self._state, self._random, self._no_weights)
 
     def outdated(self) -> list[torch.Tensor]:
         """The tensors that have changed in a way that this program cannot follow."""
@@ -54,12 +56,12 @@ class LoadedStep:
             return []
         watch.end()
         reshaped = [x for x in self._state.values() if (x.shape, x.dtype) != self._agreed[x][:2]]
-        return reshaped + [x for x in self._constants if _contents(x) != self._agreed[x]]
+        return reshaped + [x for x in self._constants if self._contents(x) != self._agreed[x]]
 
     def _send(self) -> None:
         changed = {}
         for name, tensor in self._state.items():
-            if (now := _contents(tensor)) != self._agreed[tensor]:
+            if (now := self._contents(tensor)) != self._agreed[tensor]:
                 changed[name], self._agreed[tensor] = to_numpy(tensor), now
         if changed:
             held = self.runner.get_state()
@@ -73,7 +75,7 @@ class LoadedStep:
         state = self.runner.get_state() if written else {}
         for held in written:
             held.tensor.data.copy_(from_numpy(state[held.name]))
-            self._agreed[held.tensor] = _contents(held.tensor)
+            self._agreed[held.tensor] = self._contents(held.tensor)
 
     def run(self, feeds: Arrays) -> dict[str, torch.Tensor]:
         shared = False

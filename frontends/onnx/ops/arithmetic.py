@@ -78,7 +78,7 @@ def reciprocal(node: Node, x: Value) -> Value:
 def power(node: Node, x: Value, y: Value) -> Value:
     b = node.b
     # Exporters write a square as a power, which takes a PE 25 times as long.
-    if y.constant is not None and y.rank <= x.rank and y.spec.size == 1 and y.constant.item() == 2:
+    if y.rank <= x.rank and y.spec.size == 1 and y.constant is not None and y.constant.item() == 2:
         return x * x
     dtype = "float32" if y.dtype in isa.FLOATS else x.dtype
     return b.map("pow", b.convert(x, dtype), b.convert(y, dtype))
@@ -141,7 +141,9 @@ def _cast(node: Node, x: Tensor, dtype: DType) -> Tensor:
     if x.dtype == dtype:
         return x
     held_type(dtype)
-    if x.constant is not None and x.dtype.kind in "biuf":
+    if x.is_constant and x.dtype.kind in "biuf":
+        if x.constant is None:
+            return Tensor(dtype, name=x.name, absent=x.shape)
         with np.errstate(all="ignore"):
             return Tensor.of(x.constant.astype(dtype), x.name)
     source = held_type(x.dtype)

@@ -1,5 +1,6 @@
 """Ops whose result follows from attributes and shapes."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -18,6 +19,8 @@ _LITERALS = {"value_float": np.float32, "value_int": np.int64, "value_string": o
 def constant(node: Node, **values: Any) -> Tensor:
     require(len(values) == 1, "it needs exactly one value")
     ((kind, value),) = values.items()
+    if isinstance(value, Tensor):
+        return dataclasses.replace(value, name=node.proto.output[0])
     return Tensor.of(np.asarray(value, _LITERALS.get(kind.removesuffix("s"))), node.proto.output[0])
 
 

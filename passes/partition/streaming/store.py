@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
@@ -67,7 +66,7 @@ class StoreSplit:
 
     def store(
         self, returned: Iterable[str]
-    ) -> tuple[StorePlan, dict[str, np.ndarray], tuple[str, ...]]:
+    ) -> tuple[StorePlan, dict[str, nn.Weight], tuple[str, ...]]:
         """The store's plan and tensors, and the names of the model's results in the host's memory.
 
         `returned` names each output of `wafer` there.
@@ -84,7 +83,7 @@ class StoreSplit:
             return names.get(value) or self._name(value)
 
         data = (op for op in ops if isinstance(op, nn.DataOp) and op.result in stored)
-        tensors = {name(op.result): op.weight.values() for op in data}
+        tensors = {name(op.result): op.weight for op in data}
         plan = StorePlan(before, after, tuple((name(old), name(new)) for old, new in updates))
         return plan, tensors, tuple(map(name, outputs))
 

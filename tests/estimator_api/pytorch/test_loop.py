@@ -252,6 +252,7 @@ def test_compiling_alone_takes_no_step(cstorch, use, executor, flag):
     (loss,) = [step(*batch) for batch in executor(data(), 100)]
     assert loss.isnan() and all(torch.equal(x, before[k]) for k, x in model.state_dict().items())
     assert bool(list(backend.artifact_dir.glob("cs_*"))) == (flag == "compile_only")
+    assert not any(getattr(x, "has_weights", False) for x in backend.programs.values())
 
 
 def test_muon_is_pytorchs(cstorch, use):

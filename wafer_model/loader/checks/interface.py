@@ -19,11 +19,12 @@ def _stored_results(program: StoreProgram, memory: dict[str, TensorSpec]) -> dic
 def check_interface(artifact: Artifact) -> None:
     interface = artifact.interface
     made = (port for step in interface.host_steps for port in step.outputs)
-    for port in (*interface.inputs, *interface.outputs, *made):
+    for port in (*interface.inputs, *interface.outputs, *interface.absent, *made):
         if port.dtype not in DTYPES or port.declared not in _DECLARED:
             raise Fault(f"the tensor {port.name!r} has an unknown element type")
     memory = {port.name: TensorSpec(port.shape, port.dtype) for port in interface.inputs}
     memory |= {name: spec_of_array(array) for name, array in artifact.stored.items()}
+    memory |= {port.name: TensorSpec(port.shape, port.dtype) for port in interface.absent}
     memory |= _stored_results(interface.store.before, memory)
 
     def need(name: str, spec: TensorSpec | None, place: str) -> None:
@@ -41,8 +42,9 @@ def check_interface(artifact: Artifact) -> None:
                 need(buffer.source, buffer.spec, f"host port {phase.kernels[k].name!r}")
             memory |= {buffer.source: buffer.spec for _, buffer in phase.host_buffers(Recv)}
     memory |= _stored_results(interface.store.after, memory)
+    held = {*artifact.stored, *(port.name for port in interface.absent)}
     for state, value in interface.store.updates:
-        if not state.startswith(STATE_PREFIX) or state not in artifact.stored:
+        if not state.startswith(STATE_PREFIX) or state not in held:
             raise Fault(f"the store updates {state!r}, which is not one of its states")
         need(value, memory[state], f"the update of {state!r}")
     if len(interface.results) != len(interface.outputs):

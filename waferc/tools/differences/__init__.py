@@ -49,7 +49,8 @@ class _Side(NamedTuple):
 
 def _side(given: Program | str | os.PathLike[str]) -> _Side:
     if isinstance(given, Program):
-        return _Side("a program", found := given._current(), weights_of(found, given.get_state()))
+        state = given.get_state() if given.has_weights else {}
+        return _Side("a program", found := given._current(), weights_of(found, state))
     found = artifact.load(os.fspath(given))
     return _Side(os.fspath(given), found, weights_of(found, {}))
 

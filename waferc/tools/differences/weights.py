@@ -33,7 +33,7 @@ def weights_of(artifact: Artifact, state: Mapping[str, np.ndarray]) -> Weights:
     for phase in artifact.phases:
         users, seen = [_users(kernel) for kernel in phase.kernels], set()
         for key, buffer in phase.buffers("constant", "state"):
-            if buffer.source not in seen:
+            if buffer.source not in seen and not phase.weightless:
                 seen.add(buffer.source)
                 value = from_tiles(phase.tiles[key], buffer.shape, buffer.layout)
                 if buffer.kind == "state":

@@ -72,17 +72,22 @@ def build_queues(network: Network, core_at: np.ndarray) -> tuple[Queues, np.ndar
     link[contested], link_pace[number] = number, pace[contested]
     relay = np.full(start, NONE, np.int32)
     relay[detour[:, ramp]] = core_at[network.y[relays], network.x[relays]]
-    order = np.argsort(giver, kind="stable")
+    # Numbered color by color, the queues that are busy at one time lie close in the host's memory.
+    ramp_colors = (network.senders.color, ends.color, network.color[relays])
+    colors = np.concatenate([network.color, *map(np.repeat, ramp_colors, depths)])
+    by_color, place = np.argsort(colors.astype(np.int8), kind="stable"), np.empty(start, np.int32)
+    place[by_color] = np.arange(start)
+    order = np.argsort(place[giver], kind="stable")
     queues = Queues(
-        np.searchsorted(giver[order], np.arange(start + 1)).astype(np.int32),
-        np.append(network.fan_in, np.ones(start - routers)).astype(np.int8),
-        taker[order].astype(np.int32),
+        np.searchsorted(place[giver][order], np.arange(start + 1)).astype(np.int32),
+        np.append(network.fan_in, np.ones(start - routers)).astype(np.int8)[by_color],
+        place[taker[order]],
         padded(turns)[order],
         link[order],
         padded(network.color[nodes], ends.color).astype(np.int8)[order],
         relay[taker[order]],
         link_pace,
-        up[:, 0].astype(np.int32),
-        down[:, -1].astype(np.int32),
+        place[up[:, 0]],
+        place[down[:, -1]],
     )
     return queues, link_ids[order]

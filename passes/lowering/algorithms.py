@@ -38,7 +38,7 @@ def _faster(kernel: Kernel, step: Exchange, target: Target) -> tuple[float, Exch
     return 0, step
 
 
-def with_algorithms(kernel: Kernel, target: Target, partners: int) -> Kernel:
+def with_algorithms(kernel: Kernel, target: Target, partners: int, alone: bool) -> Kernel:
     """`partners` is the number of kernels that it sends to, plus those that it hears."""
     exchanges = {i: step for i, step in enumerate(kernel.program) if isinstance(step, Exchange)}
     faster = {i: _faster(kernel, step, target) for i, step in exchanges.items() if not step.token}
@@ -50,7 +50,9 @@ def with_algorithms(kernel: Kernel, target: Target, partners: int) -> Kernel:
     legs = frozenset(
         (axis, Pattern("merge", kernel.grid.length(axis))) for axis in AXES if receives
     )
-    room = target.colors - _COLORS_KEPT - partners - 2 * any(step.own for step in receives)
+    room = (
+        target.colors - _COLORS_KEPT * (not alone) - partners - any(step.own for step in receives)
+    )
     least = _LEAST_SHARE * costs.local_cycles(target, kernel)
     for routes, gain in gains.most_common():
         used |= routes if gain > least and _colors(used | routes | legs) <= room else frozenset()

@@ -16,7 +16,7 @@ from passes.analysis.graph import Edge, Node, read_graph, repeated_for, steps_ov
 from passes.lowering.algorithms import with_algorithms
 from passes.lowering.programs import Program
 from passes.partition.precision import narrowed_view
-from passes.sizing.stage import REUSE_DISTANCE
+from passes.sizing.stage import REUSE_DISTANCE, most_kept_bytes
 from wafer_model import isa
 from wafer_model.errors import Error
 from wafer_model.program.descriptors import with_tables
@@ -152,12 +152,21 @@ class _Lowering:
             return
         if node.operation:
             buffer = program.compute(node.operation, held, tiling, node.op.layer)
+            for edge, source in zip(node.edges, held):
+                self._keep_gathered(node, edge, program, program.gathered.pop(source.name, None))
         else:
             assert isinstance(node.op, nn.StateOp)
             name = node.op.record.name
             buffer = program.buffer("state", node.spec, tiling.loops, kind="state", source=name)
             self.weights[name] = node.op.weight
         self.copies[program, node] = [_Copy((), buffer)]
+
+    def _keep_gathered(
+        self, user: Node, edge: Edge, program: Program, whole: Buffer | None
+    ) -> None:
+        small = whole and not whole.turns and whole.bytes_per_pe <= most_kept_bytes(self.target)
+        if whole and small and not (self.execution.streaming or edge.root.narrowed_for(user)):
+            self.copies[program, edge.root].append(_Copy(edge.views, whole))
 
     def _fetch(self, edge: Edge, program: Program, layout: Layout, user: Node) -> Buffer:
         """A buffer of this kernel that holds the edge's value in this layout."""
@@ -222,7 +231,7 @@ class _Lowering:
     def _load_constant(self, node: Node, program: Program, layout: Layout) -> None:
         assert isinstance(node.op, nn.ConstantOp)
         copies = self.copies[program, node]
-        if not any(copy.buffer.layout == layout for copy in copies):
+        if not any(not copy.views and copy.buffer.layout == layout for copy in copies):
             source = f"{CONSTANT_PREFIX}{node.op.record.name or node.position}"
             self.weights[source] = node.op.weight
             copies.append(
@@ -304,7 +313,10 @@ class _Lowering:
         partners = Counter(program for pair in self.pairs for program in pair)
         if frugal:
             return kernels
-        return [with_algorithms(k, self.target, partners[p]) for k, p in zip(kernels, programs)]
+        return [
+            with_algorithms(k, self.target, partners[p], len(self.programs) == 1)
+            for k, p in zip(kernels, programs)
+        ]
 
 
 def _uncut(steps: list[Instruction]) -> list[list[Instruction]]:

@@ -49,6 +49,8 @@ class Program:
     kernel: Kernel
     buffers: list[Buffer] = field(default_factory=list)
     steps: list[Instruction] = field(default_factory=list)
+    # For each buffer, what the latest all-gather has made of it.
+    gathered: dict[str, Buffer] = field(default_factory=dict)
 
     def buffer(self, stem: str, spec: isa.TensorSpec, layout: Layout = (), **fields: Any) -> Buffer:
         name, splits = f"{stem}{len(self.buffers)}", layout if any(layout) else ()
@@ -80,6 +82,7 @@ class Program:
             self._staging("g", held.spec, read, overlaps),
             "x" if cuts[0].axis == "x" else "y",
         )
+        self.gathered[held.name] = gathered
         return gathered, AllGather(gathered.name, axis, held.name, _length(cuts, axis))
 
     def _reductions(

@@ -9,6 +9,7 @@ from xdsl.passes import ModulePass
 
 from dialects.diagnostics import ValidationError
 from dialects.kernel import Price, PriceAttr, group_ops
+from passes.analysis.graph import read_graph, steps_overlap
 from passes.lowering.allocate import OutOfMemory
 from passes.lowering.lower import LowerPass
 from passes.manager.stages import Runner
@@ -54,7 +55,7 @@ def run_backend(
     at, place = next((n, step) for n, step in enumerate(passes) if isinstance(step, PlacePass))
     failure: Exception | None = None
     gentle_retries, runner = _GENTLE_RETRIES, runner or Runner()
-    runner.attempt = 0
+    runner.attempt, serial = 0, not steps_overlap(read_graph(phase))
     while True:
         module, kernels = phase.clone(), {}
         try:
@@ -69,10 +70,12 @@ def run_backend(
             failure = error
             if len(kernels) == 1 and place.frugal:
                 raise
-            if len(kernels) > 1:
+            # Kernels that take turns are as large as their code allows, so joins come last there.
+            if len(kernels) == 1 or (not place.frugal and (serial or gentle_retries < 1)):
+                place = replace(place, frugal=True)
+            else:
                 place = _fewer_buses(place, kernels, error, gently=gentle_retries > 0)
-            gentle_retries -= 1
-            place = replace(place, frugal=len(kernels) == 1 or gentle_retries < 0)
+                gentle_retries -= 1
         except OutOfMemory as error:
             failure = error
             place = replace(place, memory_percent=place.memory_percent - _MEMORY_STEP)

@@ -27,6 +27,7 @@ class MatchPass(ModulePass):
         if group_ops(op):
             raise Error("match: the IR has groups already. Give it IR from before `match`.")
         _copy_passed_through(op)
+        _make_where_needed(op)
         # Some kernel has to produce each output, and to keep each state.
         pinned: set[Operation] = set()
         for node in read_graph(op):
@@ -60,6 +61,19 @@ def _copy_passed_through(module: ModuleOp) -> None:
             root = node.edges[0].root
             if root.is_state or (node.is_output and root.operation is None):
                 _copy_operand(node.op)
+
+
+def _make_where_needed(module: ModuleOp) -> None:
+    """Counting, or repeating a scalar, is cheaper than a flow: each user gets its own."""
+    for op in list(module.ops):
+        if isinstance(op, nn.ComputeOp) and isinstance(op.record, isa.Iota | isa.Broadcast):
+            scalars = all(nn.spec_of(operand).size == 1 for operand in op.operands)
+            users = dict.fromkeys(use.operation for use in op.result.uses) if scalars else {}
+            for user in list(users)[1:]:
+                module.body.block.insert_op_before(twin := op.clone(), user)
+                op.result.replace_uses_with_if(
+                    twin.result, lambda use, user=user: use.operation is user
+                )
 
 
 def _receive_inputs_once(nodes: list[Node]) -> None:

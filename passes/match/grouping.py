@@ -107,6 +107,8 @@ class _Grouper:
         elif home := self._weight_home(node):
             group = home
             self.backward.add(node)
+        elif saver := self._saver(node):
+            group = saver
         elif is_heavy(node) or _hands_on_input(node):
             group = self._new_group()
         elif not sources and behind < MOST_OPS // 3:
@@ -124,6 +126,15 @@ class _Grouper:
         states += self.gradient_of.get(node, [])
         homes = (self.group_of.get(x) for x in states if x.op.replica == node.op.replica)
         return next((home for home in homes if home and len(home.members) < 2 * MOST_OPS), None)
+
+    def _saver(self, node: Node) -> Fused | None:
+        """A heavy op of the backward pass joins the layer that saved its other operand."""
+        if node not in self.backward or not is_heavy(node) or node.execution.streaming:
+            return None
+        saved = [
+            edge.root for edge, _ in self._grouped_uses(node) if edge.root not in self.backward
+        ]
+        return self.group_of[max(saved, key=lambda root: root.position)] if saved else None
 
     def _grouped_uses(self, node: Node) -> list[tuple[Edge, Access]]:
         """In training, what comes from another replica has no say in where an op goes."""

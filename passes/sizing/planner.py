@@ -46,7 +46,7 @@ class Planner:
     def __init__(self, sizer: Sizer, serial: bool, joined: Sequence[int] = ()) -> None:
         self.sizer, self.serial, count = sizer, serial, len(sizer.groups)
         free = set() if sizer.execution.streaming else set(range(count)) - set(joined)
-        self._root = run_tree(sizer, sorted({0, count, *free}))
+        self._root = run_tree(sizer, sorted({0, count, *free}), serial)
         self._room = _PACKING * sizer.target.usable_pes
         work = sizer.stage(sizer.everything).work + 1e3 * count
         # A pace is a step's cycles, or with `serial` the cycles that a PE must save to be taken.

@@ -27,6 +27,7 @@ THRIFTS = (
 class Policy(NamedTuple):
     """`budget` is the bytes for code and buffers. If steps `overlap`, a stage receives first
     and sends last. A `frugal` stage saves colors: its collectives are chains on whole lines.
+    Without `stretches` they are on whole lines, but may be trees.
     """
 
     budget: int
@@ -34,3 +35,4 @@ class Policy(NamedTuple):
     dataflow: Dataflow = "auto"
     frugal: bool = False
     hides_flows: bool = True
+    stretches: bool = True

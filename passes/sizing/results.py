@@ -38,8 +38,10 @@ def reduced(
     lengths: np.ndarray,
     hint: Sharding | None,
     trees: Count,
+    follows: float,
 ) -> Result:
-    """Along x and then y. Statistics stay on every PE, and other results are scattered."""
+    """Along x and then y. A result is scattered unless it is a statistic, or so small that the
+    ops that follow, at so many cycles an element, would save less than gathering it again takes."""
     sides = sharding.parts[INNER] * sharding.parts[OUTER]
     spec, found = node.spec, Result(sharding, 1, lengths)
     for axis in (axis for axis in (0, 1) if (lengths[axis] > 1).any()):
@@ -47,6 +49,8 @@ def reduced(
         scatters = (before > 1) & np.bool_(
             hint is not None or not isinstance(node.operation, isa.Reduce)
         )
+        if hint is None:
+            scatters = scatters & (before * (follows + 1) > 2 * length)
         if np.any(scatters):
             dim = sharding.evenest(extents, length)
             if hint:

@@ -9,6 +9,9 @@ from itertools import pairwise
 from passes.analysis.graph import Node
 from passes.sizing.tables import Sizer
 
+# The share of a PE that one instruction for each op may take. Others, and buffers, need the rest.
+_CODE_SHARE = 0.5
+
 
 @dataclass(eq=False)
 class Run:
@@ -29,10 +32,11 @@ def _bytes(node: Node) -> int:
     return node.spec.nbytes // (1 + any(map(node.narrowed_for, node.users)))
 
 
-def run_tree(sizer: Sizer, starts: Sequence[int]) -> Run:
+def run_tree(sizer: Sizer, starts: Sequence[int], serial: bool) -> Run:
     """`starts` bound the runs that are never cut.
 
-    A flow's time falls with a kernel's side, and so with the root of its work.
+    A flow's time falls with a kernel's side, and so with the root of its work. Kernels that take
+    turns are best as large as their code allows, so there the smallest runs are joined first.
     """
     runs = [Run(range(*bounds)) for bounds in pairwise(starts)]
     work = {run: sizer.stage(run.groups).work + 1 for run in runs}
@@ -45,18 +49,21 @@ def run_tree(sizer: Sizer, starts: Sequence[int]) -> Run:
         }
         for run in runs
     }
+    most_ops = _CODE_SHARE * sizer.budget / max(sizer.target.instruction_bytes, 1)
     beginning, ending = {r.groups.start: r for r in runs}, {r.groups.stop: r for r in runs}
-    offers: list[tuple[float, float, int, int, int]] = []
+    offers: list[tuple[bool, float, float, int, int, int]] = []
 
     def offer(left: Run, right: Run) -> None:
         saved, both = sum(map(_bytes, values[left] & values[right])), work[left] + work[right]
         bounds = left.groups.start, right.groups.start, right.groups.stop
-        heapq.heappush(offers, (-(saved + 1) / math.sqrt(both), both, *bounds))
+        ops = sizer.op_count(range(bounds[0], bounds[2]))
+        worth = math.sqrt(saved + 1) / ops if serial else (saved + 1) / math.sqrt(both)
+        heapq.heappush(offers, (ops > most_ops, -worth, both, *bounds))
 
     for pair in pairwise(runs):
         offer(*pair)
     while offers:
-        start, middle, stop = heapq.heappop(offers)[2:]
+        start, middle, stop = heapq.heappop(offers)[3:]
         left, right = beginning.get(start), beginning.get(middle)
         if not (left and right and left.groups.stop == middle and right.groups.stop == stop):
             continue

@@ -16,6 +16,11 @@ from wafer_model.target import Target
 REUSE_DISTANCE = 32
 
 
+def most_kept_bytes(target: Target) -> int:
+    """An all-gathered tile of at most this size is kept for later users."""
+    return target.sram_bytes // 32
+
+
 def operation_of(node: Node) -> isa.Operation:
     return node.operation or COPY
 

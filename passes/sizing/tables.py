@@ -1,5 +1,6 @@
 """A stage's time and memory on each rectangle, with the tilings that give them."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -74,6 +75,7 @@ class Sizer:
             not (for_latency or self.execution.streaming),
         )
         self.budget, self.everything = budget, range(len(self.groups))
+        self._ops_before = [0, *itertools.accumulate(map(len, self.members))]
         self._stages: dict[range, Stage] = {}
         self._tables: dict[tuple[object, ...], Table] = {}
 
@@ -83,17 +85,20 @@ class Sizer:
             self._stages[run] = Stage(nodes, self.target)
         return self._stages[run]
 
-    def code_fits(self, run: range) -> bool:
-        count = sum(len(self.members[group]) for group in run)
-        return self.execution.streaming or count * self.target.instruction_bytes < self.budget
+    def op_count(self, run: range) -> int:
+        return self._ops_before[run.stop] - self._ops_before[run.start]
 
-    def table(self, run: range, rectangles: Rectangles) -> Table:
-        stage = self.stage(run)
-        if (key := (stage.signature, rectangles)) not in self._tables:
-            self._tables[key] = self._tiled(stage, rectangles)
+    def code_fits(self, run: range) -> bool:
+        code = self.op_count(run) * self.target.instruction_bytes
+        return self.execution.streaming or code < self.budget
+
+    def table(self, run: range, rectangles: Rectangles, stretches: bool = True) -> Table:
+        stage, policy = self.stage(run), self.policy._replace(stretches=stretches)
+        if (key := (stage.signature, rectangles, stretches)) not in self._tables:
+            self._tables[key] = self._tiled(stage, rectangles, policy)
         return self._tables[key]
 
-    def _tiled(self, stage: Stage, rectangles: Rectangles) -> Table:
+    def _tiled(self, stage: Stage, rectangles: Rectangles, policy: Policy) -> Table:
         """Where the fastest tiling does not fit, it tries thriftier ones."""
         rows: list[Row] = []
         leanest, whole = None, self.stage(self.everything)
@@ -102,7 +107,7 @@ class Sizer:
         for thrift in THRIFTS:
             if not len(rectangles):
                 break
-            tiler = Tiler(stage, rectangles, self.policy, thrift)
+            tiler = Tiler(stage, rectangles, policy, thrift)
             fits, areas = tiler.bytes <= self.budget, rectangles.areas
             rows += [Row(tiler, number) for number in np.flatnonzero(fits).tolist()]
             closest = Row(tiler, int(tiler.bytes.argmin()))

@@ -26,8 +26,15 @@ from passes.sizing.operands import (
 from passes.sizing.policy import Policy, Thrift
 from passes.sizing.rectangles import Rectangles
 from passes.sizing.results import Result, reduced
-from passes.sizing.sharding import INNER, OUTER, Sharding, pick
-from passes.sizing.stage import REUSE_DISTANCE, Stage, in_step, is_pointwise, operation_of
+from passes.sizing.sharding import INNER, NONE, OUTER, Sharding, pick
+from passes.sizing.stage import (
+    REUSE_DISTANCE,
+    Stage,
+    in_step,
+    is_pointwise,
+    most_kept_bytes,
+    operation_of,
+)
 from passes.sizing.turns import OVERFLOW_PRICE, Moving, Timing, Turns
 from wafer_model import costs, isa
 from wafer_model.isa.operation import Access, Count, ceil_div, volume
@@ -62,7 +69,7 @@ class Tiler:
         self._waiting: dict[Node, int] = {}
         self._family_layout: dict[Node, Sharding] = {}
         # The one length, besides a whole line, on which each axis has collectives, or 0 as yet.
-        self._stretch = np.full(self.sides.shape, -int(policy.frugal))
+        self._stretch = np.full(self.sides.shape, -int(policy.frugal or not policy.stretches))
         # Colors suffice for trees or for stretches on both axes. Short ops gain more from trees.
         reductions = sum(bool(node.rule.reduced) for node in stage.nodes)
         waits = reductions * costs.hop_cycles(self.target) * self.sides.max(0)
@@ -196,6 +203,8 @@ class Tiler:
         self._family_layout[self.stage.family[node]] = decision.result
         for edge, supply in zip(node.edges, supplies):
             self._fetched(node, edge, supply)
+            if np.any(supply.lengths > 1) and not (self.streaming or edge.root.narrowed_for(node)):
+                self._keep_gathered(node, edge, supply, turns.count == 1)
         self._made(
             node,
             decision,
@@ -366,6 +375,7 @@ class Tiler:
                 loops.lengths(loops.among(rule.reduced)),
                 hint,
                 self._trees,
+                self.stage.family_cycles[family],
             )
         if loops.dim.shape[1] == 1 or is_pointwise(node):
             return found
@@ -446,6 +456,25 @@ class Tiler:
         present = supply.fresh & (supply.held.parts > 0).all(0)
         if not (root.is_constant and edge.views):
             self._held[root].append(Held(edge.views, edge.spec, supply.held, present, last))
+
+    def _keep_gathered(self, node: Node, edge: Edge, supply: Supply, whole: Count) -> None:
+        """A small operand that was all-gathered whole stays for its later users."""
+        last, held = self.stage.last_use(edge.root, node.position), supply.held
+        if last == node.position:
+            return
+        # A gather that is longer than its inner slot has emptied the outer one too.
+        emptied = np.concatenate([supply.lengths > 1, supply.lengths > np.abs(held.parts[INNER])])
+        gathered = Sharding(np.where(emptied, NONE, held.dim), held.parts, held.depth * ~emptied)
+        size = word_aligned(volume(gathered.extents(edge.spec.shape)), edge.spec.dtype)
+        kept = (
+            whole
+            & emptied.any(0)
+            & (held.parts > 0).all(0)
+            & (size <= most_kept_bytes(self.target))
+        )
+        if np.any(kept):
+            self._ledger.hold(size * kept, node.position + 0.5, last)
+            self._held[edge.root].append(Held(edge.views, edge.spec, gathered, kept, last))
 
     def _made(self, node: Node, decision: Decision, result: Result) -> None:
         stage, position, turns = self.stage, node.position, decision.turns

@@ -282,18 +282,22 @@ def _enclose(name: str, defines: Group | None, ops: Sequence[Operation]) -> Grou
 class Execution:
     """With `half`, large flows are 16-bit. With an `overlay` the weights stream: all groups take
     one rectangle in turn, and its code comes that many instructions at a time. The inputs named in
-    `streamed` are weights."""
+    `streamed` are weights. A step with resident weights may take its code `spare_overlay`
+    instructions at a time, if it does not fit."""
 
     half: Half | None = None
     overlay: NonNegativeInt = 0
     streamed: tuple[str, ...] = ()
+    spare_overlay: NonNegativeInt = 0
 
     @property
     def streaming(self) -> bool:
         return self.overlay > 0
 
     def code_words(self, target: Target) -> int:
-        return max(-(-self.overlay * target.instruction_bytes // WORD_BYTES), 1)
+        return max(
+            -(-(self.overlay or self.spare_overlay) * target.instruction_bytes // WORD_BYTES), 1
+        )
 
 
 @fields_op_definition

@@ -50,9 +50,10 @@ def with_algorithms(kernel: Kernel, target: Target, partners: int, alone: bool) 
     legs = frozenset(
         (axis, Pattern("merge", kernel.grid.length(axis))) for axis in AXES if receives
     )
-    room = (
-        target.colors - _COLORS_KEPT * (not alone) - partners - any(step.own for step in receives)
-    )
+    # A bus to the host or to itself turns its corners over the kernel, and so takes two colors.
+    own = any(step.own for step in receives)
+    buses = 2 * partners - own if alone else _COLORS_KEPT + partners + own
+    room = target.colors - buses
     least = _LEAST_SHARE * costs.local_cycles(target, kernel)
     for routes, gain in gains.most_common():
         used |= routes if gain > least and _colors(used | routes | legs) <= room else frozenset()

@@ -14,6 +14,7 @@ from dialects.kernel import Tiling, execution_of, group_ops
 from dialects.pe import write_kernels
 from passes.analysis.graph import Edge, Node, read_graph, repeated_for, steps_overlap
 from passes.lowering.algorithms import with_algorithms
+from passes.lowering.allocate import spare_bytes
 from passes.lowering.programs import Program
 from passes.partition.precision import narrowed_view
 from passes.sizing.stage import REUSE_DISTANCE, most_kept_bytes
@@ -23,9 +24,10 @@ from wafer_model.program.descriptors import with_tables
 from wafer_model.program.instructions import Compute, End, Instruction, Loop, Recv, Send
 from wafer_model.program.kernel import HOST, Buffer, Kernel
 from wafer_model.program.layout import Layout, Split, is_partition, layout_for, spatial
-from wafer_model.runtime.store import CODE
+from wafer_model.runtime.store import CODE, OVERLAYS
 
 CONSTANT_PREFIX = "constant:"
+_LEAST_SPARE = 48
 _MOST_RELAYED_ELEMENTS, _MOST_SERVED = 4096, 3
 
 
@@ -213,14 +215,19 @@ class _Lowering:
 
     def _overlay(self, program: Program) -> None:
         """Has the host bring the code, a stretch at a time, if it is longer than one."""
-        length, steps = self.execution.overlay, program.steps
+        length, steps, source = self.execution.overlay, program.steps, CODE
+        if self.execution.spare_overlay and len(self.programs) == 1:
+            whole = program.kernel.with_contents(program.buffers, steps)
+            # Second legs and index tables are still to come.
+            fits = spare_bytes(whole, self.target) >= self.target.sram_bytes // _LEAST_SPARE
+            length, source = 0 if fits else self.execution.spare_overlay, OVERLAYS
         if 0 < length < len(steps):
             spec = isa.TensorSpec((self.execution.code_words(self.target),), "uint32")
             program.steps, room = [], 0
             for piece in _uncut(steps):
                 if len(piece) > room:
                     flow, room = f"code{len(program.steps)}", length - 1
-                    sent = self.host.buffer("in", spec, kind="host", source=CODE)
+                    sent = self.host.buffer("in", spec, kind="host", source=source)
                     self.host.steps.append(Send(sent.name, flow=flow))
                     program.steps.append(
                         Recv(program.buffer("code", spec).name, code=True, flow=flow)

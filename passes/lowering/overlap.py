@@ -79,6 +79,8 @@ def overlapped(
 ) -> Kernel:
     """`cycles` is each flow's time, and `inputs` are the flows from the host. At most `relays`
     lanes pass through any of the kernel's cores."""
+    if len(kernel.overlays()) > 1:
+        return kernel
     for flow in _longest_first(kernel, cycles):
         index, step = next(
             x for x in enumerate(kernel.program) if getattr(x[1], "flow", "") == flow

@@ -17,11 +17,12 @@ from passes.partition.streaming.chunks import ChunkPass, most_elements
 from passes.partition.streaming.sides import batch_split_ops, optimizer_ops, weight_ops
 from passes.partition.streaming.store import StoreSplit
 from passes.pipeline import run_passes, with_plugins
-from wafer_model.runtime.store import CODE, StorePlan
+from wafer_model.runtime.store import CODE, OVERLAYS, StorePlan
 from wafer_model.target import Target
 
 # An overlay holds at least the longest loop, and the receive that brings it.
 _LEAST_OVERLAY, _MOST_OVERLAY, _OVERLAY_SHARE = 12, 128, 12
+_MOST_INSTRUCTIONS_AN_OP = 3
 
 
 class Partition(NamedTuple):
@@ -69,9 +70,12 @@ def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partiti
     phases = split_phases(split.wafer, target)
     store, stored, results = split.store(phases.results)
     execution = Execution(half)
+    overlay = target.sram_bytes // _OVERLAY_SHARE // max(target.instruction_bytes, 1)
+    overlay = min(max(overlay, _LEAST_OVERLAY), _MOST_OVERLAY)
+    if not streaming and _is_long_training_step(module, target):
+        execution = Execution(half, spare_overlay=overlay)
+        stored[OVERLAYS] = np.zeros(execution.code_words(target), np.uint32)
     if streaming:
-        overlay = target.sram_bytes // _OVERLAY_SHARE // max(target.instruction_bytes, 1)
-        overlay = min(max(overlay, _LEAST_OVERLAY), _MOST_OVERLAY)
         execution = Execution(half, overlay, split.streamed)
         # No engine reads these words; they stand for the code's time and memory.
         words = np.zeros(execution.code_words(target), np.uint32)
@@ -79,6 +83,12 @@ def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partiti
     for phase in phases.modules:
         phase.body.block.add_op(ExecutionOp(execution))
     return Partition(options, phases.modules, phases.host_work, store, stored, results)
+
+
+def _is_long_training_step(module: ModuleOp, target: Target) -> bool:
+    ops = list(module.ops)
+    long = _MOST_INSTRUCTIONS_AN_OP * len(ops) * target.instruction_bytes > target.sram_bytes
+    return long and any(isinstance(op, nn.UpdateOp) for op in ops)
 
 
 def has_weights(module: ModuleOp) -> bool:

@@ -9,6 +9,7 @@ from passes.routing.geometry import Area, Ends
 from passes.routing.options import Demand
 from passes.routing.quotas import Pair
 from passes.routing.router import Net, OutOfColors, Router, Routing
+from passes.sizing.remedies import can_grow
 from wafer_model.program.kernel import Kernel
 from wafer_model.target import Target
 
@@ -142,7 +143,7 @@ class _Negotiation:
 def _out_of_colors(place: str, x: int, y: int, target: Target, pairs: list[Pair]) -> OutOfColors:
     return OutOfColors(
         f"{place} cannot be routed: the router at ({x}, {y}) needs more than its {target.colors} "
-        "colors. Use a target with more colors or more PEs.",
+        f"colors. Use a target with more colors{' or more PEs' * can_grow(target)}.",
         list(dict.fromkeys(pairs)),
     )
 

@@ -8,7 +8,7 @@ import numpy as np
 from passes.sizing.sharding import INNER, NONE, OUTER, Sharding
 from wafer_model import costs, isa
 from wafer_model.isa.operation import Count, Extents, ceil_div, volume
-from wafer_model.program.kernel import word_aligned
+from wafer_model.program.kernel import WORD_BYTES, word_aligned
 from wafer_model.program.wire import word_count
 from wafer_model.target import Target
 
@@ -115,6 +115,13 @@ def receive_cost(
         hidden = direct < 2 * blocking
         return Cost(np.where(hidden, moves, blocking), hidden * (direct + start))
     return Cost(blocking)
+
+
+def overlay_cycles(target: Target, length: int, instructions: Count, copies: Sharding) -> Count:
+    """Bringing a program from the host to every PE, `length` instructions at a time."""
+    words = isa.TensorSpec((length * target.instruction_bytes // WORD_BYTES,), "uint32")
+    each = receive_cost(target, words, words.shape, copies, words.shape, "host").blocking
+    return ceil_div(instructions, length - 1) * each
 
 
 def _bands(sharding: Sharding, shape: isa.Shape) -> Count:

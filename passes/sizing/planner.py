@@ -45,7 +45,13 @@ class Planner:
 
     def __init__(self, sizer: Sizer, serial: bool, joined: Sequence[int] = ()) -> None:
         self.sizer, self.serial, count = sizer, serial, len(sizer.groups)
-        free = set() if sizer.execution.streaming else set(range(count)) - set(joined)
+        # A training step's kernels would take turns, so it gains nothing from being several, unless
+        # they are replicas or damage leaves no large rectangle.
+        alone = not (
+            sizer.policy.overlap or sizer.target.unusable or sizer.replicas(sizer.everything) > 1
+        )
+        alone = alone and sizer.code_fits(sizer.everything)
+        free = set() if sizer.execution.streaming or alone else set(range(count)) - set(joined)
         self._root = run_tree(sizer, sorted({0, count, *free}), serial)
         self._room = _PACKING * sizer.target.usable_pes
         work = sizer.stage(sizer.everything).work + 1e3 * count
@@ -91,8 +97,7 @@ class Planner:
 
     def _price(self, run: Run) -> None:
         """Replicas are there to work side by side, so a run that spans several is left out."""
-        replicas = {self.sizer.members[number][0].op.replica for number in run.groups}
-        if len(replicas) == 1 or not run.halves:
+        if self.sizer.replicas(run.groups) == 1 or not run.halves:
             self._own[run] = self._curve(self.rows(run.groups))
 
     def _choose(self) -> None:

@@ -85,15 +85,25 @@ class Sizer:
             self._stages[run] = Stage(nodes, self.target)
         return self._stages[run]
 
+    def replicas(self, run: range) -> int:
+        return len({self.members[number][0].op.replica for number in run})
+
     def op_count(self, run: range) -> int:
         return self._ops_before[run.stop] - self._ops_before[run.start]
 
     def code_fits(self, run: range) -> bool:
         code = self.op_count(run) * self.target.instruction_bytes
-        return self.execution.streaming or code < self.budget
+        return self.execution.streaming or code < self.budget or bool(self._overlay(run))
+
+    def _overlay(self, run: range) -> int:
+        """Only a kernel that has the fabric to itself takes its code in overlays."""
+        return self.execution.spare_overlay * (run == self.everything)
 
     def table(self, run: range, rectangles: Rectangles, stretches: bool = True) -> Table:
-        stage, policy = self.stage(run), self.policy._replace(stretches=stretches)
+        stage, policy = (
+            self.stage(run),
+            self.policy._replace(stretches=stretches, overlay=self._overlay(run)),
+        )
         if (key := (stage.signature, rectangles, stretches)) not in self._tables:
             self._tables[key] = self._tiled(stage, rectangles, policy)
         return self._tables[key]

@@ -47,6 +47,8 @@ _LANE_SHARE = 0.3
 _ILLEGAL, _NEW_STRETCH_SHARE = 1e18, 0.03
 # The depth to which waiting ops pile up before they choose for themselves.
 _MOST_WAITING = 48
+# Past this share of the memory for one instruction an op, the code is likely to come in overlays.
+_MOST_CODE = 0.65
 
 
 class Tiler:
@@ -88,13 +90,32 @@ class Tiler:
         for node in reversed(stage.nodes):
             if node in self._waiting:
                 self._settle(node)
+        peak = self._ledger.peak() + 0 * self.busy
+        code = self._instructions * self.target.instruction_bytes * (not self.streaming)
+        if policy.overlay:
+            overlaid = peak + code > policy.budget
+            self.busy = self.busy + overlaid * flows.overlay_cycles(
+                self.target, policy.overlay, self._instructions, self._copies
+            )
+            code = np.where(overlaid, self._overlay_bytes, code)
+        self.bytes: np.ndarray = (peak + code)[0]
         # A step's cycles, and the same where kernels take turns: a flow then counts only once.
         self.cycles = [np.maximum(self.busy - x, self.lanes)[0].tolist() for x in (0, self.sending)]
-        self.bytes: np.ndarray = (self._ledger.peak() + self._code + 0 * self.busy)[0]
+
+    @property
+    def _overlay_bytes(self) -> int:
+        """For the stretch of code that runs, and for the one that arrives."""
+        return 2 * self.policy.overlay * self.target.instruction_bytes
 
     @property
     def _code(self) -> Count:
-        return 0 if self.streaming else self._instructions * self.target.instruction_bytes
+        """What the code is expected to take, as far as it is known."""
+        size = self.target.instruction_bytes
+        if self.streaming or (
+            self.policy.overlay and len(self.stage.nodes) * size > _MOST_CODE * self.policy.budget
+        ):
+            return self._overlay_bytes
+        return self._instructions * size
 
     def _repeat(self, node: Node) -> None:
         self._ledger.hold(word_aligned(node.spec.size, node.spec.dtype), START, END)
@@ -229,10 +250,10 @@ class Tiler:
         self, node: Node, loops: Sharding, supplies: list[Supply], result: Result
     ) -> Count:
         """The factor for taking more colors, or for what the hardware or the user rules out."""
-        factor: Count = 1
+        new = np.zeros((2, 1, 1), bool)
         for lengths in (x.lengths for x in (*supplies, result) if np.ndim(x.lengths)):
-            new = (lengths > 1) & (lengths < self.sides) & (self._stretch == 0)
-            factor = factor + _NEW_STRETCH_SHARE * new.sum(0)
+            new = new | ((lengths > 1) & (lengths < self.sides) & (self._stretch == 0))
+        factor = 1 + _NEW_STRETCH_SHARE * new.sum(0) + _ILLEGAL * (self._trees & new.all(0))
         if node.rule.reduced:
             partial = loops.among(node.rule.reduced)
             apart = (partial[OUTER] & ~partial[INNER]) | ~self._has_routes(result.lengths)

@@ -44,8 +44,9 @@ def test_the_bottleneck_is_named():
 
     assert bottleneck("mlp", io_cycles_per_word=1, loop_start_cycles=5000)["kind"] == "compute"
     assert bottleneck("mlp", io_cycles_per_word=400)["kind"] == "io"
-    # Its code does not fit in one kernel, and two must take turns.
-    assert bottleneck("train_mlp", instruction_bytes=600)["kind"] == "training"
+    case = random_case(3, "train_mlp", copies=8)
+    replicated = waferc.compile(case.module, "40x40", replicas=4).report
+    assert replicated["bottleneck"]["kind"] == "training"
 
 
 def test_a_small_share_is_never_rounded_to_nothing():

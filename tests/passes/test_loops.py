@@ -8,7 +8,7 @@ import pytest
 import waferc
 from benchmarks import products
 from benchmarks.estimate_accuracy import compare
-from benchmarks.random_graphs import relative_error
+from benchmarks.random_graphs import random_case, relative_error
 from benchmarks.workloads import mlp
 from wafer_model.program.instructions import AllGather, Compute, ReduceScatter
 from wafer_model.program.layout import axes_of
@@ -120,3 +120,14 @@ def test_the_cycle_engine_confirms_the_estimate_of_a_loop(seed):
     comparison = compare(seed, "loops")
     assert abs(comparison.miss) < 0.05
     assert comparison.value_error < 1e-4
+
+
+def test_a_training_step_whose_code_does_not_fit_keeps_its_weights_and_takes_overlays():
+    case = random_case(3, "train_mlp")
+    program = waferc.compile(case.module, Target(width=6, height=5, instruction_bytes=700))
+    (kernel,) = (k for k in program.phases[0].kernels if not k.on_host)
+    assert len(kernel.overlays()) > 2
+    assert program.report["mode"] == "pipelined"
+    simulation = program.simulate(case.feeds, steps=3)
+    assert relative_error(simulation.outputs["y"], case.expected(3)[0]["y"]) < 1e-5
+    assert simulation.cycles_per_step == pytest.approx(program.report["cycles_per_step"], rel=0.02)

@@ -19,7 +19,8 @@ from wafer_model.program.instructions import TaggedCompute
 Tensors = dict[str, Any]
 STATE_PREFIX = "state:"
 # The words that stand for a streamed model's code. No other model's store has them.
-CODE = "store:code"
+# Code that comes with streamed weights, and code that comes alone for a step too long for a PE.
+CODE, OVERLAYS = "store:code", "store:overlays"
 
 
 @dataclass(frozen=True)

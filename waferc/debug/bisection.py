@@ -21,7 +21,7 @@ from wafer_model.artifact.folder import Port
 from wafer_model.errors import Error, Fault, ShapeError
 from wafer_model.loader.phase import LoadedPhase
 from wafer_model.runtime.feeds import to_wafer_dtype
-from wafer_model.runtime.store import CODE
+from wafer_model.runtime.store import CODE, OVERLAYS
 from waferc.compiler.compilation import model_interface
 from waferc.compiler.job import Job, Source
 from waferc.compiler.reproducer import summary
@@ -214,7 +214,11 @@ class _Judge(Instrument):
         def tapped(trial: Trial, number: int) -> Executable:
             def run(arithmetic: Arithmetic, inputs: Tensors, state: Arrays) -> Outcome:
                 ops = result.modules[number].ops
-                names = {CODE, *(op.record.name for op in ops if isinstance(op, nn.InputOp))}
+                names = {
+                    CODE,
+                    OVERLAYS,
+                    *(op.record.name for op in ops if isinstance(op, nn.InputOp)),
+                }
                 feeds = {name: x.array for name, x in inputs.items() if name in names}
                 self._phase_trials[number].append(trial._replace(feeds=feeds))
                 return phases[number](arithmetic, inputs, state)

@@ -13,7 +13,7 @@ from wafer_model.isa.halves import Half, decode
 from wafer_model.program.instructions import Compute
 from wafer_model.program.kernel import Kernel
 from wafer_model.program.tiles import from_tiles
-from wafer_model.runtime.store import CODE, STATE_PREFIX
+from wafer_model.runtime.store import CODE, OVERLAYS, STATE_PREFIX
 
 Weights = dict[str, np.ndarray]
 # Each artifact's 16-bit format.
@@ -44,7 +44,7 @@ def weights_of(artifact: Artifact, state: Mapping[str, np.ndarray]) -> Weights:
     for name, value in artifact.stored.items():
         if name.startswith(STATE_PREFIX):
             found[name.removeprefix(STATE_PREFIX)] = value
-        elif name != CODE:
+        elif name not in (CODE, OVERLAYS):
             constants.append((f"store/{name}", value))
     counts: Counter[str] = Counter()
     for user, value in constants:

@@ -21,8 +21,6 @@ from passes.sizing.tables import Row, Sizer
 from passes.sizing.verdict import crowding, oversized
 
 _WIRE_SHARE = 0.2
-# For collectives on lines and on stretches, a flow to itself, and a lane that passes by.
-_COLORS_WITH_STRETCHES = 19
 
 
 class _Placed(NamedTuple):
@@ -67,9 +65,10 @@ class PlacePass(ModulePass):
 
     def _place(self, planner: Planner, plan: list[Share]) -> _Placed | None:
         sizer, target = planner.sizer, planner.sizer.target
-        flows = _flows(sizer, plan)
-        partners = Counter(kernel for pair in flows for kernel in pair)
-        rows = [_rows(planner, share, partners[k]) for k, share in enumerate(plan)]
+        rows = [
+            planner.rows(run) + sizer.table(run, fine(target, _rounded(area))).rows
+            for run, area in plan
+        ]
         shapes = tuple(
             Shapes(
                 np.array([r.size[0] for r in each]),
@@ -78,7 +77,7 @@ class PlacePass(ModulePass):
             )
             for share, each in zip(plan, rows)
         )
-        time, edges = "sum" if planner.serial else "max", _edges(flows)
+        time, edges = "sum" if planner.serial else "max", _edges(sizer, plan)
         problem = Problem(
             target.width,
             target.height,
@@ -95,15 +94,6 @@ class PlacePass(ModulePass):
             for share, each, (shape, rect) in zip(plan, rows, placement)
         ]
         return _Placed(cost(problem, placement).time, kernels)
-
-
-def _rows(planner: Planner, share: Share, partners: int) -> list[Row]:
-    """A kernel with many partners needs its colors for their flows, and so has no stretches."""
-    sizer, near = planner.sizer, fine(planner.sizer.target, _rounded(share.area))
-    crowded = _COLORS_WITH_STRETCHES + partners > sizer.target.colors
-    if crowded and (rows := sizer.table(share.run, near, stretches=False).rows):
-        return rows
-    return planner.rows(share.run) + sizer.table(share.run, near).rows
 
 
 def _wire_weight(shapes: tuple[Shapes, ...], edges: tuple[Edge, ...], plan: list[Share]) -> float:
@@ -139,8 +129,7 @@ def _write(module: ModuleOp, sizer: Sizer, placed: _Placed) -> None:
             TilingAttr.set_on(node.op, tiling)
 
 
-def _flows(sizer: Sizer, plan: list[Share]) -> Counter[tuple[int, int]]:
-    """The elements that go from each kernel to each other."""
+def _edges(sizer: Sizer, plan: list[Share]) -> tuple[Edge, ...]:
     kernel_of = {sizer.groups[n].name: k for k, share in enumerate(plan) for n in share.run}
     pairs: Counter[tuple[int, int]] = Counter()
     for k, share in enumerate(plan):
@@ -148,8 +137,4 @@ def _flows(sizer: Sizer, plan: list[Share]) -> Counter[tuple[int, int]]:
         for root in dict.fromkeys(edge.root for node in nodes for edge in node.edges):
             if root.site and (other := kernel_of[root.site.group]) != k:
                 pairs[other, k] += root.spec.size
-    return pairs
-
-
-def _edges(flows: Counter[tuple[int, int]]) -> tuple[Edge, ...]:
-    return tuple(Edge(min(pair), max(pair), size**0.5) for pair, size in flows.items())
+    return tuple(Edge(min(pair), max(pair), size**0.5) for pair, size in pairs.items())

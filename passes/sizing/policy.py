@@ -27,8 +27,7 @@ THRIFTS = (
 class Policy(NamedTuple):
     """`budget` is the bytes for code and buffers. If steps `overlap`, a stage receives first
     and sends last. A `frugal` stage saves colors: its collectives are chains on whole lines.
-    Without `stretches` they are on whole lines, but may be trees. Code that does not fit may come
-    `overlay` instructions at a time.
+    Code that does not fit may come `overlay` instructions at a time.
     """
 
     budget: int
@@ -36,5 +35,4 @@ class Policy(NamedTuple):
     dataflow: Dataflow = "auto"
     frugal: bool = False
     hides_flows: bool = True
-    stretches: bool = True
     overlay: int = 0

@@ -16,6 +16,8 @@ from wafer_model.target import Target
 
 _KINDS: tuple[Kind, ...] = ("reduce_scatter", "all_reduce")
 _LEAST_TREE = 12
+# Where the ops that follow take under so many cycles an element, rows count more than balance.
+_SHORTEST_ROW, _LIGHT = 8, 6
 
 
 class Result(NamedTuple):
@@ -52,7 +54,7 @@ def reduced(
         if hint is None:
             scatters = scatters & (before * (follows + 1) > 2 * length)
         if np.any(scatters):
-            dim = sharding.evenest(extents, length)
+            dim = sharding.evenest(extents, length, _SHORTEST_ROW * (follows < _LIGHT))
             if hint:
                 dim = np.where(
                     (hint.parts[axis] == length) | (hint.dim[axis] == NONE), hint.dim[axis], dim

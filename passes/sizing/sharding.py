@@ -13,7 +13,7 @@ NONE = -1
 # Each axis has an inner slot, which tells neighbours apart, and an outer one for their stretches.
 INNER, OUTER = slice(0, 2), slice(2, 4)
 # Of two dimensions that share a line out equally well, the one that is still whole is cut.
-_FOLD_PENALTY = 0.02
+_FOLD_PENALTY, _ROW_PENALTY = 0.02, 4
 
 
 class Sharding(NamedTuple):
@@ -92,12 +92,14 @@ class Sharding(NamedTuple):
             np.where(inner, depth, self.depth),
         )
 
-    def evenest(self, extents: Extents, length: Count) -> np.ndarray:
-        """The dimension of a tile that a stretch of `length` shares out best."""
+    def evenest(self, extents: Extents, length: Count, shortest_row: int = 0) -> np.ndarray:
+        """The dimension of a tile that a stretch of `length` shares out best. A receiver picks
+        each row on its own, so a tensor that will be sent should keep rows of some length."""
         shares = [
             ceil_div(n, length) / np.maximum(n, 1) * (1 + _FOLD_PENALTY * (self.dim == d).any(0))
             for d, n in enumerate(extents)
         ]
+        shares[-1] = shares[-1] * np.where(extents[-1] < shortest_row * length, _ROW_PENALTY, 1)
         return np.argmin(np.broadcast_arrays(*shares), 0)
 
     def same_slots(self, other: "Sharding") -> np.ndarray:

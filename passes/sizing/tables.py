@@ -99,12 +99,12 @@ class Sizer:
         """Only a kernel that has the fabric to itself takes its code in overlays."""
         return self.execution.spare_overlay * (run == self.everything)
 
-    def table(self, run: range, rectangles: Rectangles, stretches: bool = True) -> Table:
+    def table(self, run: range, rectangles: Rectangles) -> Table:
         stage, policy = (
             self.stage(run),
-            self.policy._replace(stretches=stretches, overlay=self._overlay(run)),
+            self.policy._replace(overlay=self._overlay(run)),
         )
-        if (key := (stage.signature, rectangles, stretches)) not in self._tables:
+        if (key := (stage.signature, rectangles)) not in self._tables:
             self._tables[key] = self._tiled(stage, rectangles, policy)
         return self._tables[key]
 

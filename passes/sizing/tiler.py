@@ -71,7 +71,7 @@ class Tiler:
         self._waiting: dict[Node, int] = {}
         self._family_layout: dict[Node, Sharding] = {}
         # The one length, besides a whole line, on which each axis has collectives, or 0 as yet.
-        self._stretch = np.full(self.sides.shape, -int(policy.frugal or not policy.stretches))
+        self._stretch = np.full(self.sides.shape, -int(policy.frugal))
         # Colors suffice for trees or for stretches on both axes. Short ops gain more from trees.
         reductions = sum(bool(node.rule.reduced) for node in stage.nodes)
         waits = reductions * costs.hop_cycles(self.target) * self.sides.max(0)

@@ -30,7 +30,7 @@ class Quotas:
         return _colors(self._buses[pair], self._waiting[pair])
 
     def update(self, pair: Pair, buses: list[bool], laid: int) -> None:
-        """`buses` says of each of the pair's whether it is plain, after `laid` more transfers."""
+        """`buses` says which of the pair's can carry any tensor, after `laid` more transfers."""
         before = self._held(pair)
         self._buses[pair] = buses
         self._waiting[pair] -= laid

@@ -203,9 +203,18 @@ class Router:
     def _buses(self, pair: Pair) -> dict[Ends, Net]:
         return {key: net for key, net in self.nets[pair].items() if isinstance(key, Ends)}
 
+    def _carries_all(self, index: int, ends: Ends) -> bool:
+        """Whether any tensor of the pair could ride on a bus: a plain one, or with a second leg one
+        on which every PE can send."""
+        demand = self.demands[index]
+        everyone = not demand.with_host and hull(ends.sources) == area_of(demand.source)
+        return everyone or ends in [option.ends for option in self._plain[index]]
+
     def _count(self, index: int, laid: int) -> None:
-        pair, plain = self.demands[index].pair, [option.ends for option in self._plain[index]]
-        self.quotas.update(pair, [ends in plain for ends in self._buses(pair)], laid)
+        pair = self.demands[index].pair
+        self.quotas.update(
+            pair, [self._carries_all(index, ends) for ends in self._buses(pair)], laid
+        )
 
     def nets_at(self, kernel: str) -> list[Net]:
         return list(self._at[kernel])
@@ -287,7 +296,7 @@ class Router:
         fitted = [option for option in self._fitted[index] if option.ends not in plain_ends]
         for option in (*plain, *fitted, *shared):
             sink, cycles = demand.sink.name, self._blocking(demand, option)
-            new_buses = [] if option.ends in buses else [option.ends in plain_ends]
+            new_buses = [] if option.ends in buses else [self._carries_all(index, option.ends)]
             has_spread = (sink, *second_leg(demand.sink, option.plan)) in self.nets[sink, sink]
             if self.quotas.allow(demand.pair, new_buses, option.plan.shares > 0 and not has_spread):
                 yield (
@@ -299,7 +308,8 @@ class Router:
         demand, best, chosen = self.demands[index], _NO_OFFER, None
         self._clash_price = self.present * (self._plain[index][0].cycles + _LEAST_STAKE)
         self._weigh_own(demand, -1)
-        for price, option in sorted(self._candidates(index), key=lambda entry: entry[0]):
+        allowed = list(self._candidates(index)) or [(o.cycles, o) for o in self._plain[index]]
+        for price, option in sorted(allowed, key=lambda entry: entry[0]):
             if price >= best.price:
                 break
             spread = _Offer(0, ())

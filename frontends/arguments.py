@@ -39,7 +39,7 @@ def _has_problems(module: ModuleOp) -> bool:
 
 def _replace(fed: nn.InputOp, kind: type[nn.DataOp], first: First) -> nn.DataOp:
     spec = nn.spec_of(fed.result)
-    weight = nn.Weight(spec, None if isinstance(first, TensorSpec) else first)
+    weight = nn.Weight(spec, None if isinstance(first, TensorSpec) else first, opaque=True)
     Rewriter.replace_op(fed, made := kind(nn.Named(fed.record.name), (), [spec], "", weight))
     return made
 

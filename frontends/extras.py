@@ -12,6 +12,7 @@ _EXTRA_OF = {
     "tf_keras": "compat",
     "flax": "flax",
     "torch": "torch",
+    "transformers": "transformers",
     "h5py": "torch",
     "hdf5plugin": "torch",
 }

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from wafer_model.target import Target
     from waferc import debug, onnx_backend
     from waferc.compiler.driver import Validation, assemble, compile, validate
+    from waferc.llm.planning import plan
     from waferc.program import Program, load
     from waferc.remote import connect
     from waferc.simulation import Simulation
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Error", "Fault", "Program", "Simulation", "Target", "Validation", "ValidationError",
-    "assemble", "compile", "connect", "debug", "diff", "load", "onnx_backend", "save_report",
-    "seal", "sweep", "validate",
+    "assemble", "compile", "connect", "debug", "diff", "load", "onnx_backend", "plan",
+    "save_report", "seal", "sweep", "validate",
 ]  # fmt: skip
 
 # Imported on first use, so that the command line starts at once.
@@ -33,6 +34,7 @@ _HOMES = {
     **dict.fromkeys(("Validation", "assemble", "compile", "validate"), "waferc.compiler.driver"),
     **dict.fromkeys(("Program", "load"), "waferc.program"),
     "Simulation": "waferc.simulation",
+    "plan": "waferc.llm.planning",
     "connect": "waferc.remote",
     "diff": "waferc.tools.differences",
     "save_report": "waferc.tools.report_files",

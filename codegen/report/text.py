@@ -85,6 +85,16 @@ def _advice(report: dict[str, Any]) -> list[str]:
     return [*lines, *_paragraph(note or "", "  ", "  "), ""]
 
 
+def _plan(report: dict[str, Any]) -> dict[str, str]:
+    if "tokens_per_second" not in report:
+        return {}
+    return {
+        "Model": f"{printable(report['architecture'])}, {report['parameters']:,} parameters",
+        "Step": f"{report['task']} on {report['batch']:,} x {report['sequence']:,} tokens",
+        "Tokens/s": f"{report['tokens_per_second']:,.0f}",
+    }
+
+
 def format_report(report: dict[str, Any]) -> str:
     if "fault" in report:
         return f"No estimate, because of a {printable(report['fault'])}\n"
@@ -92,6 +102,7 @@ def format_report(report: dict[str, Any]) -> str:
     active, pes = report["active_pes"], report["usable_pes"]
     latency, memory = report["first_step_cycles"], memory_text(report)
     facts = {
+        **_plan(report),
         "Efficiency": f"{percent(report['efficiency'])} of the peak, with "
         f"{report['multiply_adds']:,} multiply-adds a step",
         "Samples/s": f"{report['samples_per_second']:,.0f}",

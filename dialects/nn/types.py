@@ -1,7 +1,6 @@
 """Tensor types, and the attribute that refers to a weight."""
 
 import functools
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -13,10 +12,10 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-from dialects.nn.weights import Weight, is_data, weight_from_plain
+from dialects.nn.weights import Weight, weight_from_plain
 from dialects.syntax import parse_checked, print_plain
 from wafer_model.errors import Error
-from wafer_model.isa import DTYPES, FLOATS, Shape, TensorSpec
+from wafer_model.isa import DTYPES, Shape, TensorSpec
 from wafer_model.records import from_plain, to_plain
 
 _ELEMENT_TYPES: dict[str, Attribute] = {
@@ -65,17 +64,11 @@ class WeightAttr(Data[Weight]):
 
     name = "nn.weight"
 
-    def _identity(self) -> Hashable:
-        spec = self.data.spec
-        if not self.data.has_values or spec.dtype in FLOATS or is_data(spec):
-            return self.data
-        return spec, self.data.values().tobytes()
-
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, WeightAttr) and self._identity() == other._identity()
+        return isinstance(other, WeightAttr) and self.data.identity == other.data.identity
 
     def __hash__(self) -> int:
-        return hash(self._identity())
+        return hash(self.data.identity)
 
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> Weight:

@@ -1,6 +1,6 @@
 """The weights that stand beside the IR: each is a type, and a source or a recipe of folds."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,16 +21,31 @@ class Fold(NamedTuple):
 
 
 class Weight:
-    """Without a source it has no values, and compiles all the same.
+    """`array` is its values, or the fold that gives them. With None it compiles all the same.
 
     `repeats` are the axes along which the model itself has stretched it. They follow from the
-    folds alone, and never from the values.
+    folds alone, and never from the values. An `opaque` weight is one whose values another compile
+    of the model might lack, so it is never compared with another.
     """
 
     def __init__(
-        self, spec: TensorSpec, source: np.ndarray | Fold | None, repeats: tuple[int, ...] = ()
+        self,
+        spec: TensorSpec,
+        array: np.ndarray | Fold | None,
+        repeats: tuple[int, ...] = (),
+        opaque: bool = False,
     ) -> None:
-        self.spec, self._source, self.repeats = spec, source, repeats
+        self.spec, self._source, self.repeats = spec, array, repeats
+        self.opaque = opaque or array is None
+        # The integer tables that were folded from an opaque weight, by their recipes.
+        self._tables: dict[Hashable, Weight] = {}
+
+    @property
+    def identity(self) -> Hashable:
+        """Only small integer tables are compared: floats are data."""
+        if self.opaque or not _is_table(self.spec):
+            return self
+        return self.spec, self.values().tobytes()
 
     @property
     def has_values(self) -> bool:
@@ -74,14 +89,24 @@ def is_data(spec: TensorSpec) -> bool:
     return spec.size > (1 if spec.dtype in FLOATS else MOST_SMALL_ELEMENTS)
 
 
+def _is_table(spec: TensorSpec) -> bool:
+    return spec.dtype not in FLOATS and not is_data(spec)
+
+
 def folded(operation: isa.Operation, operands: Sequence[Weight], spec: TensorSpec) -> Weight:
     """The result of an operation on weights. It has values if they all do."""
-    repeats = _repeats(operation, operands, spec)
     if not all(x.has_values for x in operands):
-        return Weight(spec, None, repeats)
-    if all(x.spec.size <= MOST_SMALL_ELEMENTS for x in operands):
-        return Weight(spec, isa.evaluate(operation, [x.values() for x in operands], spec), repeats)
-    return Weight(spec, Fold(operation, tuple(operands)), repeats)
+        source = None
+    elif all(x.spec.size <= MOST_SMALL_ELEMENTS for x in operands):
+        source = isa.evaluate(operation, [x.values() for x in operands], spec)
+    else:
+        source = Fold(operation, tuple(operands))
+    opaque = [x for x in operands if x.opaque]
+    weight = Weight(spec, source, _repeats(operation, operands, spec), bool(opaque))
+    if opaque and _is_table(spec):
+        # Equal recipes give equal tables, whatever the values.
+        return opaque[0]._tables.setdefault((operation, *(x.identity for x in operands)), weight)
+    return weight
 
 
 def _repeats(

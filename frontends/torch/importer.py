@@ -10,7 +10,7 @@ from torch.fx import Node, map_arg
 from xdsl.dialects.builtin import ModuleOp
 
 from dialects.diagnostics import Error, Problem, ShapeError
-from dialects.nn import Value
+from dialects.nn import Value, Weight
 from frontends.checks import CheckingBuilder
 from frontends.stablehlo.tensors import Unsupported
 from frontends.torch.graph import Graph, ancestors, example, is_random
@@ -46,7 +46,8 @@ class Importer:
 
     def weight(self, name: str, node: Node, tensor: torch.Tensor, is_state: bool = False) -> None:
         def make() -> Value:
-            data = spec_of(tensor) if tensor.is_meta else held_array(tensor)
+            array = None if tensor.is_meta else held_array(tensor)
+            data = Weight(spec_of(tensor), array, opaque=bool(name))
             return self.builder.state(name, data) if is_state else self.builder.constant(data, name)
 
         self._layers[node] = name.rpartition(".")[0]

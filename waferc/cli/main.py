@@ -34,6 +34,7 @@ from waferc.cli.options import (
     with_compile_flags,
 )
 from waferc.cli.place_command import place
+from waferc.cli.plan_command import plan
 from waferc.cli.serve_command import serve
 
 app = new_app()
@@ -262,6 +263,7 @@ def ops() -> None:
 
 report_commands.register(app)
 debug_commands.register(app)
+app.command()(plan)
 app.command()(place)
 app.command()(serve)
 

@@ -135,6 +135,8 @@ def given_options(context: typer.Context, *but: str) -> dict[str, Any]:
     flags, names = context.params, [name for name in ("target", *OPTIONS) if name not in but]
     sources = {name: context.get_parameter_source(name) for name in names}
     typed = [name for name, source in sources.items() if source and source.name != "DEFAULT"]
-    pinned = _pinned_sizes(flags["dim"], flags["shape"])
-    pinned["bind"] = dict(map(_binding, flags["bind"] or ()))
-    return {name: flags[name] for name in typed} | pinned
+    given = {name: flags[name] for name in typed}
+    if "dim" in flags:
+        given |= _pinned_sizes(flags["dim"], flags["shape"])
+        given["bind"] = dict(map(_binding, flags["bind"] or ()))
+    return given

@@ -1,12 +1,15 @@
 """Ops that are written out in simpler ones before autograd, which then derives the gradient."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, _decomp
+from torch._C import DispatchKey
+from torch._ops import resolve_key
 
 aten: Any = torch.ops.aten
 _BAG_SUM, _BAG_MEAN, _BAG_MAX = range(3)
@@ -89,13 +92,27 @@ COMPOSITES: dict[Any, Callable[..., Any]] = {
 }
 
 
+@functools.cache
+def _composite_on_a_cpu() -> list[Any]:
+    """On the meta device these ops have a kernel of their own, through which no gradient flows."""
+    listed = (op for table in _decomp.global_decomposition_table.values() for op in table)
+    return [
+        op
+        for op in dict.fromkeys(listed)
+        if DispatchKey.Meta in op.py_kernels
+        and op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
+        and resolve_key(op, DispatchKey.AutogradCPU) == DispatchKey.CompositeImplicitAutograd
+    ]
+
+
 @contextlib.contextmanager
 def written_out() -> Iterator[None]:
     """Takes effect under PyTorch's Python dispatcher."""
+    kernels = [(op, DispatchKey.Autograd, function) for op, function in COMPOSITES.items()]
+    kernels += [(op, DispatchKey.AutogradMeta, op.decompose) for op in _composite_on_a_cpu()]
     with contextlib.ExitStack() as stack:
-        for op, function in COMPOSITES.items():
+        for op, key, function in kernels:
             stack.callback(op._dispatch_cache.clear)
-            kernel = {torch._C.DispatchKey.Autograd: function}
-            stack.enter_context(mock.patch.dict(op.py_kernels, kernel))
+            stack.enter_context(mock.patch.dict(op.py_kernels, {key: function}))
             op._dispatch_cache.clear()
         yield

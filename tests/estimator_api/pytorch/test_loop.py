@@ -255,6 +255,24 @@ def test_compiling_alone_takes_no_step(cstorch, use, executor, flag):
     assert not any(getattr(x, "has_weights", False) for x in backend.programs.values())
 
 
+def test_gradients_flow_on_the_meta_device(cstorch, use, executor):
+    backend = use(compile_only=True)
+    model = torch.nn.Sequential(torch.nn.Linear(5, 9), torch.nn.SELU()).to("meta")
+    compiled, optimizer = cstorch.compile(model), cstorch.optim.SGD(model.parameters(), 0.1)
+
+    @cstorch.trace
+    def step(x, y):
+        optimizer.zero_grad()
+        (loss := torch.nn.functional.cross_entropy(compiled(x), y)).backward()
+        optimizer.step()
+        return loss
+
+    for batch in executor([(torch.ones(3, 5), torch.arange(3))], 1):
+        step(*batch)
+    (program,) = backend.programs.values()
+    assert program.report["multiply_adds"] == 2 * (3 * 5 * 9)
+
+
 def test_muon_is_pytorchs(cstorch, use):
     use("CPU")
     ours, batches = nn.Linear(5, 3, bias=False), data()

@@ -1,0 +1,102 @@
+"""`waferc plan`: its steps against PyTorch's, and its reports against compiles with weights."""
+
+import copy
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import waferc
+from codegen.fingerprint import fingerprint
+from dialects import nn
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.slow
+
+SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 53}
+SIZES |= {"intermediate_size": 40, "max_position_embeddings": 16}
+LLAMA = SIZES | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+BERT = SIZES | {"model_type": "bert", "architectures": ["BertForMaskedLM"]}
+GPT2 = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "vocab_size": 53}
+GPT2 |= {"n_embd": 24, "n_layer": 1, "n_head": 4, "n_positions": 16}
+
+
+@pytest.fixture
+def written(tmp_path):
+    """Saves a config, and gives its path and its model with random weights."""
+    transformers = pytest.importorskip("transformers")
+
+    def write(config):
+        (path := tmp_path / "config.json").write_text(json.dumps(config))
+        torch.manual_seed(0)
+        kind = getattr(transformers, config["architectures"][0])
+        return path, kind(transformers.AutoConfig.from_pretrained(path))
+
+    return write
+
+
+def test_the_training_step_is_pytorchs_adamw(written):
+    from waferc.llm.steps import training_step
+
+    model = written(LLAMA)[1]
+    step, eager = training_step(model, 2, 7), copy.deepcopy(model)
+    optimizer, state = torch.optim.AdamW(eager.parameters()), {}
+    for tokens in torch.randint(53, (3, 2, 7)):
+        feeds = dict.fromkeys(("input_ids", "labels"), tokens.int().numpy())
+        outputs, state = nn.interpret(step, feeds, state)
+        optimizer.zero_grad()
+        (loss := eager(tokens, labels=tokens).loss).backward()
+        optimizer.step()
+        np.testing.assert_allclose(outputs["loss"], loss.item(), 1e-5)
+    for name, weight in eager.named_parameters():
+        # Three steps move a weight by up to 3e-3.
+        np.testing.assert_allclose(state[name], weight.detach(), atol=2e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("config", "task", "options"),
+    [
+        (LLAMA, "train", {"mode": "streaming", "precision": "mixed"}),
+        (LLAMA, "prefill", {}),
+        (GPT2, "train", {}),
+        (BERT, "train", {"mode": "streaming"}),
+    ],
+)
+def test_a_plan_has_the_programs_of_the_model_with_weights(written, config, task, options):
+    from waferc.llm import steps
+
+    path, model = written(config)
+    planned = waferc.plan(path, "32x32", task=task, batch=2, sequence=7, **options)
+    step = steps.training_step if task == "train" else steps.prefill_step
+    whole = waferc.compile(step(model, 2, 7), "32x32", **options)
+    assert fingerprint(planned.phases) == fingerprint(whole.phases) and not planned.has_weights
+    report = planned.report
+    assert report["tokens_per_second"] == pytest.approx(14 * 850e6 / report["cycles_per_step"])
+    assert report["parameters"] == model.num_parameters()
+
+
+def test_the_command_counts_the_backward_pass_and_saves(written, run_line):
+    written(LLAMA)
+    line = "waferc plan . --task train --batch 2 --sequence 7 --target 32x32 --json -o out"
+    report = json.loads(run_line(line)[1])
+    per_token = 2 * (4 * 24 * 24 + 3 * 24 * 40 + 2 * 7 * 24) + 24 * 53
+    assert report["multiply_adds"] == pytest.approx(3 * 14 * per_token, rel=0.01)
+    assert "Tokens/s" in waferc.load("out").report_text
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        (json.dumps(LLAMA), "--task decode --sequence 7", "train"),
+        (json.dumps(LLAMA), "--task train --sequence 0", "1 or more"),
+        (json.dumps(LLAMA), "--task train --sequence 17", "positions for 16"),
+        (json.dumps(LLAMA | {"architectures": ["Llama"]}), "--task train --sequence 7", "no model"),
+        (json.dumps(BERT | {"architectures": ["BertModel"]}), "--task train --sequence 7", "loss"),
+        ("{", "--task train --sequence 7", "cannot read its config"),
+    ],
+)
+def test_a_mistake_is_explained(written, shell, text, flags, message):
+    Path("config.json").write_text(text)
+    code, said = shell(f"waferc plan config.json --batch 2 {flags}")
+    assert code == 1 and message in said

@@ -1,0 +1,1 @@
+"""Questions about language models, answered from their Hugging Face configs."""

@@ -1,5 +1,6 @@
 """The time and the host memory that a compile from shapes takes, for gigabytes of weights."""
 
+import logging
 import multiprocessing
 import resource
 import tempfile
@@ -47,7 +48,8 @@ def _onnx(folder: Path, **options: Any) -> waferc.Program:
         f'<ir_version: 9, opset_import: ["": 18]> g ({kind} x0) => ({kind} x{LAYERS}) {{{body}}}'
     )
     for n in range(LAYERS):
-        weight = model.graph.initializer.add(name=f"w{n}", dims=[WIDTH, WIDTH], data_type="FLOAT")
+        weight = model.graph.initializer.add(name=f"w{n}", dims=[WIDTH, WIDTH])
+        weight.data_type = onnx.TensorProto.FLOAT
         weight.data_location = onnx.TensorProto.EXTERNAL
         weight.external_data.add(key="location", value="absent.data")
     (path := folder / "model.onnx").write_bytes(model.SerializeToString())
@@ -79,6 +81,7 @@ CASES: dict[str, Callable[..., waferc.Program]] = {
 
 
 def measure(name: str, mode: str, precision: str) -> str:
+    logging.disable()  # The estimator would log its report.
     start = time.process_time()
     with tempfile.TemporaryDirectory() as folder:
         program = CASES[name](Path(folder), mode=mode, precision=precision)

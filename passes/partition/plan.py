@@ -74,12 +74,12 @@ def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partiti
     overlay = min(max(overlay, _LEAST_OVERLAY), _MOST_OVERLAY)
     if not streaming and _is_long_training_step(module, target):
         execution = Execution(half, spare_overlay=overlay)
-        stored[OVERLAYS] = np.zeros(execution.code_words(target), np.uint32)
     if streaming:
         execution = Execution(half, overlay, split.streamed)
+    if execution.overlay or execution.spare_overlay:
         # No engine reads these words; they stand for the code's time and memory.
         words = np.zeros(execution.code_words(target), np.uint32)
-        stored[CODE] = nn.Weight(nn.isa.spec_of_array(words), words)
+        stored[CODE if streaming else OVERLAYS] = nn.Weight(nn.isa.spec_of_array(words), words)
     for phase in phases.modules:
         phase.body.block.add_op(ExecutionOp(execution))
     return Partition(options, phases.modules, phases.host_work, store, stored, results)

@@ -59,6 +59,7 @@ class Rectangle:
     width: PositiveInt
     height: PositiveInt
     pitch: PositiveInt = 1
+    gap: PositiveInt = 1
 
 
 @fields_op_definition

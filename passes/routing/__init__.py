@@ -114,8 +114,11 @@ def _ports(
             step = replace(demand.recv, color=bus.color ^ 1)
         else:
             continue
-        x, y = channels[0].x0, channels[0].y0
-        empty = Kernel(f"{HOST}:{bus.name}", HOST, x, y, 1, len(channels), target.io_pitch)
+        x, y, span = channels[0].x0, channels[0].y0, channels[-1].x0 - channels[0].x0
+        size = (2, len(channels) // 2) if span else (1, len(channels))
+        empty = Kernel(
+            f"{HOST}:{bus.name}", HOST, x, y, size[0], size[1], target.io_pitch, gap=span or 1
+        )
         port = ports.get(bus.name, empty)
         ports[bus.name] = port.with_contents((*port.buffers, buffer), (*port.program, step))
     return list(ports.values())

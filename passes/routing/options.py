@@ -20,6 +20,7 @@ from passes.routing.plans import (
     with_spread,
 )
 from wafer_model import costs
+from wafer_model.isa.operation import ceil_div
 from wafer_model.program.index_maps import Source
 from wafer_model.program.instructions import Recv
 from wafer_model.program.kernel import Buffer, Kernel
@@ -122,6 +123,37 @@ def _channels(kernel: Kernel, lanes: int, target: Target) -> Iterator[tuple[Area
                 firsts = firsts[np.abs(firsts - first) >= lanes]
 
 
+def _both_edges(lanes: int, target: Target) -> tuple[Area, ...]:
+    """The west edge serves a kernel's western columns and the east edge the rest, so none cross."""
+    return tuple(
+        Area(x, x, y, y) for x in (-1, target.width) for y in target.channel_rows[: lanes // 2]
+    )
+
+
+def _from_both_edges(demand: Demand, sink: Sink, target: Target, dim: int) -> Iterator[Option]:
+    shape, tiles = demand.sent.shape, None if sink.views else sink.layout[dim]
+    step = ceil_div(shape[dim], min(2 * len(target.channel_rows), sink.grid.width // 2 * 2 or 2))
+    if tiles and not (tiles.halo or tiles.offset):
+        step = ceil_div(step, tiles.step) * tiles.step
+    # Each edge takes equally many lanes, and no lane may be empty.
+    whole = tiles.step if tiles and step % tiles.step == 0 else 1
+    step = next((n for n in range(step, shape[dim], whole) if ceil_div(shape[dim], n) % 2 == 0), 0)
+    if not step or (lanes := ceil_div(shape[dim], step)) <= len(target.channel_rows):
+        return
+
+    def only(split: Split) -> Layout:
+        return tuple(split if d == dim else None for d in range(len(shape)))
+
+    layout = only(Split("x", 2, lanes // 2 * step, inner=Split("y", lanes // 2, step)))
+    in_line = Source(shape, only(Split("y", lanes, step)), 1, lanes)
+    for plan in lane_plans(in_line, sink, target.io_cycles_per_word):
+        if (plan.lanes, plan.sink_axis) == (lanes, "x") and not (
+            plan.shares and demand.recv.sparse
+        ):
+            sinks = _bands(area_of(demand.sink), "x", plan.sink_bounds)
+            yield _option(plan, _both_edges(lanes, target), sinks, layout=layout)
+
+
 def _lane_counts(most: int) -> list[int]:
     return [lanes for lanes in _HOST_LANES if lanes < most] + [most]
 
@@ -138,6 +170,8 @@ def _from_host(demand: Demand, sink: Sink, target: Target, plain: bool) -> Itera
     for dim in (
         [] if plain else sorted(range(len(shape)), key=lambda d: -shape[d])[:_MOST_HOST_SPLITS]
     ):
+        if useful > len(target.channel_rows) and not target.unusable:
+            yield from _from_both_edges(demand, sink, target, dim)
         limit = min(most, shape[dim])
         for lanes in sorted(
             {*_lane_counts(limit)[-3:], *(min(side, limit) for side in sink.grid)} - {0, 1}
@@ -169,6 +203,13 @@ def _to_host(
             plans.append(
                 Plan(longest_lane(words, bounds), axis, bounds, "y", tuple(range(lanes + 1)))
             )
+    if not (plain or target.unusable) and "x" in axes_of(source.layout):
+        words = line_words(source, "x", sink.packing) * pace
+        lanes = min(len(target.channel_rows), int(np.count_nonzero(words)) // 2) * 2
+        if lanes > len(target.channel_rows):
+            bounds = even_bounds(words, lanes)
+            plan = Plan(longest_lane(words, bounds), "x", bounds, "y", tuple(range(lanes + 1)))
+            yield _option(plan, _senders(demand, plan, plain), _both_edges(lanes, target))
     for plan in plans:
         for channels in _channels(demand.source, plan.lanes, target):
             yield _option(plan, _senders(demand, plan, plain), channels, plain)

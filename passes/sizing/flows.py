@@ -39,20 +39,42 @@ def holding_lines(sharding: Sharding, shape: isa.Shape) -> np.ndarray:
     return parts[INNER] * parts[OUTER]
 
 
-def _host_lanes(target: Target, words: int, lines: Count) -> tuple[Count, Count]:
-    """How many I/O channels serve a tensor, and the way to the furthest."""
-    useful = (4 * words * target.io_cycles_per_word / target.io_pitch) ** 0.5
-    lanes = np.minimum(lines, max(min(len(target.channel_rows), int(useful)), 1))
-    return lanes, np.maximum(lanes * target.io_pitch - lines, 0)
+def _host_lanes(target: Target, words: int, lines: Count, axis: int) -> tuple[Count, Count]:
+    """How many I/O channels serve so many columns (axis 0) or rows, and the way to the furthest.
+    Columns can be served from both edges."""
+    useful, each = (
+        (4 * words * target.io_cycles_per_word / target.io_pitch) ** 0.5,
+        len(target.channel_rows),
+    )
+    lanes = np.minimum(
+        lines, max(min(each * (1 if axis or target.unusable else 2), int(useful)), 1)
+    )
+    way = np.maximum(np.minimum(lanes, each) * target.io_pitch - lines, 0)
+    return lanes, way + (lanes > each) * (target.width // 2)
+
+
+def _host_cycles(target: Target, words: int, lines: np.ndarray, senders: Count) -> Count:
+    """On one leg, by the better axis."""
+    ways = (_host_lanes(target, words, lines[axis], axis) for axis in (0, 1))
+    return np.minimum(
+        *(
+            costs.lane_cycles(target, ceil_div(words, n), senders // n, True) + way
+            for n, way in ways
+        )
+    )
 
 
 def send_cost(
     target: Target, spec: isa.TensorSpec, sharding: Sharding, to_host: bool, overlaps: bool
 ) -> Cost:
     lines, words = holding_lines(sharding, spec.shape), word_count(spec.size, spec.dtype)
-    lanes, way = _host_lanes(target, words, lines.max(0)) if to_host else (lines.max(0), 0)
-    lane = costs.lane_cycles(target, ceil_div(words, lanes), lines.prod(0) // lanes, to_host)
-    lane, setup = lane + way + _sides(sharding).sum(0) // 2, costs.setup_cycles(target, merges=True)
+    lanes, senders = lines.max(0), lines.prod(0)
+    lane = (
+        _host_cycles(target, words, lines, senders)
+        if to_host
+        else costs.lane_cycles(target, ceil_div(words, lanes), senders // lanes)
+    )
+    lane, setup = lane + _sides(sharding).sum(0) // 2, costs.setup_cycles(target, merges=True)
     if overlaps:
         return Cost(
             setup + words // lines.prod(0) + (0 if to_host else _AWAITED_SHARE * lane), lane
@@ -94,12 +116,11 @@ def receive_cost(
     start = costs.setup_cycles(target) + sides.sum(0)
     direct = costs.lane_cycles(target, words, markers, from_host)
     if from_host and sent.shape == shape:
-        lanes, way = _host_lanes(target, words, _bands(sharding, shape))
-        direct = costs.lane_cycles(target, ceil_div(words, lanes), 1, True) + way
+        direct = _host_cycles(target, words, _bands(sharding, shape), 0)
     ways = [direct + start + picking]
     for axis in (0, 1) if two_legs and origin != "sparse" else ():
         lanes, way = (
-            _host_lanes(target, words, sides[axis])
+            _host_lanes(target, words, sides[axis], axis)
             if from_host
             else (np.minimum(sides[axis], most), 0)
         )
@@ -125,12 +146,12 @@ def overlay_cycles(target: Target, length: int, instructions: Count, copies: Sha
 
 
 def _bands(sharding: Sharding, shape: isa.Shape) -> Count:
-    """The most bands of lines that each hold their own stretch of one dimension."""
+    """For each axis, the most bands of lines that each hold their own stretch of one dimension."""
     sizes = np.array([*shape, 1])[sharding.dim]
     parts = np.where(
         (sharding.depth == 0) & (sharding.parts > 0), np.minimum(sharding.parts, sizes), 1
     )
-    return np.where(sharding.parts[OUTER] == 1, parts[INNER], parts[OUTER]).max(0)
+    return np.where(sharding.parts[OUTER] == 1, parts[INNER], parts[OUTER])
 
 
 def share_bytes(sharding: Sharding, tile_bytes: Count) -> Count:

@@ -153,3 +153,14 @@ def test_a_model_that_runs_out_of_colors_is_placed_again():
     )
     assert len(tight.report["kernels"]) < len(roomy.report["kernels"])
     assert relative_error(tight.run(case.feeds, "tiles")["y"], case.expected(1)[0]["y"]) < 1e-4
+
+
+def test_a_large_tensor_takes_the_channels_of_both_edges():
+    wafer = Wafer(Target(width=9, height=5, io_pitch=4), a=(1, 1, 7, 3))
+    program = wafer.routed(wafer.on("a", -wafer.input(53, 40)))
+    assert [(k.x, k.width, k.height) for k in program.phases[0].kernels if k.on_host] == [
+        (-1, 2, 2)
+    ] * 2
+    simulation = program.simulate(wafer.feeds, steps=4)
+    np.testing.assert_array_equal(simulation.outputs["y0"], -wafer.feeds["x0"])
+    assert program.report["cycles_per_step"] == pytest.approx(simulation.cycles_per_step, rel=0.05)

@@ -75,7 +75,8 @@ class Kernel:
     """A rectangle of PEs that all run `program` once a step.
 
     One of kind "host" is the host's end of a bus: a column just off the west or east edge, with
-    one member at each of `height` I/O channels, `pitch` rows apart.
+    one member at each of `height` I/O channels, `pitch` rows apart. One of width 2 has a
+    column off each edge, `gap` apart.
     """
 
     name: str
@@ -87,6 +88,7 @@ class Kernel:
     pitch: PositiveInt = 1
     buffers: tuple[Buffer, ...] = ()
     program: tuple[TaggedInstruction, ...] = ()
+    gap: PositiveInt = 1
 
     @property
     def on_host(self) -> bool:
@@ -102,7 +104,7 @@ class Kernel:
 
     def coordinates(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The fabric's x and y of PEs numbered row by row."""
-        return self.x + members % self.width, self.y + members // self.width * self.pitch
+        return self.x + members % self.width * self.gap, self.y + members // self.width * self.pitch
 
     def overlays(self) -> dict[int, int]:
         """The first instruction and the length of each stretch that is in memory at once."""

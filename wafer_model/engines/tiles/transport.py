@@ -25,7 +25,9 @@ class Transport(ABC):
     def _end(self, k: int, pe: int, color: int, lead: int, sends: bool) -> int:
         kernel, ends = self._kernels[k], self._senders if sends else self._receivers
         return ends[
-            kernel.x + pe % kernel.width, kernel.y + pe // kernel.width * kernel.pitch, color
+            kernel.x + pe % kernel.width * kernel.gap,
+            kernel.y + pe // kernel.width * kernel.pitch,
+            color,
         ]
 
     def put(self, k: int, pe: int, color: int, words: np.ndarray, lead: int = 0) -> None:

@@ -20,7 +20,9 @@ def check_rectangles(kernels: Sequence[Kernel], target: Target) -> None:
         x, y, width, height = kernel.x, kernel.y, kernel.width, kernel.height
         if kernel.on_host:
             rows = range(y, y + height * kernel.pitch, kernel.pitch)
-            beside = x in (-1, target.width) and width == 1 and height <= target.io_channels
+            one_edge = x in (-1, target.width) and width == 1
+            both_edges = (x, width, kernel.gap) == (-1, 2, target.width + 1)
+            beside = (one_edge or both_edges) and height <= target.io_channels
             if not (beside and all(row in target.channel_rows for row in rows)):
                 raise Fault(f"host port {kernel.name!r} at ({x}, {y}) is not on I/O channels")
             continue
@@ -28,7 +30,7 @@ def check_rectangles(kernels: Sequence[Kernel], target: Target) -> None:
             min(x, y) < 0
             or x + width > target.width
             or y + height > target.height
-            or kernel.pitch != 1
+            or (kernel.pitch, kernel.gap) != (1, 1)
         ):
             raise Fault(
                 f"kernel {kernel.name!r}, {width}x{height} at ({x}, {y}), "

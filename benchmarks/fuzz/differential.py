@@ -10,6 +10,7 @@ import waferc
 from benchmarks.fuzz.cases import Arrays, Case, Dice
 from benchmarks.fuzz.jax_graphs import function_case, network_case, training_case
 from benchmarks.fuzz.onnx_graphs import onnx_case
+from wafer_model.target import WSE3
 
 FAMILIES = (
     *(onnx_case, training_case, onnx_case, function_case, onnx_case),
@@ -58,6 +59,8 @@ def _fabric(dice: Dice) -> waferc.Target:
         # Tiny memories and free start-ups spread even small tensors over many PEs.
         fields |= dict.fromkeys(("runtime_bytes", "loop_start_cycles", "issue_cycles"), 0)
         fields |= {"sram_bytes": dice.pick((600, 1500, 4000)), "instruction_bytes": 4}
+    if dice.chance(0.25):
+        fields |= WSE3.model_dump(exclude_defaults=True, exclude={"width", "height"})
     return waferc.Target.model_validate(
         {"width": width, "height": height, "unusable": unusable, **fields}
     )

@@ -193,8 +193,13 @@ class Tiler:
         rule, loops = node.rule, loops or self._candidates(node)
         cuts = loops.cuts(len(rule.loops))
         steps = [ceil_div(size, cut) for size, cut in zip(rule.loops, cuts)]
-        unused = self.policy.budget - self._ledger.live - self._code - self._to_come
-        room = np.maximum(unused, 0) * self.thrift.buffers
+        # The weights that this op is the first to use are counted among its own buffers.
+        weights = {e.root for e in node.edges if e.root.is_constant or e.root.is_state}
+        first_used = (
+            sum(x.spec.nbytes for x in weights if not self._held[x]) / self.rectangles.areas
+        )
+        unused = self.policy.budget - self._ledger.live - self._code - self._to_come + first_used
+        room = np.maximum(unused - first_used, 0) * self.thrift.buffers
         supplies = [
             self._supply(node, edge, access, loops, cuts, steps, room)
             for edge, access in zip(node.edges, rule.operands)

@@ -8,6 +8,7 @@ from benchmarks.random_graphs import random_case, relative_error
 from dialects import nn
 from dialects.fabric import FlowOp, Rectangle, RectangleOp, TargetOp
 from dialects.kernel import Group, Site, Tiling, TilingAttr, group_ops, write_groups
+from dialects.pe import read_kernels, write_kernels
 from passes.lowering.allocate import AllocatePass
 from passes.lowering.lower import LowerPass
 from passes.pipeline import run_passes
@@ -41,7 +42,7 @@ class Wafer:
         TilingAttr.set_on(value.ssa.owner, Tiling(tuple(map(splits.get, range(value.rank)))))
         return value
 
-    def routed(self, *outputs):
+    def routed(self, *outputs, edit=lambda kernel: kernel):
         for number, value in enumerate(outputs):
             self.builder.output(f"y{number}", value)
         module = self.builder.module
@@ -50,7 +51,10 @@ class Wafer:
         for name, group in group_ops(module).items():
             group.place_on(name.partition(".")[0])
         module.body.block.add_ops(self.ops)
-        run_passes([LowerPass(), RoutePass(), AllocatePass()], module)
+        run_passes([LowerPass(), RoutePass()], module)
+        kernels, weights = read_kernels(module)
+        write_kernels(module, list(map(edit, kernels)), weights)
+        run_passes([AllocatePass()], module)
         self.flows = [op.record for op in module.ops if isinstance(op, FlowOp)]
         return waferc.assemble(module)
 

@@ -1,10 +1,13 @@
-"""A buffered skip connection and an unbuffered flow may spread over one kernel on one color."""
+"""A buffered skip connection and an unbuffered flow may have their second legs on one color."""
+
+from dataclasses import replace
 
 import numpy as np
 
 import waferc
-from benchmarks.random_graphs import random_case
 from dialects.nn import Builder, TensorSpec, interpret, isa
+from tests.passes.test_router import Wafer
+from wafer_model.target import Target
 
 
 def test_a_concat_of_a_long_path_and_a_skip():
@@ -22,13 +25,21 @@ def test_a_concat_of_a_long_path_and_a_skip():
     np.testing.assert_allclose(program.simulate({"x": x}, steps=4).outputs["y"], wanted, atol=1e-5)
 
 
-def test_each_spread_gets_its_own_words_from_the_cycle_engine():
-    case = random_case(4, "attention", scale=8)
-    program = waferc.compile(case.module, "16x16")
-    leads = [
-        {(step.spread.axis, step.lead) for step in kernel.program if getattr(step, "spread", None)}
-        for kernel in program.phases[0].kernels
-    ]
-    assert any(len(found) > len(dict(found)) for found in leads), "no color has two leads"
-    outputs = program.simulate(case.feeds, steps=3).outputs
-    np.testing.assert_allclose(outputs["y"], case.expected(1)[0]["y"], atol=1e-5)
+def test_second_legs_of_two_prefetch_depths_get_their_own_words_from_the_cycle_engine():
+    wafer = Wafer(Target(width=14, height=12), a=(0, 0, 5, 4), b=(0, 6, 5, 4), c=(8, 3, 6, 2))
+    first, second = (wafer.on(name, -wafer.input(41, 37)) for name in "ab")
+    turned = [wafer.builder.reshape(x, (37, 41)) for x in (first, second)]
+
+    def fetch_ahead(kernel):
+        if kernel.name != "c":
+            return kernel
+        early, late, *rest = kernel.program
+        assert early.spread.send_color == late.spread.send_color
+        buffers = (replace(b, slots=3) if b.name == early.buffer else b for b in kernel.buffers)
+        return kernel.with_contents(buffers, [late, replace(early, lead=2), *rest])
+
+    program = wafer.routed(wafer.on("c", turned[0] - turned[1], (1, 0)), edit=fetch_ahead)
+    x, y = wafer.feeds.values()
+    np.testing.assert_array_equal(
+        program.simulate(wafer.feeds, 3).outputs["y0"], (y - x).reshape(37, 41)
+    )

@@ -131,8 +131,9 @@ def test_another_instruction_changes_the_answer(compiled, folder):
 
 def test_an_index_map_in_another_order_is_a_fault(folder):
     maps = dict(np.load(folder / "index_maps.npz"))
-    name = next(name for name in maps if name.endswith("senders") and len(maps[name]) > 1)
-    maps[name] = maps[name][::-1]
+    orders = [name for name in maps if name.endswith(("senders", "listens"))]
+    name = next(name for name in orders if (maps[name] != np.flip(maps[name])).any())
+    maps[name] = np.flip(maps[name])
     np.savez(folder / "index_maps.npz", **maps)
     with pytest.raises(
         waferc.Fault, match=r"\(recv\): .*(another order|lane that it does not hear)"

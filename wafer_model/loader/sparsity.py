@@ -37,8 +37,8 @@ def count_zeros(
         zeros[1].most_nonzeros[recv.buffer] = math.prod(kernel.by_name[recv.buffer].tile)
         return
     array = np.asarray(inputs[sent.source])
-    boxes = (box_at(sent.shape, sent.layout, 0, row) for row in range(port.height))
-    words = np.array([[sparse_word_count(array[(*box, ...)])] for box in boxes])
+    boxes = (box_at(sent.shape, sent.layout, x, y) for y, x in np.ndindex(port.grid))
+    words = np.reshape([sparse_word_count(array[(*box, ...)]) for box in boxes], port.grid)
     zeros[0].words[sent_at] = words
     for view in recv.views:
         array = isa.evaluate(view, [array], view.infer(isa.spec_of_array(array)))

@@ -1,7 +1,7 @@
 // RUN: waferc-opt %s -p place | filecheck %s
 
 // 96,000 bytes of weights fit only if all three PEs share them.
-// CHECK:      kernel.group @fc kind "fc" on @rect$fc {
+// CHECK:      kernel.group @fc kind "fc" on @rect$fc attributes {price = {{.*}}} {
 // CHECK-NEXT:   nn.contract {{.*}} #kernel.tiling<{loops = [{{.*}}{axis = "x", parts = 3,
 // CHECK:      fabric.rect @rect$fc {kind = "fc", x = 0, y = 0, width = 3, height = 1}
 fabric.target {width = 3, height = 1}

@@ -151,9 +151,9 @@ def test_joins_go_where_they_remove_most_buses():
 
 
 def test_a_model_that_runs_out_of_colors_is_placed_again():
-    case, target = random_case(8), Target(width=12, height=12)
+    case, target = random_case(1, "attention"), Target(width=4, height=3)
     roomy, tight = (
-        waferc.compile(case.module, target.model_copy(update={"colors": n})) for n in (24, 8)
+        waferc.compile(case.module, target.model_copy(update={"colors": n})) for n in (24, 6)
     )
     assert len(tight.report["kernels"]) < len(roomy.report["kernels"])
     assert relative_error(tight.run(case.feeds, "tiles")["y"], case.expected(1)[0]["y"]) < 1e-4

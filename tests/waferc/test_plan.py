@@ -12,7 +12,7 @@ from codegen.fingerprint import fingerprint
 from dialects import nn
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.slow
+slow = pytest.mark.slow
 
 SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 53}
 SIZES |= {"intermediate_size": 40, "max_position_embeddings": 16}
@@ -36,6 +36,7 @@ def written(tmp_path):
     return write
 
 
+@slow
 def test_the_training_step_is_pytorchs_adamw(written):
     from waferc.llm.steps import training_step
 
@@ -54,6 +55,7 @@ def test_the_training_step_is_pytorchs_adamw(written):
         np.testing.assert_allclose(state[name], weight.detach(), atol=2e-5, err_msg=name)
 
 
+@slow
 @pytest.mark.parametrize(
     ("config", "task", "options"),
     [
@@ -85,6 +87,7 @@ def test_the_command_counts_the_backward_pass_and_saves(written, run_line):
     assert "Tokens/s" in waferc.load("out").report_text
 
 
+@slow
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [

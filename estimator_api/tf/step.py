@@ -208,19 +208,22 @@ class TensorFlowStep(Step):
 
     def initialize(self, known: Arrays) -> Arrays:
         known = self._added | known
-        return known | self._set_up(known, [name for name in self.variables if name not in known])
+        missing = [name for name in self.variables if name not in known]
+        return known | self._set_up(known, missing)
 
     def initial_values(self, names: Collection[str]) -> Arrays:
-        return self._set_up({}, names)
+        return self._set_up({}, names, self._handles.keys() - set(names))
 
-    def _set_up(self, known: Arrays, names: Collection[str]) -> Arrays:
+    def _set_up(
+        self, known: Arrays, names: Collection[str], left_out: Collection[str] = ()
+    ) -> Arrays:
         if not names:
             return {}
-        others = self.variables.keys() - set(names)
         feeds = getattr(self.spec.scaffold, "init_feed_dict", None)
-        with host_session(self._graph, self._handles, known, feeds) as session:
+        handles = {name: x for name, x in self._handles.items() if name not in left_out}
+        with host_session(self._graph, handles, known, feeds) as session:
             for op in self._setup:
-                if writes(op)[0] not in others:
+                if (written := writes(op)[0]) not in known and written not in left_out:
                     session.run(op)
             values = session.run({name: self._handles[name] for name in names})
         return {name: np.asarray(value) for name, value in values.items()}

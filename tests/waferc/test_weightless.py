@@ -148,6 +148,23 @@ def test_validation_runs_no_initializer(tmp_path):
         assert verdict.weight_bytes >= 60
 
 
+@slow
+def test_validation_runs_no_initializer_of_tensorflows(tmp_path):
+    tf = pytest.importorskip("tensorflow")
+
+    def model_fn(features, labels, mode):
+        nans = lambda shape, **_: tf.debugging.check_numerics(tf.fill(shape, np.nan), "made")  # noqa: E731
+        w = tf.compat.v1.get_variable("w", (5, 3), initializer=nans)
+        tf.compat.v1.train.get_or_create_global_step()
+        return EstimatorSpec(mode, loss=tf.reduce_sum(features @ w))
+
+    estimator = CerebrasEstimator(model_fn, tmp_path)
+    input_fn = lambda: tf.data.Dataset.from_tensors((floats(2, 5), floats(2)))  # noqa: E731
+    assert estimator.compile(input_fn, True, "eval").weight_bytes >= 60
+    with pytest.raises(waferc.Error, match="initializer"):
+        estimator.compile(input_fn, False, "eval")
+
+
 def decode(params, cache, x):
     keys = jax.lax.dynamic_update_slice(cache["keys"], x @ params, (cache["at"], 0))
     return keys.sum(0), {"keys": keys, "at": cache["at"] + 1}

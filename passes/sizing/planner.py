@@ -17,9 +17,9 @@ from passes.sizing.tables import Row, Sizer
 _PACES = 400
 # The share of the fabric that several rectangles can be expected to fill.
 _PACKING = 0.9
-# One kernel takes fewer colors than two, so it may cost this much more. Past the second figure,
-# joining still more is not tried.
-_JOIN_BONUS, _PROMISING = 1.15, 1.4
+# Two kernels wait for each other and take colors, so one may cost this much more than its halves:
+# little if a single flow joins them. Past the third figure, joining still more is not tried.
+_CHAIN_BONUS, _JOIN_BONUS, _PROMISING = 1.06, 1.15, 1.4
 
 
 class Share(NamedTuple):
@@ -101,11 +101,17 @@ class Planner:
             self._own[run] = self._curve(self.rows(run.groups))
 
     def _choose(self) -> None:
+        least: dict[Run, np.ndarray] = {}
         for run in self._runs:
             own = self._own.get(run, _UNFIT)
+            least[run] = own.cost
             if run.halves:
+                least[run] = np.minimum(own.cost, np.add(*(least[half] for half in run.halves)))
                 split = _Curve(*np.add(*(self._best[half] for half in run.halves)))
-                own = _Curve(*np.where(own.cost <= _JOIN_BONUS * split.cost, own, split))
+                bonus = _JOIN_BONUS if run.shared > 1 else _CHAIN_BONUS
+                own = _Curve(
+                    *np.where(own.cost <= np.maximum(bonus * least[run], split.cost), own, split)
+                )
             self._best[run] = own
 
     def rows(self, groups: range) -> list[Row]:

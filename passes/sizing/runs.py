@@ -18,6 +18,8 @@ class Run:
     groups: range
     halves: tuple["Run", ...] = ()
     height: int = 0
+    # How many values both halves use or make.
+    shared: int = 0
 
     def walk(self) -> Iterator["Run"]:
         """Each run after its halves."""
@@ -67,7 +69,12 @@ def run_tree(sizer: Sizer, starts: Sequence[int], serial: bool) -> Run:
         left, right = beginning.get(start), beginning.get(middle)
         if not (left and right and left.groups.stop == middle and right.groups.stop == stop):
             continue
-        joined = Run(range(start, stop), (left, right), 1 + max(left.height, right.height))
+        joined = Run(
+            range(start, stop),
+            (left, right),
+            1 + max(left.height, right.height),
+            len(values[left] & values[right]),
+        )
         work[joined], values[joined] = (
             work[left] + work[right],
             values.pop(left) | values.pop(right),

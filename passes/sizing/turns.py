@@ -52,8 +52,8 @@ def blocking_cycles(target: Target, moving: Moving, words: Count, alone: Count =
     cycles = cost.cycles
     if np.any(trees := moving.tree & alone):
         cycles = np.where(trees, np.minimum(cycles, cost._replace(algorithm="tree").cycles), cycles)
-    if moving.kind == "all_gather" and not target.color_swap:
-        # A ring has no corner at which a core would have to relay every word.
+    if moving.kind == "reduce_scatter" or (moving.kind == "all_gather" and not target.color_swap):
+        # In a ring no word comes back down a busy ramp, and no core has to relay at a corner.
         cycles = np.minimum(cycles, cost._replace(algorithm="ring").cycles)
     return cycles * (moving.length > 1)
 

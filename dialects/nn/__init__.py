@@ -5,16 +5,20 @@ from dialects.nn.interpreter import apply_jax, interpret
 from dialects.nn.ops import (
     NN,
     Boundary,
+    CarryOp,
     ComputeOp,
     ConstantOp,
     DataOp,
     HostCall,
     HostOp,
     InputOp,
+    LastOp,
     Named,
     NnOp,
     OutputOp,
     ProblemOp,
+    Scan,
+    ScanOp,
     StateOp,
     UpdateOp,
     compute_op,
@@ -25,7 +29,8 @@ from wafer_model import isa
 from wafer_model.isa import TensorSpec
 
 __all__ = [
-    "NN", "Boundary", "Builder", "ComputeOp", "ConstantOp", "DataOp", "HostCall", "HostOp",
-    "InputOp", "Named", "NnOp", "Operand", "OutputOp", "ProblemOp", "StateOp", "TensorSpec",
-    "UpdateOp", "Value", "Weight", "apply_jax", "compute_op", "interpret", "isa", "spec_of",
+    "NN", "Boundary", "Builder", "CarryOp", "ComputeOp", "ConstantOp", "DataOp", "HostCall",
+    "HostOp", "InputOp", "LastOp", "Named", "NnOp", "Operand", "OutputOp", "ProblemOp", "Scan",
+    "ScanOp", "StateOp", "TensorSpec", "UpdateOp", "Value", "Weight", "apply_jax", "compute_op",
+    "interpret", "isa", "spec_of",
 ]  # fmt: skip

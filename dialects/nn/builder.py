@@ -139,6 +139,41 @@ class Builder:
     def update(self, state: Value, value: Value) -> None:
         self._add(ops.UpdateOp(ops.Named(), [state.ssa, value.ssa]))
 
+    def scan(self, count: int) -> Value:
+        """Begins a loop, and gives its turn. What depends on that, or on a carry, is in it."""
+        return self._add(ops.ScanOp(ops.Scan(count), (), [ops.TURN], self.layer))[0]
+
+    def carry(self, turn: Value, first: Value) -> Value:
+        """Each carry needs one `last`."""
+        return self._add(ops.CarryOp(ops.Named(), [turn.ssa, first.ssa], [first.spec], self.layer))[
+            0
+        ]
+
+    def last(self, carry: Value, value: Value) -> Value:
+        """Hands a value to the next turn. After the loop, the result is the last such value."""
+        return self._add(ops.LastOp(ops.Named(), [carry.ssa, value.ssa], [value.spec], self.layer))[
+            0
+        ]
+
+    def item(self, stack: Value, index: Value) -> Value:
+        """stack[index], for an int32 scalar."""
+        return self.apply(isa.Gather(0), stack, index)
+
+    def _zeros(self, shape: Sequence[int], dtype: str) -> Value:
+        return self.broadcast(self.scalar(0, dtype), shape)
+
+    def stack(self, turn: Value, value: Value, index: Value | None = None) -> Value:
+        """After the loop: each turn's value, along a new first axis, at `index` or the turn."""
+        scan = turn.ssa.owner
+        assert isinstance(scan, ops.ScanOp)
+        carry = self.carry(turn, self._zeros((scan.record.count, *value.shape), value.dtype))
+        return self.last(carry, self.apply(isa.Scatter(0, "set"), carry, index or turn, value))
+
+    def total(self, turn: Value, value: Value) -> Value:
+        """After the loop: the sum of each turn's value."""
+        carry = self.carry(turn, self._zeros(value.shape, value.dtype))
+        return self.last(carry, carry + value)
+
     def host(
         self, call: ops.HostCall, operands: Sequence[Value], results: Sequence[TensorSpec]
     ) -> list[Value]:

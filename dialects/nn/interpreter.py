@@ -5,16 +5,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from dialects.diagnostics import Error, ValidationError
 from dialects.nn import ops
+from dialects.nn.loops import Body, Loops, flattened
 from dialects.nn.regions import flat_ops, origin
 from dialects.nn.types import spec_of
 from wafer_model import isa
 from wafer_model.runtime.checks import passed
 
 Apply = Callable[[ops.ComputeOp, Sequence[Any]], Any]
+# From a turn's number and its carried values to those of the next, and what runs so many turns.
+Turn = Callable[[Any, list[Any]], list[Any]]
+Repeat = Callable[[int, Turn, list[Any]], list[Any]]
 
 
 class Step(NamedTuple):
@@ -44,6 +48,19 @@ def _refuse(op: ops.HostOp, operands: Sequence[Any]) -> Sequence[Any]:
     raise Error(f"{op.layer}: {op.record.reason}, so only a compiled program can run it.")
 
 
+def _each_turn(count: int, turn: Turn, carried: list[Any]) -> list[Any]:
+    for number in range(count):
+        carried = turn(np.int32(number), carried)
+    return carried
+
+
+def _traced_turns(count: int, turn: Turn, carried: list[Any]) -> list[Any]:
+    import jax
+
+    numbers = np.arange(count, dtype=np.int32)
+    return jax.lax.scan(lambda old, number: (turn(number, old), None), carried, numbers)[0]
+
+
 def run_ops(
     module: ModuleOp,
     inputs: Mapping[str, Any],
@@ -51,32 +68,58 @@ def run_ops(
     apply: Apply,
     load: Callable[[ops.DataOp, Any], Any] = _as_it_is,
     on_host: Callable[[ops.HostOp, Sequence[Any]], Sequence[Any]] = _refuse,
+    repeat: Repeat | None = None,
 ) -> tuple[dict[str, Any], dict[ops.StateOp, Any]]:
     """The outputs, and each state op's next value. The callbacks decide what a value is."""
     values: dict[SSAValue, Any] = {}
     outputs, states = {}, {}
-    reads = {op: list(map(origin, op.operands)) for op in flat_ops(module)}
+    loops = Loops(flat_ops(module))
+    tree = loops.tree() if loops.scans else loops.ops
+    reads = {op: list(map(origin, op.operands)) for op in flattened(tree)}
     last_use = {operand: op for op in reads for operand in reads[op]}
-    for op, read in reads.items():
-        operands = [values[operand] for operand in read]
+    repeat = repeat or (_traced_turns if apply is apply_jax else _each_turn)
+
+    def run_loop(body: Body) -> None:
+        lasts = [op for op in body.members if isinstance(op, ops.LastOp)]
+        carries = [reads[op][0] for op in lasts]
+
+        def turn(number: Any, carried: list[Any]) -> list[Any]:
+            values.update(zip([body.scan.result, *carries], [number, *carried]))
+            run(body.members)
+            return [values[reads[op][1]] for op in lasts]
+
+        first = [values[reads[carry.owner][1]] for carry in carries]  # pyright: ignore
+        values.update(zip((op.result for op in lasts), repeat(body.scan.record.count, turn, first)))
+
+    def run(members: Sequence[Operation | Body]) -> None:
+        for op in members:
+            if isinstance(op, Body):
+                run_loop(op)
+            elif not isinstance(op, ops.CarryOp | ops.LastOp):
+                run_op(op, [values[operand] for operand in reads[op]])
+                for operand in () if loops.varies[op] else reads[op]:
+                    if last_use[operand] is op:
+                        values.pop(operand, None)
+
+    def run_op(op: Operation, operands: list[Any]) -> None:
         if isinstance(op, ops.ComputeOp):
             values[op.result] = apply(op, operands)
         elif isinstance(op, ops.HostOp):
-            values |= zip(op.results, on_host(op, operands))
+            values.update(zip(op.results, on_host(op, operands)))
         elif isinstance(op, ops.InputOp):
-            values[op.result] = inputs[op.record.name]
+            fed = inputs[op.record.name]
+            values[op.result] = fed[tuple(operands)] if operands else fed
         elif isinstance(op, ops.ConstantOp):
             values[op.result] = load(op, op.weight.values())
         elif isinstance(op, ops.StateOp):
             start = state[op.record.name] if op.record.name in state else op.weight.values()
             values[op.result] = states[op] = load(op, start)
         elif isinstance(op, ops.UpdateOp):
-            states[read[0].owner] = operands[1]
+            states[reads[op][0].owner] = operands[1]
         elif isinstance(op, ops.OutputOp):
             outputs[op.record.name] = operands[0]
-        for operand in read:
-            if last_use[operand] is op:
-                values.pop(operand, None)
+
+    run(tree)
     return outputs, states
 
 

@@ -48,8 +48,10 @@ from dialects.syntax import (
 from wafer_model import isa
 from wafer_model.errors import Error
 from wafer_model.isa import Operation, TensorSpec
+from wafer_model.limits import MOST_TURNS
 
 T = TypeVar("T")
+TURN = TensorSpec((), "int32")
 
 
 @dataclass(frozen=True)
@@ -303,12 +305,69 @@ class UpdateOp(NnOp[Named]):
             raise VerifyException("nn.update needs an nn.state and a value of the same type")
 
 
+@dataclass(frozen=True)
+class Scan:
+    count: int
+
+
+@fields_op_definition
+class ScanOp(NnOp[Scan]):
+    """A loop of `count` turns. Its result is the turn, from 0. `dialects.nn.loops` says which ops
+    are in it. An outer loop's scan comes before an inner one's."""
+
+    name = "nn.scan"
+    RECORD: ClassVar[type] = Scan
+    out = result_def(TensorType)
+
+    def verify_(self) -> None:
+        super().verify_()
+        if not 0 < self.record.count <= MOST_TURNS or spec_of(self.result) != TURN:
+            raise VerifyException(f"nn.scan needs a count of 1 to {MOST_TURNS}, and gives {TURN}")
+
+
+@fields_op_definition
+class CarryOp(NnOp[Named]):
+    """`first` in a loop's first turn, and then what its `nn.last` was given in the turn before."""
+
+    name = "nn.carry"
+    RECORD: ClassVar[type] = Named
+    turn = operand_def(TensorType)
+    first = operand_def(TensorType)
+    out = result_def(TensorType)
+
+    def verify_(self) -> None:
+        super().verify_()
+        if not isinstance(origin(self.turn).owner, ScanOp) or self.first.type != self.out.type:
+            raise VerifyException("nn.carry needs an nn.scan and a value of its own type")
+
+
+@fields_op_definition
+class LastOp(NnOp[Named]):
+    """Gives a carry its value for the next turn. Its result is that of the last turn."""
+
+    name = "nn.last"
+    RECORD: ClassVar[type] = Named
+    carry = operand_def(TensorType)
+    value = operand_def(TensorType)
+    out = result_def(TensorType)
+
+    def verify_(self) -> None:
+        super().verify_()
+        alike = self.carry.type == self.value.type == self.out.type
+        if not (isinstance(origin(self.carry).owner, CarryOp) and alike):
+            raise VerifyException("nn.last needs an nn.carry and a value of the same type")
+
+
 @fields_op_definition
 class InputOp(NnOp[Boundary]):
-    """Not pure: an input that nothing reads is still part of the model's interface."""
+    """Not pure: an input that nothing reads is still part of the model's interface.
+
+    In a phase, the host may send another tensor in each of some loops' `turns`.
+    """
 
     name = "nn.input"
     RECORD: ClassVar[type] = Boundary
+    turns = var_operand_def(TensorType)
     out = result_def(TensorType)
 
 
@@ -341,6 +400,10 @@ register_records(Named)
 
 NN = Dialect(
     "nn",
-    [InputOp, OutputOp, ConstantOp, StateOp, UpdateOp, HostOp, ProblemOp, *COMPUTE_OPS.values()],
+    [
+        *(InputOp, OutputOp, ConstantOp, StateOp, UpdateOp, HostOp, ProblemOp),
+        *(ScanOp, CarryOp, LastOp),
+        *COMPUTE_OPS.values(),
+    ],
     [RecordAttr, WeightAttr],
 )

@@ -16,9 +16,23 @@ from passes.simplify.rewriter import Rewriter, no_rule
 
 @dataclass(frozen=True)
 class RemoveDeadCode(DeadCodeElimination):
-    """xDSL's `dce`, under the name that this stage has in snapshots and plugins."""
+    """xDSL's `dce`, and before it the carried values that only serve one another."""
 
     name = "nn-remove-dead-code"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        lasts = {x.carry.owner: x for x in op.ops if isinstance(x, nn.LastOp)}
+        if any(isinstance(x, nn.ScanOp) for x in op.ops):
+            removable = nn.ComputeOp | nn.ConstantOp | nn.ScanOp | nn.CarryOp | nn.LastOp
+            live: set[object] = set()
+            waiting: list[object] = [x for x in op.ops if not isinstance(x, removable)]
+            while waiting:
+                if isinstance(found := waiting.pop(), Operation) and found not in live:
+                    live.add(found)
+                    waiting += [*(x.owner for x in found.operands), lasts.get(found)]
+            for dead in [x for x in reversed(op.ops) if x not in live]:
+                op.body.block.erase_op(dead)
+        super().apply(ctx, op)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from dialects import nn
-from dialects.diagnostics import CHECK
+from dialects.diagnostics import CHECK, ShapeError, limits
 from dialects.nn import Builder, Value, isa
 
 Range = tuple[float, float]
@@ -24,8 +24,9 @@ _COUNTER: Range = (-(2**30), 2**31 - 17)
 
 
 class CheckingBuilder(Builder):
-    def __init__(self) -> None:
+    def __init__(self, most_elements: int = limits.MOST_ELEMENTS) -> None:
         super().__init__()
+        self._most_elements = most_elements
         self._wide = False
         self._ranges: dict[SSAValue, Range] = {}
         self._failures: dict[str, Value] = {}
@@ -51,6 +52,12 @@ class CheckingBuilder(Builder):
             yield
         finally:
             self._wide = outer
+
+    def fold(self, operation: isa.Operation, *operands: Value) -> Value | None:
+        shape = operation.infer(*(x.spec for x in operands)).shape
+        if excess := limits.shape_excess(shape, self._most_elements):
+            raise ShapeError(excess)
+        return super().fold(operation, *operands)
 
     def apply(self, operation: isa.Operation, *operands: Value) -> Value:
         result = super().apply(operation, *operands)

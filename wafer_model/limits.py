@@ -9,6 +9,7 @@ from wafer_model.errors import Error
 MIB, GIB = 2**20, 2**30
 
 MOST_ELEMENTS = 2**31 - 1  # PEs index with 32 bits.
+MOST_IR_ELEMENTS = 2**44  # Of a stack of layers' weights, or a batch before it is cut.
 MOST_RANK = 24
 MOST_NESTING = 32
 MOST_LOOP_TURNS = 1024
@@ -35,6 +36,8 @@ def shape_excess(shape: Sequence[int], most: int = MOST_ELEMENTS) -> str | None:
     # An empty side must not hide the others, for tables are built along each.
     if math.prod([abs(int(size)) or 1 for size in shape]) > most:
         return f"the shape {list(shape)} is past the limit of {most:,} elements"
+    if max(shape, default=0) > MOST_ELEMENTS:
+        return f"the shape {list(shape)} is past the limit of {MOST_ELEMENTS:,} elements on a side"
     return None
 
 

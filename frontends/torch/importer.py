@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node, map_arg
 from xdsl.dialects.builtin import ModuleOp
 
-from dialects.diagnostics import Error, Problem, ShapeError
+from dialects.diagnostics import Error, Problem, ShapeError, limits
 from dialects.nn import Value, Weight
 from frontends.checks import CheckingBuilder
 from frontends.stablehlo.tensors import Unsupported
@@ -134,7 +134,7 @@ def import_graph(
 
     `random` has the first values of RANDOM_SEED and RANDOM_STEP.
     """
-    builder, key = CheckingBuilder(), []
+    builder, key = CheckingBuilder(limits.MOST_IR_ELEMENTS), []
     if draws_random_numbers(graph):
         names = RANDOM_SEED, RANDOM_STEP
         key = [builder.state(name, np.uint32(word)) for name, word in zip(names, random)]

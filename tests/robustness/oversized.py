@@ -199,9 +199,22 @@ def ir_splat():
     waferc.validate(written("model.mlir", text))
 
 
-@refused("past the limit of 2,147,483,647 elements")
+@refused("past the limit of 17,592,186,044,416 elements")
 def ir_tensor():
-    waferc.validate(written("model.mlir", '%0 = nn.input {name = "x"} : tensor<99999x99999xf32>'))
+    text = '%0 = nn.input {name = "x"} : tensor<99999x99999x99999xf32>'
+    waferc.validate(written("model.mlir", text))
+
+
+@refused("bytes are available")
+def ir_tensor_within_the_limit():
+    kind = "tensor<999999x999999xf32>"
+    text = f'%0 = nn.input {{name = "x"}} : {kind}\n%1 = nn.exp %0 : {kind}\n'
+    waferc.validate(written("model.mlir", text + 'nn.output %1 {name = "y"}'))
+
+
+@refused("past the limit of 2,147,483,647 elements")
+def onnx_outer_sum():
+    validate_onnx("g (float[99999, 1] x, float[99999] z) => (y) { y = Add(x, z) }")
 
 
 @refused("past the limit of 256 MiB")
@@ -228,6 +241,15 @@ def artifact_tensor():
     manifest = json.loads(path.read_text())
     manifest["interface"]["inputs"][0]["shape"] = [HUGE]
     path.write_text(json.dumps(manifest))
+    load_sealed(folder)
+
+
+@refused("a flow is too large")
+def artifact_flow():
+    path = (folder := artifact()) / "programs.json"
+    programs = json.loads(path.read_text())
+    programs["phases"][0]["index_maps"][0]["source"]["shape"] = [2**20, 2**20]
+    path.write_text(json.dumps(programs))
     load_sealed(folder)
 
 

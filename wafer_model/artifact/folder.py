@@ -18,7 +18,7 @@ from wafer_model.artifact.npz import read_npz
 from wafer_model.artifact.weights_file import map_weights, write_weights
 from wafer_model.errors import Error
 from wafer_model.files import replacing_files, write_atomically
-from wafer_model.limits import MOST_ARTIFACT_TEXT_BYTES, shape_excess, too_large
+from wafer_model.limits import MOST_ARTIFACT_TEXT_BYTES, MOST_IR_ELEMENTS, shape_excess, too_large
 from wafer_model.loader.network import Route
 from wafer_model.loader.phase import Phase
 from wafer_model.program.index_maps import IndexMap, Lanes, Source
@@ -46,7 +46,7 @@ class Port:
     declared: str | None = None
 
     def __post_init__(self) -> None:
-        if excess := shape_excess(self.shape):
+        if excess := shape_excess(self.shape, MOST_IR_ELEMENTS):
             raise Error(f"{self.name!r}: {excess}")
 
 
@@ -260,7 +260,7 @@ def _read_phases(folder: Path, version: int, reading: list[str]) -> tuple[Phase,
     records = [from_plain(_PhaseRecord, entry) for entry in plain]
     for kernel in (kernel for record in records for kernel in record.kernels):
         for buffer in kernel.buffers:
-            if excess := shape_excess(buffer.shape):
+            if excess := shape_excess(buffer.shape, MOST_IR_ELEMENTS):
                 raise ValueError(f"kernel {kernel.name!r}, buffer {buffer.name!r}: {excess}")
     reading.append(MAPS)
     phases, stored = [], read_npz(folder / MAPS)

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from wafer_model.errors import ShapeError
-from wafer_model.limits import shape_excess
+from wafer_model.limits import MOST_IR_ELEMENTS, shape_excess
 
 Shape = tuple[int, ...]
 
@@ -35,7 +35,7 @@ class TensorSpec:
     dtype: str
 
     def __post_init__(self) -> None:
-        if excess := shape_excess(self.shape):
+        if excess := shape_excess(self.shape, MOST_IR_ELEMENTS):
             raise ShapeError(excess)
 
     @property

@@ -9,7 +9,8 @@ import numpy as np
 from pydantic import Field
 
 from wafer_model import isa
-from wafer_model.limits import MOST_FABRIC_SIDE
+from wafer_model.errors import ShapeError
+from wafer_model.limits import MOST_FABRIC_SIDE, shape_excess
 from wafer_model.program.kernel import Buffer
 from wafer_model.program.layout import (
     AXES,
@@ -49,6 +50,12 @@ class Lanes(NamedTuple):
         return np.add.reduceat(words.ravel()[self.senders], self.starts[:-1])
 
 
+def _check_flow(shape: isa.Shape) -> None:
+    """Loading lists a flow's elements."""
+    if excess := shape_excess(shape):
+        raise ShapeError(f"a flow is too large: {excess}")
+
+
 @dataclass(frozen=True)
 class Source:
     """The tensor that a receiver expects, as its senders hold it."""
@@ -57,6 +64,9 @@ class Source:
     layout: Layout
     width: _Side
     height: _Side
+
+    def __post_init__(self) -> None:
+        _check_flow(self.shape)
 
     @property
     def grid(self) -> Grid:
@@ -74,7 +84,9 @@ def through_views(
     for view in views:
         if isinstance(view, isa.Pad):
             view = isa.Pad(view.low, view.high, view.interior, PADDING)
-        labels = isa.evaluate(view, [labels], view.infer(isa.spec_of_array(labels)))
+        result = view.infer(isa.spec_of_array(labels))
+        _check_flow(result.shape)
+        labels = isa.evaluate(view, [labels], result)
     return labels
 
 

@@ -20,7 +20,7 @@ def counter_bits(key: Sequence[Value]) -> RandomBits:
 
     def bits(builder: Builder, shape: Sequence[int]) -> Value:
         steps = [
-            lazy_iota(builder, shape, axis, "uint32") * math.prod(shape[axis + 1 :])
+            lazy_iota(builder, shape, axis, "uint32") * (math.prod(shape[axis + 1 :]) % 2**32)
             for axis in range(len(shape))
         ]
         position = functools.reduce(Value.__add__, steps) if steps else 0

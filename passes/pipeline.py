@@ -16,6 +16,7 @@ from passes.partition.long_axes import BlockAxesPass
 from passes.partition.precision import MixedPrecisionPass
 from passes.partition.replicas import ReplicatePass
 from passes.partition.streaming.chunks import ChunkPass
+from passes.partition.unroll import UnrollPass
 from passes.placement.place import PlacePass
 from passes.routing import RoutePass
 from passes.simplify import SIMPLIFY
@@ -32,6 +33,7 @@ BACKEND: tuple[ModulePass, ...] = (
 PIPELINE: tuple[ModulePass, ...] = (ValidatePass(), *SIMPLIFY, *BACKEND)
 # `passes.partition.plan` puts these between SIMPLIFY and BACKEND where the settings ask for them.
 OPTIONAL: tuple[ModulePass, ...] = (
+    UnrollPass(),
     MixedPrecisionPass(),
     ReplicatePass(),
     BlockAxesPass(),

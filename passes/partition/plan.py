@@ -16,7 +16,9 @@ from passes.partition.replicas import ReplicatePass
 from passes.partition.streaming.chunks import ChunkPass, most_elements
 from passes.partition.streaming.sides import batch_split_ops, optimizer_ops, weight_ops
 from passes.partition.streaming.store import StoreSplit
+from passes.partition.unroll import UnrollPass, must_unroll
 from passes.pipeline import run_passes, with_plugins
+from passes.simplify import SIMPLIFY
 from wafer_model.runtime.store import CODE, OVERLAYS, StorePlan
 from wafer_model.target import Target
 
@@ -49,7 +51,8 @@ def partition(
     runner = runner or Runner()
     runner.way = "streaming" if streaming else f"{replicas} replicas" * (replicas > 1)
     runner.phase, runner.attempt = 0, 0
-    passes: list[Any] = (
+    passes: list[Any] = [UnrollPass(), *SIMPLIFY] * must_unroll(simplified, replicas)
+    passes += (
         [MixedPrecisionPass(half, options.short_sums)] if (half := options.mixed_format) else []
     )
     passes += [ReplicatePass(replicas, options.batch or 0)] * (replicas > 1)

@@ -36,7 +36,9 @@ class CheckingBuilder(Builder):
         if condition.constant is not None and not condition.constant.any():
             return
         failed = self.reduce("max", condition, range(condition.rank))
-        name = f"{CHECK}{self.layer}: {cause}. {remedy}."
+        self._add_failure(f"{CHECK}{self.layer}: {cause}. {remedy}.", failed)
+
+    def _add_failure(self, name: str, failed: Value) -> None:
         earlier = self._failures.get(name)
         self._failures[name] = self.map("or", earlier, failed) if earlier else failed
 

@@ -30,7 +30,9 @@ def import_model(source: Source, pins: Pins) -> Importer:
     graph, opsets = source.model.graph, opsets_of(source.model.opset_import)
     if opsets.get("", 0) > NEWEST_OPSET:
         cause = f"opset {opsets['']} is newer than {NEWEST_OPSET}"
-        importer.report(Problem("the model", cause, f"Export it for opset {NEWEST_OPSET} or older"))
+        importer.b.problem(
+            Problem("the model", cause, f"Export it for opset {NEWEST_OPSET} or older")
+        )
         return importer
     scope = Scope(ChainMap(), opsets, declared_types(graph))
     importer.add_initializers(graph, scope)
@@ -42,7 +44,7 @@ def import_model(source: Source, pins: Pins) -> Importer:
     except TooManyNodes:
         most = limits.MOST_ONNX_NODES
         cause = f"with loops and functions expanded, it is past the limit of {most:,} nodes"
-        importer.report(Problem("the model", cause, "Run fewer steps in each call"))
+        importer.b.problem(Problem("the model", cause, "Run fewer steps in each call"))
         return importer
     for value in {value.name: value for value in graph.output}.values():
         with importer.reporting(f"output {value.name!r}"):
@@ -108,7 +110,7 @@ def _check_names(
     for name in given:
         if not name or name not in (*known, *also):
             remedy = f"Use one of {choices}" if choices else "Leave it out"
-            importer.report(Problem(f"{kind} {name!r}", f"the model has no such {kind}", remedy))
+            importer.b.problem(Problem(f"{kind} {name!r}", f"the model has no such {kind}", remedy))
 
 
 def _element_type(value: ValueInfoProto) -> DType:
@@ -147,7 +149,7 @@ def _pinned_shape(
             raise Refusal(f"its dimension {axis} has no size", remedy)
         cause = "it has no size, and the wafer needs static shapes"
         flag = f"--dim {name}={'SIZE' if name == 'N' else 'N'}"
-        importer.report(Problem(f"dimension {name!r}", cause, f"Pin it with {flag}"))
+        importer.b.problem(Problem(f"dimension {name!r}", cause, f"Pin it with {flag}"))
     if unpinned:
         raise AlreadyReported
     return tuple(int(size or 0) for size in sizes)

@@ -77,17 +77,11 @@ class Importer:
     def __init__(self, source: Source, dims: Mapping[str, int]) -> None:
         self.source, self.dims, self.b = source, dict(dims), TensorBuilder()
         self.needed_inputs: set[str] = set()
-        self._problems: set[Problem] = set()
         self._nodes_left = limits.MOST_ONNX_NODES
         self._functions = {
             (functions.domain_of(function), function.name, function.overload): function
             for function in source.model.functions
         }
-
-    def report(self, problem: Problem) -> None:
-        if problem not in self._problems:
-            self._problems.add(problem)
-            self.b.problem(problem)
 
     @contextmanager
     def reporting(self, place: str) -> Iterator[None]:
@@ -97,7 +91,7 @@ class Importer:
             pass
         except Refusal as refusal:
             place = refusal.place if isinstance(refusal, BadDataFile) else place
-            self.report(Problem(place, refusal.cause, refusal.remedy))
+            self.b.problem(Problem(place, refusal.cause, refusal.remedy))
 
     def add_initializers(self, graph: GraphProto, scope: Scope) -> None:
         named: list[tuple[str, TensorProto | SparseTensorProto]] = [

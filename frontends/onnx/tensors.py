@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 from onnx import helper
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from dialects import nn
 from dialects.diagnostics import Problem
 from dialects.nn import Value, isa
-from dialects.nn.interpreter import apply_numpy
-from frontends.checks import CheckingBuilder
 from frontends.onnx.errors import (
     AlreadyReported,
     NotConstant,
@@ -21,6 +20,7 @@ from frontends.onnx.errors import (
     check_shape,
     check_table,
 )
+from frontends.turns import TurnBuilder
 
 DType = np.dtype[Any]
 _NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
@@ -95,18 +95,24 @@ def narrow(array: np.ndarray) -> np.ndarray:
     return narrowed
 
 
-class TensorBuilder(CheckingBuilder):
+class TensorBuilder(TurnBuilder):
     """Moves tensors to and from nn values, and refuses sizes past the limits."""
 
     def __init__(self) -> None:
         super().__init__()
         self._stand_ins: set[SSAValue] = set()
         self._warned = False
-        self.problem_count = 0
+        self._problems: dict[Problem, Operation | None] = {}
+
+    @property
+    def problem_count(self) -> int:
+        """Not counting those of drafts that were taken back."""
+        return sum(bool(op and op.parent) for op in self._problems.values())
 
     def problem(self, problem: Problem) -> None:
-        self.problem_count += 1
-        super().problem(problem)
+        if not ((earlier := self._problems.get(problem)) and earlier.parent):
+            super().problem(problem)
+            self._problems[problem] = self.module.body.block.last_op
 
     def fold(self, operation: isa.Operation, *operands: Value) -> Value | None:
         shape = operation.infer(*(x.spec for x in operands)).shape
@@ -150,19 +156,19 @@ class TensorBuilder(CheckingBuilder):
         if any(result in self._stand_ins for op in ops for result in op.results):
             raise AlreadyReported
         sources = [op.record.name for op in ops if isinstance(op, nn.InputOp)]
-        if sources := sources or [op.layer for op in ops if isinstance(op, nn.HostOp)]:
+        sources = sources or [op.layer for op in ops if isinstance(op, nn.HostOp)]
+        if sources := sources or ["a loop's turn" for op in ops if op in self.open_scans]:
             raise NotConstant(what, sources)
-        arrays: dict[SSAValue, np.ndarray] = {}
         for op in ops:
-            if isinstance(op, nn.ConstantOp):
-                if not op.weight.has_values:
-                    cause = f"{what} needs the values of {op.record.name!r}, which are external"
-                    raise Refusal(cause, "Keep the data file, or save small tensors in the model")
-                arrays[op.result] = op.weight.values()
-            elif isinstance(op, nn.ComputeOp):
+            if isinstance(op, nn.ConstantOp) and not op.weight.has_values:
+                cause = f"{what} needs the values of {op.record.name!r}, which are external"
+                raise Refusal(cause, "Keep the data file, or save small tensors in the model")
+            if isinstance(op, nn.ComputeOp):
                 check_table(*nn.spec_of(op.result).shape)
-                arrays[op.result] = apply_numpy(op, [arrays[x] for x in op.operands])
-        return arrays[self.value(tensor).ssa].astype(tensor.dtype)
+        copies: dict[SSAValue, SSAValue] = {}
+        alone = [op.clone(copies) for op in ops]
+        alone.append(nn.OutputOp(nn.Boundary(what), [copies[self.value(tensor).ssa]]))
+        return nn.interpret(ModuleOp(alone), {}).outputs[what].astype(tensor.dtype)
 
 
 def _ancestors(value: SSAValue) -> set[Operation]:
@@ -172,4 +178,6 @@ def _ancestors(value: SSAValue) -> set[Operation]:
         if isinstance(op := pending.pop(), Operation) and op not in found:
             found.add(op)
             pending.extend(operand.owner for operand in op.operands)
+            if isinstance(op, nn.CarryOp):
+                pending += [x.operation for x in op.out.uses if isinstance(x.operation, nn.LastOp)]
     return found

@@ -1,18 +1,45 @@
-"""Loops, which unroll, and branches, which become selects."""
+"""Loops, which stay loops or else unroll, and branches, which become selects."""
 
 from dialects.diagnostics import limits
+from dialects.nn import Value
+from frontends.loops import MustUnroll, Turn, roll
 from frontends.stablehlo.elementwise import select
 from frontends.stablehlo.reader import Op, Region
-from frontends.stablehlo.tensors import Context, Handler, Tensor, Unsupported
+from frontends.stablehlo.tensors import AlreadyReported, Context, Handler, Tensor, Unsupported
 
 
 def _while(context: Context, op: Op, *operands: Tensor) -> list[Tensor]:
+    condition, body = op.regions
+
+    def with_changes(changes: dict[int, Value]) -> list[Tensor]:
+        return [Tensor.of(changes[at]) if at in changes else x for at, x in enumerate(operands)]
+
+    def turn(changes: dict[int, Value]) -> Turn:
+        given = with_changes(changes)
+        try:
+            results = context.run(body, given)
+            (again,) = context.run(condition, results)
+        except AlreadyReported:
+            raise MustUnroll from None
+        changed = [at for at, x in enumerate(results) if x is not given[at]]
+        if any(given[at].high or results[at].high or operands[at].high for at in changed):
+            raise MustUnroll
+        return Turn({at: results[at].dense for at in changed}, again.compact)
+
+    (entered,) = context.run(condition, operands)
+    looped = roll(context.builder, entered.compact, lambda at: operands[at].dense, turn)
+    return with_changes(looped.changes) if looped else _unrolled(context, op, *operands)
+
+
+def _unrolled(context: Context, op: Op, *operands: Tensor) -> list[Tensor]:
     """Where data may end the loop early, every turn runs, and selects keep the last that counts."""
     condition, body = op.regions
     carried = results = list(operands)
     running: Tensor | None = None
     for _ in range(limits.MOST_LOOP_TURNS + 1):
         (again,) = context.run(condition, carried)
+        if context.builder.follows_a_turn(again.compact):
+            raise MustUnroll  # The loop around this one, whose turn says when this one ends.
         if again.number is None:
             if running is None and not _is_bounded(context, condition, carried):
                 raise Unsupported(
@@ -26,7 +53,8 @@ def _while(context: Context, op: Op, *operands: Tensor) -> list[Tensor]:
         carried = context.run(body, carried)
         results = _either(context, running, carried, results) if running else carried
     raise Unsupported(
-        f"a loop takes more than the {limits.MOST_LOOP_TURNS} turns that can be unrolled",
+        f"a loop takes more than the {limits.MOST_TURNS:,} turns that a PE counts, or must be "
+        f"unrolled for more than {limits.MOST_LOOP_TURNS:,}",
         "Shorten the loop, or write it as ops on whole tensors",
     )
 

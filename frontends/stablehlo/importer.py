@@ -11,7 +11,6 @@ from xdsl.dialects.builtin import ModuleOp
 
 from dialects.diagnostics import Error, Problem, ShapeError, limits
 from dialects.nn import TensorSpec, Value, isa
-from frontends.checks import CheckingBuilder
 from frontends.stablehlo import (
     control,
     elementwise,
@@ -27,6 +26,7 @@ from frontends.stablehlo.names import split_scope
 from frontends.stablehlo.reader import Functions, Op, Region, Type
 from frontends.stablehlo.tensors import (
     NARROWER,
+    AlreadyReported,
     Handler,
     Tensor,
     Unsupported,
@@ -34,6 +34,7 @@ from frontends.stablehlo.tensors import (
     dynamic_shape,
 )
 from frontends.stablehlo.unrolled_size import callee_of, check_unrolled_size, too_many_ops
+from frontends.turns import TurnBuilder
 
 HANDLERS: dict[str, Handler] = {
     **control.HANDLERS,
@@ -152,16 +153,12 @@ def _refuse_type(kind: Type) -> Unsupported | None:
     return None
 
 
-class _AlreadyReported(Exception):
-    """A region needs a value whose op has been refused."""
-
-
 class _Importer:
     """A refused op's results are None, and so is all that is computed from them."""
 
     def __init__(self, functions: Functions) -> None:
         self.functions = functions
-        self.builder = CheckingBuilder()
+        self.builder = TurnBuilder()
         self.values: dict[int, Any] = {}
         # The name scopes of the calls being inlined, and the outermost callee's own name.
         self.scopes: tuple[str, ...] = ()
@@ -180,7 +177,7 @@ class _Importer:
     def run(self, region: Region, arguments: Sequence[Tensor]) -> list[Tensor]:
         results = self.call(region, arguments)
         if any(result is None for result in results):
-            raise _AlreadyReported
+            raise AlreadyReported
         return results
 
     def probe(self, region: Region, arguments: Sequence[np.ndarray]) -> list[np.ndarray | None]:
@@ -208,7 +205,7 @@ class _Importer:
             self._refuse(op, refusal.cause, refusal.remedy)
         except ShapeError as error:
             self._refuse(op, str(error), "Write this step with other ops")
-        except _AlreadyReported:
+        except AlreadyReported:
             pass
         finally:
             self.scopes, self.callee = outer
@@ -233,9 +230,9 @@ class _Importer:
         if op.name not in HANDLERS:
             if sound or not any(map(_refuse_type, op.types + op.operand_types)):
                 raise _unknown(op)
-            raise _AlreadyReported
+            raise AlreadyReported
         if not sound:
-            raise _AlreadyReported
+            raise AlreadyReported
         if refusal := next(filter(None, map(_refuse_type, op.types)), None):
             raise refusal
         if op.name not in control.HANDLERS and all(0 in kind.shape for kind in op.types):

@@ -8,6 +8,7 @@ import numpy as np
 
 from dialects.nn import Builder, Value, isa
 from frontends.stablehlo.reader import Op, Region
+from frontends.turns import TurnBuilder
 
 NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
 
@@ -18,6 +19,10 @@ class Unsupported(Exception):
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(cause)
         self.cause, self.remedy = cause, remedy
+
+
+class AlreadyReported(Exception):
+    """A region needs a value whose op has been refused."""
 
 
 def dynamic_shape() -> Unsupported:
@@ -85,7 +90,7 @@ class Tensor:
 
 class Context(Protocol):
     @property
-    def builder(self) -> Builder: ...
+    def builder(self) -> TurnBuilder: ...
 
     def run(self, region: Region, arguments: Sequence[Tensor]) -> list[Tensor]:
         """Imports a region of the op in hand."""

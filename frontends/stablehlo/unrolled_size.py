@@ -1,9 +1,10 @@
-"""How large a module would be with its calls inlined and loops unrolled, found without doing so."""
+"""How large a module is with its calls inlined and short loops unrolled, found without doing so."""
 
 import functools
 from collections.abc import Iterator
 
 from dialects.diagnostics import Error, limits
+from frontends.loops import FEW_TURNS
 from frontends.stablehlo.reader import Functions, Op, Region
 
 
@@ -43,8 +44,8 @@ def _turns(loop: Op, numbers: dict[int, int]) -> int:
     if start is None or stop is None or not step:
         return 1
     turns = max(-((start - stop) // step), 0)
-    # A longer loop is refused by the importer, which can name its layer.
-    return turns if turns <= limits.MOST_LOOP_TURNS else 1
+    # A longer loop stays a loop, as a rule.
+    return turns if turns <= FEW_TURNS else 1
 
 
 def check_unrolled_size(functions: Functions) -> None:

@@ -6,6 +6,8 @@ import pytest
 from dialects import nn
 from dialects.diagnostics import Error
 from frontends.functions import import_function
+from passes.pipeline import run_passes
+from passes.simplify import SIMPLIFY
 
 tf = pytest.importorskip("tensorflow")
 keras = pytest.importorskip("keras")
@@ -217,3 +219,17 @@ def test_a_loop_with_maximum_iterations_may_stop_early():
     module = import_function(doubled, (floats(2),))
     for x in np.float32([[3, 1], [0.1, 1], [20, 1]]):
         np.testing.assert_array_equal(nn.interpret(module, {"x": x}).outputs["output"], doubled(x))
+
+
+def test_a_recurrent_layer_is_one_loop_that_carries_no_weight():
+    start = keras.Input((9, 2), batch_size=4, name="x")
+    model, x = (
+        keras.Model(start, keras.layers.GRU(3, return_sequences=True)(start)),
+        floats(4, 9, 2),
+    )
+    module = import_function(model, (x,))
+    run_passes(SIMPLIFY, module)
+    carried = [nn.spec_of(op.result).shape for op in module.ops if isinstance(op, nn.CarryOp)]
+    assert sorted(carried) == [(4, 3), (9, 4, 3)]
+    (found,) = nn.interpret(module, {"x": x}).outputs.values()
+    np.testing.assert_allclose(found, model(x), atol=1e-6)

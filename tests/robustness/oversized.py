@@ -118,7 +118,7 @@ def onnx_table():
 @refused("past the limit of 100,000 nodes")
 def onnx_nested_loops():
     inner = "b (int64 j, bool d, float u) => (bool d, float u) {}"
-    validate_onnx(f"""g (float x) => (y) <int64 n = {{1000}}> {{
+    validate_onnx(f"""g () => (y) <int64 n = {{1000}}, float x = {{1}}> {{
         y = Loop(n, "", x) <body = a (int64 i, bool c, float v) => (bool c, float w) {{
             w = Loop(n, "", v) <body = {inner}> }}> }}""")
 
@@ -154,7 +154,7 @@ def jax_rank():
     validate_jax(jnp.sin, np.ones((1,) * 25, np.float32))
 
 
-@refused("more than the 1024 turns")
+@refused("more than the 65,536 turns")
 def jax_loop():
     validate_jax(lambda x: jax.lax.fori_loop(0, 10**9, lambda _, y: -y, x))
 
@@ -162,9 +162,12 @@ def jax_loop():
 @refused("past the limit of 500,000 ops")
 def jax_nested_loops():
     def repeated(function):
-        return lambda x: jax.lax.fori_loop(0, 1000, lambda _, y: function(y), x)
+        return lambda x: jax.lax.fori_loop(0, 4, lambda _, y: function(y), x)
 
-    validate_jax(repeated(repeated(repeated(jnp.sin))))
+    function = jnp.sin
+    for _ in range(10):
+        function = repeated(function)
+    validate_jax(function)
 
 
 @refused("past the limit of 500,000 ops")

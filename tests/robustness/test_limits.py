@@ -61,14 +61,14 @@ def test_a_pipe_is_read_only_up_to_the_limit():
 
 
 def test_loops_whose_turns_cannot_be_foreseen_are_counted_as_they_unroll(monkeypatch):
-    def count_down(x):
-        return jax.lax.while_loop(lambda c: c[0] > 0, lambda c: (c[0] - 1, -c[1]), (100, x))[1]
+    def halve(x):
+        return jax.lax.while_loop(lambda c: c[0] > 0, lambda c: (c[0] // 2, -c[1]), (2**30, x))[1]
 
     examples = (np.ones(3, np.float32),)
-    waferc.validate(count_down, "4x4", example_inputs=examples)
+    waferc.validate(halve, "4x4", example_inputs=examples)
     monkeypatch.setattr(limits, "MOST_STABLEHLO_OPS", 200)
     with pytest.raises(waferc.Error, match="past the limit of 200 ops"):
-        waferc.validate(count_down, "4x4", example_inputs=examples)
+        waferc.validate(halve, "4x4", example_inputs=examples)
 
 
 def test_a_slice_may_have_any_stride():

@@ -1,22 +1,25 @@
-"""Branches and loops, flattened: a loop is unrolled, and a run-time branch runs both ways."""
+"""Loops, which stay loops or else unroll, and branches, of which a run-time one runs both ways."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from onnx import GraphProto, ValueInfoProto
 
 from dialects.diagnostics import Problem, limits
+from dialects.nn import Value
+from frontends.loops import FEW_TURNS, MustUnroll, Turn, roll
 from frontends.onnx.definition import Family, Ints, Node
 from frontends.onnx.errors import (
+    AlreadyReported,
     NotConstant,
     Refusal,
     Unsupported,
     check_steps,
     require,
 )
-from frontends.onnx.ops.common import axis_in, pick, reshape, stack, where
-from frontends.onnx.tensors import Item, Tensor, numpy_type
+from frontends.onnx.ops.common import axis_in, move_axes, pick, reshape, reverse, stack, take, where
+from frontends.onnx.tensors import DType, Item, Tensor, numpy_type
 
 ops = Family("Control flow")
 
@@ -73,7 +76,55 @@ def _stacked(node: Node, steps: Sequence[Item], axis: int, declared: ValueInfoPr
     return Tensor.of(np.zeros(shape, numpy_type(tensor_type.elem_type)))
 
 
-@ops.define("Loop", note="unrolled; a run-time condition needs a trip count and no scan outputs")
+def _rolled(
+    node: Node,
+    most: int | None,
+    entered: Tensor,
+    initial: Sequence[Item],
+    run: Callable[[Tensor, list[Item]], list[Item]],
+) -> list[Item] | None:
+    """The last state and the stacked scan outputs, or None for a loop that must be unrolled.
+
+    `run` takes the turn and the state to whether to go on, the next state and the scan outputs.
+    """
+    b, first = node.b, [Tensor.of(np.int64(0)), *initial]
+    row_types: list[DType] = []
+
+    def with_changes(changes: dict[int, Value]) -> list[Item]:
+        return [
+            b.tensor(changes[at], _tensor(x).dtype) if at in changes else x
+            for at, x in enumerate(first)
+        ]
+
+    def turn(changes: dict[int, Value]) -> Turn:
+        try:
+            index, *state = with_changes(changes)
+            going, *results = run(_tensor(index), state)
+            new = {0: b.value(_tensor(index)) + 1}
+            for at, (old, result) in enumerate(zip(state, results), 1):
+                if result is not old:
+                    if _tensor(old).dtype != _tensor(result).dtype:
+                        raise MustUnroll
+                    new[at] = b.value(_tensor(result))
+            again = reshape(b.value(_tensor(going)))
+            if most is not None and most <= limits.MOST_TURNS:
+                again = b.map("and", again, b.map("lt", new[0], most))
+            rows = list(map(_tensor, results[len(state) :]))
+            row_types[:] = [row.dtype for row in rows]
+            return Turn(new, again, list(map(b.value, rows)))
+        except (Refusal, AlreadyReported):
+            raise MustUnroll from None
+
+    if most is not None and most <= FEW_TURNS:
+        return None
+    try:
+        looped = roll(b, reshape(b.value(entered)), lambda at: b.value(_tensor(first[at])), turn)
+    except Refusal:
+        return None
+    return looped and [*with_changes(looped.changes)[1:], *map(b.tensor, looped.stacks, row_types)]
+
+
+@ops.define("Loop", note="a run-time condition needs a most count and no scan outputs")
 def loop(
     node: Node,
     trip_count: int | None = None,
@@ -84,6 +135,13 @@ def loop(
     state, true = list(initial), Tensor.of(True)
     scanned: list[list[Item]] = [[] for _ in body.output[1 + len(state) :]]
     running = condition or true
+
+    def run(index: Tensor, state: list[Item]) -> list[Item]:
+        going, *results = node.run(body, [index, true, *state])
+        return [true if condition is None else going, *results]
+
+    if (looped := _rolled(node, trip_count, running, initial, run)) is not None:
+        return tuple(looped)
     # A while loop is exported with the largest count, and ends by its condition alone.
     counted = trip_count is not None and trip_count <= limits.MOST_LOOP_TURNS
     if condition is None and trip_count is not None:
@@ -93,14 +151,14 @@ def loop(
         if not unsure and not _truth(node, running):
             break
         check_steps(index + 1)
-        going, *results = node.run(body, [Tensor.of(np.int64(index)), true, *state])
+        going, *results = run(Tensor.of(np.int64(index)), state)
         for steps, result in zip(scanned, results[len(state) :]):
             steps.append(result)
         if unsure:
             results = [_choose(node, running, new, old) for new, old in zip(results, state)]
             both = (reshape(node.b.value(_tensor(item))) for item in (running, going))
             going = node.b.tensor(node.b.map("and", *both))
-        state, running = results[: len(state)], true if condition is None else _tensor(going)
+        state, running = results[: len(state)], _tensor(going)
     declared = body.output[1 + len(state) :]
     return *state, *(_stacked(node, steps, 0, value) for steps, value in zip(scanned, declared))
 
@@ -127,8 +185,26 @@ def _scan(
     counts = {x.shape[axis] for x, axis in zip(series, axes)}
     require(len(counts) == 1, f"its scan inputs have the lengths {sorted(counts)}")
     (count,) = counts
-    check_steps(count)
     declared = body.output[len(state) :]
+    output_axes, reversals = (
+        given or [0] * len(declared) for given in (scan_output_axes, scan_output_directions)
+    )
+    b = node.b
+
+    def run(index: Tensor, state: list[Item]) -> list[Item]:
+        turn, parts = b.value(index), []
+        for x, axis, back in zip(series, axes, backwards):
+            part = take(b.value(x), count - 1 - turn if back else turn, axis_in(len(x.shape), axis))
+            parts.append(b.tensor(part, x.dtype))
+        return [Tensor.of(True), *node.run(body, [*state, *parts])]
+
+    if (looped := _rolled(node, count, Tensor.of(True), state, run)) is not None:
+        state, stacks = looped[: len(state)], map(_tensor, looped[len(state) :])
+        for x, axis, back in zip(stacks, output_axes, reversals, strict=True):
+            rows = reverse(b.value(x), 0) if back else b.value(x)
+            state.append(b.tensor(move_axes(rows, [0], axis_in(rows.rank, axis)), x.dtype))
+        return state
+    check_steps(count)
     scanned: list[list[Item]] = [[] for _ in declared]
     for index in range(count):
         parts = [
@@ -139,15 +215,12 @@ def _scan(
         state = results[: len(state)]
         for steps, result in zip(scanned, results[len(state) :]):
             steps.append(result)
-    axes, backwards = (
-        given or [0] * len(scanned) for given in (scan_output_axes, scan_output_directions)
-    )
-    for steps, axis, back, value in zip(scanned, axes, backwards, declared, strict=True):
+    for steps, axis, back, value in zip(scanned, output_axes, reversals, declared, strict=True):
         state.append(_stacked(node, steps[::-1] if back else steps, axis, value))
     return state
 
 
-@ops.define("Scan", note="unrolled; in opset 8, without sequence_lens")
+@ops.define("Scan", note="in opset 8, without sequence_lens")
 def scan(
     node: Node,
     *inputs: Item,

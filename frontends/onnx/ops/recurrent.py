@@ -1,13 +1,15 @@
-"""RNN, GRU and LSTM, unrolled over their steps."""
+"""RNN, GRU and LSTM, as loops over their steps."""
 
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dialects.diagnostics import limits
 from dialects.nn import Value
+from frontends.loops import FEW_TURNS
 from frontends.onnx.definition import Family, Node
-from frontends.onnx.errors import check_steps, require
+from frontends.onnx.errors import Unsupported, require
 from frontends.onnx.ops import activations
 from frontends.onnx.ops.common import clamp, move_axes, one_of, pick, reshape, stack, where
 
@@ -99,7 +101,7 @@ def _parts(x: Value, direction: int, count: int, size: int) -> list[Value]:
     return [pick(parts, 0, index) for index in range(count)]
 
 
-def _unroll(
+def _over_time(
     step: Callable[..., list[Value]],
     drives: list[Value],
     state: list[Value],
@@ -107,19 +109,31 @@ def _unroll(
     lengths: Value | None,
 ) -> list[Value]:
     """Every step's hidden state, and then the last state. Past its length a sample rests."""
-    outputs = {}
-    for time in times:
-        new = step([pick(drive, 0, time) for drive in drives], *state)
-        outputs[time] = new[0]
-        if lengths:
-            running = lengths.builder.map("gt", lengths, time)
-            new = [where(running, after, before) for after, before in zip(new, state)]
-            outputs[time] = where(running, new[0], 0)
-        state = new
-    return [stack([outputs[time] for time in sorted(times)], 0), *state]
+    b = state[0].builder
+
+    def advance(time: Value | int, state: list[Value]) -> list[Value]:
+        inputs = [b.item(x, time) if isinstance(time, Value) else pick(x, 0, time) for x in drives]
+        new = step(inputs, *state)
+        if not lengths:
+            return [new[0], *new]
+        running = b.map("gt", lengths, time)
+        return [where(running, *pair) for pair in [(new[0], 0), *zip(new, state)]]
+
+    if len(times) <= FEW_TURNS:
+        outputs = {}
+        for time in times:
+            outputs[time], *state = advance(time, state)
+        return [stack([outputs[time] for time in sorted(times)], 0), *state]
+    turn = b.scan(len(times))
+    time, carries = (
+        turn if times.step > 0 else times.start - turn,
+        [b.carry(turn, x) for x in state],
+    )
+    output, *state = advance(time, carries)
+    return [b.stack(turn, output, time), *map(b.last, carries, state)]
 
 
-@ops.define(*_KINDS, in_float32=True, note="unrolled")
+@ops.define(*_KINDS, in_float32=True)
 def recurrent(
     node: Node,
     x: Value,
@@ -140,7 +154,9 @@ def recurrent(
     directions = signs[one_of("direction", direction, *signs)]
     x = move_axes(x, [layout], 0)
     (steps, batch, _), size = x.shape, r.shape[-1]
-    check_steps(steps)
+    if steps > limits.MOST_TURNS:
+        cause = f"its {steps:,} steps are past the limit of {limits.MOST_TURNS:,}"
+        raise Unsupported(cause, "Run fewer steps in each call, and feed the state back")
     functions = _activations(node, attributes.get("activations", defaults * 2), attributes)
     zeros = b.broadcast(b.scalar(0, x.dtype), (batch, size))
     starts = [hidden, memory] if gates == 4 else [hidden]
@@ -163,6 +179,6 @@ def recurrent(
             drives.append(b.contract("tbi,ki->tbk", x, weight) + shift)
         state = [pick(start, layout, index) if start else zeros for start in starts]
         times, column = range(steps)[::sign], lengths and reshape(lengths, batch, 1)
-        results.append(_unroll(functools.partial(step, cell), drives, state, times, column))
+        results.append(_over_time(functools.partial(step, cell), drives, state, times, column))
     history, *finals = zip(*results)
     return move_axes(stack(history, 1), [2 * layout], 0), *(stack(last, layout) for last in finals)

@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 from dialects import nn
+from dialects.diagnostics import Error
 from frontends.onnx import import_onnx, inputs_to_bind
 
 
@@ -112,6 +113,65 @@ def test_a_counted_loop_may_stop_early(models, start):
         count=5, yes=True, limit=np.float32(10),
     )  # fmt: skip
     models.match(model, {"x": np.float32(start)})
+    assert turns_of(models, model) == [5]
+
+
+def turns_of(models, model):
+    return [op.record.count for op in models.simplified(model).ops if isinstance(op, nn.ScanOp)]
+
+
+def test_a_loop_ends_by_its_own_counter_whose_last_value_is_a_shape(models, floats):
+    model = models.parse(
+        """g (float[6, 3] x) => (float[3] y, float[?, ?] rows) {
+            first = Gather(x, zero)
+            n, size, y, all = Loop(most, yes, zero, one, first) <body = b
+                    (int64 i, bool c, int64 k, int64[1] s, float[3] v)
+                    => (bool go, int64 next, int64[1] t, float[3] w, float[3] row) {
+                row = Gather(x, k)
+                w = Sub(row, v)
+                next = Add(k, step)
+                u = Add(s, s)
+                t = Min(three, u)
+                go = Less(next, six)
+            }>
+            shape = Concat<axis = 0>(size, rest)
+            rows = Reshape(all, shape)
+        }""",
+        most=2**63 - 1, yes=True, zero=0, step=1, six=6, one=[1], three=[3], rest=[-1],
+    )  # fmt: skip
+    models.match(model, {"x": floats(6, 3)})
+    assert turns_of(models, model) == [6]
+
+
+def test_a_loop_that_slices_at_its_turn_is_unrolled(models, floats):
+    model = models.parse(
+        """g (float[6] x, float y0) => (float y) {
+            y = Loop(count, "", y0) <body = b (int64 i, bool c, float v) => (bool c, float w) {
+                end = Unsqueeze(i, zero)
+                head = Slice(x, zero, end)
+                sum = ReduceSum<keepdims = 0>(head)
+                w = Sub(sum, v)
+            }>
+        }""",
+        count=6, zero=[0],
+    )  # fmt: skip
+    models.match(model, {"x": floats(6), "y0": floats()})
+    assert not turns_of(models, model)
+
+
+def test_a_check_in_a_loop_counts_in_every_turn_that_runs(models):
+    model = models.parse(
+        """g (int64 x, int64 limit) => (int64 y) {
+            y = Loop(count, yes, x) <body = b (int64 i, bool c, int64 v) => (bool go, int64 w) {
+                w = Mul(v, v)
+                go = Less(w, limit)
+            }>
+        }""",
+        count=9, yes=True,
+    )  # fmt: skip
+    models.match(model, {"x": np.int64(2), "limit": np.int64(999)})
+    with pytest.raises(Error, match="more than the 32 bits"):
+        models.run(model, {"x": np.int64(2), "limit": np.int64(10**6)})
 
 
 def test_a_loop_that_counts_for_itself_collects_outputs_and_sequences(models, floats):
@@ -141,6 +201,7 @@ def test_scan_with_axes_and_directions(models, floats):
         }>
     }""")
     models.match(model, {"s": floats(3), "x": floats(3, 5)})
+    assert turns_of(models, model) == [5]
 
 
 def test_a_residual_network_stays_channel_last(models, floats):

@@ -221,12 +221,12 @@ def test_quantisation(models, rng, floats):
 )
 def test_recurrent_layers(models, floats, op_type, gates, attributes, direction):
     sides = 2 if direction == "bidirectional" else 1
-    inputs = [floats(4, 3, 2), floats(sides, gates * 5, 2), floats(sides, gates * 5, 5) / 2]
-    inputs += [floats(sides, gates * 10), np.int32([4, 1, 3]), floats(sides, 3, 5)]
+    inputs = [floats(6, 3, 2), floats(sides, gates * 5, 2), floats(sides, gates * 5, 5) / 2]
+    inputs += [floats(sides, gates * 10), np.int32([6, 1, 3]), floats(sides, 3, 5)]
     inputs += [floats(sides, 3, 5), floats(sides, 15)] * (gates == 4)
     found = {"outputs": 3 if gates == 4 else 2, "hidden_size": 5, "direction": direction}
     models.check(op_type, inputs, fed=8, **found, **attributes)
-    models.check(op_type, inputs[:3], **found, **attributes)
+    models.check(op_type, [inputs[0][:3], *inputs[1:3]], **found, **attributes)
 
 
 def test_recurrent_activations_take_their_parameters_in_order(models, floats):

@@ -14,7 +14,15 @@ import numpy as np
 from wafer_model import isa
 from wafer_model.isa.operation import Count, Extents, ceil_div, combine_rate, volume
 from wafer_model.program.collectives import pieces
-from wafer_model.program.instructions import Algorithm, Collective, Compute, End, Exchange, Loop
+from wafer_model.program.instructions import (
+    Algorithm,
+    Collective,
+    Compute,
+    End,
+    Exchange,
+    Loop,
+    Next,
+)
 from wafer_model.program.kernel import Buffer, Kernel
 from wafer_model.program.layout import Grid
 from wafer_model.target import Target
@@ -43,6 +51,8 @@ def compute_cycles(
     operation, output = step.operation, kernel.by_name[step.output]
     inputs = [kernel.by_name[name] for name in step.inputs]
     tiles, accumulates = [buffer.tile for buffer in inputs], None
+    if isinstance(operation, isa.Scatter) and step.in_place:
+        return int(operation.cycles_in_place(target, tiles))
     if not output.turns and any(buffer.turns for buffer in inputs):
         accumulates = operation.rule([buffer.spec for buffer in inputs], output.spec).combine
     ways = [operation_cycles(target, operation, tiles, output.tile, accumulates)]
@@ -204,15 +214,17 @@ def _piece_sizes(
 def local_cycles(target: Target, kernel: Kernel) -> float:
     """About what a step takes a kernel besides its flows, if its PEs keep in step."""
     total, turns = 0.0, 1
-    for step in kernel.program:
-        if isinstance(step, Loop | End):
-            turns = step.turns if isinstance(step, Loop) else 1
-            total += isinstance(step, Loop) * turns * turn_cycles(target)
+    for index, step in enumerate(kernel.program):
+        if isinstance(step, Loop):
+            turns = step.turns
+        times = turns * kernel.times(index)
+        if isinstance(step, End | Next):
+            total, turns = total + times * turn_cycles(target), 1
         elif isinstance(step, Compute):
-            total += turns * compute_cycles(target, kernel, step)
+            total += times * compute_cycles(target, kernel, step)
         elif isinstance(step, Collective):
             cost = collective_cost(target, kernel, step)
-            total += turns * (
+            total += times * (
                 cost.setup()
                 + (cost.moves(cost.words / cost.length) if step.token else cost.latency)
             )

@@ -10,7 +10,7 @@ from codegen.estimate.local import LocalTiming
 from codegen.estimate.timetable import Timetable
 from codegen.estimate.transfers import LaneTiming, lane_timings
 from wafer_model.loader.phase import LoadedPhase
-from wafer_model.program.instructions import Compute, End, Recv, Send
+from wafer_model.program.instructions import Compute, End, Next, Recv, Send
 
 _STEPS, _SETTLING_STEPS = 16, 9
 # The most clocks along each side of a kernel.
@@ -51,14 +51,15 @@ def _charged(
         for (k, index), moved in dict(zip(transfer[:2], timing.moved)).items():
             overlaps = getattr(loaded.kernels[k].program[index], "token", "")
             busy = float(moved.max()) if overlaps else timing.duration
-            cycles[k][index] += loaded.setup_cycles(transfer, (k, index)) + busy
+            each = loaded.setup_cycles(transfer, (k, index)) + busy
+            cycles[k][index] += each * loaded.times(transfer)
     return cycles
 
 
 def _occupation(loaded: LoadedPhase, k: int, cycles: list[float]) -> Occupation:
     found = Occupation()
     for index, step in enumerate(loaded.kernels[k].program):
-        part = "compute" if isinstance(step, Compute | End) else "collectives"
+        part = "compute" if isinstance(step, Compute | End | Next) else "collectives"
         if isinstance(step, Send | Recv):
             ends = {kernel for kernel, _ in loaded.transfer_at[k, index][:2]}
             part = "collectives" if len(ends) == 1 else "flows"
@@ -79,6 +80,7 @@ def _relayed(loaded: LoadedPhase, cells: list[Cells]) -> list[Clock]:
             transfer.bus.network_lanes,
             transfer.bus.lanes.totals(loaded.sent_words(transfer)),
         )
+        totals = totals * loaded.times(transfer)
         words[lanes] += totals
         for k, index in set(transfer[:2]):
             if not getattr(loaded.kernels[k].program[index], "token", ""):
@@ -112,10 +114,13 @@ def estimate(loaded: LoadedPhase, most_cells: int = MOST_CELLS) -> Estimate:
     loaded.check_liveness()
     cells, timings, local = _timed(loaded, most_cells)
     contention = Contention(loaded, [timing.duration for timing in timings])
-    times = Timetable(loaded, timings, local, contention, _relayed(loaded, cells)).output_times(
-        _STEPS
+    # A lone kernel with repeats has no pipeline to fill.
+    steps, settling = (
+        (3, 1) if any(k.repeats for k in loaded.kernels) else (_STEPS, _SETTLING_STEPS)
     )
-    period = (times[-1] - times[_SETTLING_STEPS]) / (_STEPS - 1 - _SETTLING_STEPS)
+    timetable = Timetable(loaded, timings, local, contention, _relayed(loaded, cells))
+    times = timetable.output_times(steps)
+    period = (times[-1] - times[settling]) / (steps - 1 - settling)
     cycles = _charged(loaded, timings, local)
     return Estimate(
         max(period, contention.link_cycles),

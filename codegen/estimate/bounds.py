@@ -1,6 +1,7 @@
 """The least that a phase could take: of a PE's cycles, of the I/O channels and of links."""
 
 import functools
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -34,9 +35,10 @@ def io_cycles(loaded: LoadedPhase) -> float:
         for (k, index), tensors in zip(transfer[:2], (inward, outward)):
             port, step = loaded.kernels[k], loaded.kernels[k].program[index]
             if port.on_host and isinstance(step, Send | Recv):
-                source = port.by_name[step.buffer].source
+                buffer = port.by_name[step.buffer]
+                source, count = buffer.source, math.prod(filter(None, buffer.stacked))
                 words = loaded.sent_words(transfer).ravel()[transfer.bus.lanes.senders].sum()
-                tensors[source] = max(tensors[source], int(words))
+                tensors[source] = max(tensors[source], int(words) * count)
     channels = 2 * len(loaded.target.channel_rows)
     return max(inward.total(), outward.total()) * loaded.target.io_cycles_per_word / channels
 

@@ -28,6 +28,7 @@ def _collective_words(loaded: LoadedPhase) -> list[tuple[np.ndarray, float]]:
                 )
             else:
                 words = int(loaded.shares[k, index].heard.max()) + 1
+            words *= kernel.times(index)
             for lanes in channels:
                 totals[id(lanes)] = lanes, totals.get(id(lanes), (lanes, 0))[1] + words
     return list(totals.values())
@@ -80,7 +81,9 @@ class Contention:
 
     def __init__(self, loaded: LoadedPhase, durations: list[float]) -> None:
         every = link_loads(loaded)
-        totals = np.bincount(every.indices, every.data, minlength=1)
+        times = np.ones(every.shape[0])  # pyright: ignore[reportOptionalSubscript]
+        times[: len(durations)] = list(map(loaded.times, loaded.transfers))
+        totals = times @ every
         self.link, self.link_cycles = int(totals.argmax()), float(totals.max())
         loads: Any = every[: len(durations)]
         spans = itertools.pairwise(loads.indptr)

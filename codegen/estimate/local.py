@@ -8,7 +8,7 @@ from codegen.estimate.cells import Cells, Clock
 from wafer_model import costs
 from wafer_model.costs import CollectiveCost
 from wafer_model.loader.phase import LoadedPhase
-from wafer_model.program.instructions import Collective, Compute, End, Loop, Recv, Wait
+from wafer_model.program.instructions import Collective, Compute, End, Loop, Next, Recv, Wait
 from wafer_model.program.layout import Axis
 
 # A loop is followed for this many turns. The two before the last stand for all that are left out.
@@ -57,9 +57,9 @@ class LocalTiming:
                 turns = self._turns[kernel.loops[index]] = step.turns
             elif isinstance(step, Compute):
                 self._work[index] = loaded.compute_cycles(k, step)
-            elif isinstance(step, End | Wait):
+            elif isinstance(step, End | Next | Wait):
                 self._work[index] = (
-                    costs.turn_cycles(target) if isinstance(step, End) else target.issue_cycles
+                    target.issue_cycles if isinstance(step, Wait) else costs.turn_cycles(target)
                 )
             elif isinstance(step, Collective):
                 cost, axis = costs.collective_cost(target, kernel, step), step.axis
@@ -80,9 +80,9 @@ class LocalTiming:
                 self._lines[index] = timings[cost, axis]
                 busy = self._moves(cost) if getattr(step, "token", "") else cost.latency
                 self.cycles[index] += float(cost.setup(self._rebinds) + busy)
-            self.cycles[index] *= turns
+            self.cycles[index] *= turns * kernel.times(index)
             turns = 1 if isinstance(step, End) else turns
-        self._trace = list(kernel.trace(_TURNS))
+        self._trace = list(kernel.trace(_TURNS, 1))
         self._positions = {
             index: len(self._trace) - 1 - n for n, (index, _) in enumerate(reversed(self._trace))
         }
@@ -91,7 +91,8 @@ class LocalTiming:
     def _moves(cost: CollectiveCost) -> float:
         return float(cost.moves(cost.words / cost.length))
 
-    def after_receive(self, index: int, clock: Clock) -> Clock:
+    def after(self, index: int, clock: Clock) -> Clock:
+        """The clock after the work that ends a receive, or a repeat's turn."""
         if line := self._lines.get(index):
             clock = line.finish(clock + line.cost.setup(self._rebinds))
         return clock + self._work[index]

@@ -2,7 +2,8 @@
 
 import heapq
 import itertools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,20 @@ from codegen.estimate.transfers import Finish, LaneTiming
 from wafer_model.loader.ordering import flow_events
 from wafer_model.loader.phase import LoadedPhase
 from wafer_model.loader.wiring import StepKey
+from wafer_model.program.instructions import Next, Repeat
+
+# A repeat is followed for this many turns.
+_REPEATS = 3
+
+
+def _events(loaded: LoadedPhase, k: int) -> Iterator[tuple[int, int, bool]]:
+    """An instruction, that of its flow or else its repeat's turn, and whether it waits."""
+    at, program = defaultdict(list), loaded.kernels[k].program
+    for index, flow, waits, _ in flow_events(loaded.kernels[k]):
+        at[index].append((index, flow, waits))
+    for index, turn in loaded.trace(k, 1, _REPEATS):
+        marks = isinstance(program[index], Repeat | Next)
+        yield from [(index, turn or 0, False)] if marks else at[index]
 
 
 @dataclass
@@ -59,7 +74,9 @@ class Timetable:
             key: t for t, found in enumerate(loaded.transfers) for key in found[:2]
         }
         self._free = {t.bus: np.zeros(t.bus.lanes.size) for t in loaded.transfers}
-        self._events_of = [list(flow_events(kernel)) for kernel in loaded.kernels]
+        self._events_of = [list(_events(loaded, k)) for k in range(len(stolen))]
+        # When the present turn of each repeat began.
+        self._turn_began: dict[StepKey, float] = {}
         self._position = [0] * len(stolen)
         self._step = [
             -max((getattr(step, "lead", 0) for step in kernel.program), default=0)
@@ -92,11 +109,11 @@ class Timetable:
         events, program, local = self._events_of[k], self._loaded.kernels[k].program, self._local[k]
         while events or self._step[k] < self._steps:
             position, begun = self._position[k], self._step[k] >= 0
-            index, flow, waits, _ = (
-                events[position] if position < len(events) else (len(program), 0, False, False)
+            index, flow, waits = (
+                events[position] if position < len(events) else (len(program), 0, False)
             )
             key = k, flow
-            if begun and key not in self._waiting:
+            if begun and not (waits and key in self._waiting):
                 after = events[position - 1][0] if position else -1
                 self._clocks[k] = local.run(after, index, self._clocks[k])
             if position == len(events):
@@ -105,16 +122,31 @@ class Timetable:
                 self._clocks[k] = self._clocks[k] + self._stolen[k]
                 self._step[k], self._position[k] = self._step[k] + 1, 0
                 continue
+            if isinstance(program[index], Repeat | Next):
+                self._turn(k, index, flow)
+                self._position[k] += 1
+                continue
             if waits and key in self._started:
                 self._waiting.add(key)
                 return
             if waits and key in self._done:
                 self._waiting.discard(key)
                 clock = np.maximum(self._clocks[k], self._done.pop(key))
-                self._clocks[k] = clock if index != flow else local.after_receive(flow, clock)
+                self._clocks[k] = clock if index != flow else local.after(flow, clock)
             elif not waits and self._step[k] + getattr(program[flow], "lead", 0) >= 0:
                 self._start(key)
             self._position[k] += 1
+
+    def _turn(self, k: int, index: int, turn: int) -> None:
+        """The last turn that is followed stands for those that are left out."""
+        kernel = self._loaded.kernels[k]
+        key = k, kernel.nests[index][-1]
+        clock = self._clocks[k] = self._local[k].after(index, self._clocks[k])
+        if index == key[1]:
+            self._turn_began[key] = float(clock.max())
+        elif turn == _REPEATS - 1:
+            skipped = kernel.turns_around(index)[-1] - _REPEATS
+            self._clocks[k] = clock + skipped * (clock.max() - self._turn_began[key])
 
     def _start(self, key: StepKey) -> None:
         (k, index), t = key, self._transfer_at[key]
@@ -124,7 +156,7 @@ class Timetable:
             transfer, key
         )
         if getattr(self._loaded.kernels[k].program[index], "token", ""):
-            self._clocks[k] = self._local[k].after_receive(
+            self._clocks[k] = self._local[k].after(
                 index, self._clocks[k] + timing.moved[key != sender]
             )
         if not (sender in self._started and receiver in self._started):

@@ -131,11 +131,13 @@ class Arithmetic:
             elif isinstance(step, Exchange):
                 self._write(k, step.buffer, self._read(k, step.source))
             elif isinstance(step, Compute):
-                self._write(k, step.output, self._compute(k, step, turns[k]))
+                self._write(
+                    k, step.output, self._compute(k, step, turns[k], loaded.kernels[k].times(index))
+                )
 
-    def _compute(self, k: int, step: Compute, turns: int) -> _Value:
+    def _compute(self, k: int, step: Compute, turns: int, times: int) -> _Value:
         kernel, operation = self._loaded.kernels[k], step.operation
-        tiled = self._ideal.compute_cycles(k, step) * turns * kernel.width * kernel.height
+        tiled = self._ideal.compute_cycles(k, step) * turns * times * kernel.width * kernel.height
         self.kernels[k].tiled += tiled
         operands = [self._read(k, name) for name in step.inputs]
         if operation == _COPY:
@@ -149,7 +151,8 @@ class Arithmetic:
         if computes(operation):
             ready = ready + self._least_cycles(operation, shapes, result)
             if key not in self._numbers:
-                self.kernels[k].own += min(self._count(k, step, operands, shapes, result), tiled)
+                own = self._count(k, step, operands, shapes, result, times)
+                self.kernels[k].own += min(own, tiled)
         return _Value(self._number(key), math.prod(result), ready)
 
     def _count(
@@ -159,18 +162,24 @@ class Arithmetic:
         operands: list[_Value],
         shapes: list[isa.Shape],
         result: isa.Shape,
+        times: int,
     ) -> float:
         """Counts an op's multiply-adds, and gives the cycles that one PE would need for it."""
         loaded, operation = self._loaded, step.operation
         if not isinstance(operation, isa.Product):
-            return int(operation.cycles(self._ideal.target, shapes, result))
+            if isinstance(operation, isa.Scatter) and step.in_place:
+                return times * int(operation.cycles_in_place(self._ideal.target, shapes))
+            return times * int(operation.cycles(self._ideal.target, shapes, result))
         real = [operand.real for operand in operands]
         if any(operand.sparse for operand in operands) and self._skips_zeros(k, step):
-            real = [min(x.real, self._nonzeros(x.sparse)) for x in operands]
+            real = [
+                min(x.real, self._nonzeros(x.sparse, math.prod(shape)))
+                for x, shape in zip(operands, shapes)
+            ]
         sizes = operation.dimensions(shapes, result)
         # No element is used more often than this, so the zeros put between elements drop out.
         taps = math.prod(shapes[1][:-3]) if isinstance(operation, isa.Conv) else 1
-        count = min(math.prod(sizes), real[0] * taps * sizes.right, real[1] * sizes.left)
+        count = times * min(math.prod(sizes), real[0] * taps * sizes.right, real[1] * sizes.left)
         rate = peak_rate(loaded.target, operation.half, operation.run)
         self.multiply_adds, self.rate = self.multiply_adds + count, max(self.rate, rate)
         return count / rate
@@ -180,10 +189,11 @@ class Arithmetic:
         dense = costs.compute_cycles(loaded.target, loaded.kernels[k], step)
         return loaded.compute_cycles(k, step) < dense
 
-    def _nonzeros(self, source: str) -> float:
+    def _nonzeros(self, source: str, size: int) -> float:
         if source not in self._inputs:
             return math.inf
-        return int(np.count_nonzero(nonzero(np.asarray(self._inputs[source]))))
+        stack = np.asarray(self._inputs[source])
+        return int(np.count_nonzero(nonzero(stack))) * size // max(stack.size, 1)
 
     def _least_cycles(
         self, operation: isa.Operation, shapes: list[isa.Shape], result: isa.Shape

@@ -79,6 +79,15 @@ def run_ops(
     last_use = {operand: op for op in reads for operand in reads[op]}
     repeat = repeat or (_traced_turns if apply is apply_jax else _each_turn)
 
+    def filled(carry: Any) -> Any:
+        first, spec = values[reads[carry][1]], spec_of(carry.result)
+        if spec_of(carry.first) == spec:
+            return first
+        fill = ops.compute_op(isa.Broadcast(spec.shape), [carry.first], carry.layer)
+        value = apply(fill, [first])
+        fill.drop_all_references()
+        return value
+
     def run_loop(body: Body) -> None:
         lasts = [op for op in body.members if isinstance(op, ops.LastOp)]
         carries = [reads[op][0] for op in lasts]
@@ -88,7 +97,7 @@ def run_ops(
             run(body.members)
             return [values[reads[op][1]] for op in lasts]
 
-        first = [values[reads[carry.owner][1]] for carry in carries]  # pyright: ignore
+        first = [filled(carry.owner) for carry in carries]
         values.update(zip((op.result for op in lasts), repeat(body.scan.record.count, turn, first)))
 
     def run(members: Sequence[Operation | Body]) -> None:

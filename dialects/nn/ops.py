@@ -327,7 +327,10 @@ class ScanOp(NnOp[Scan]):
 
 @fields_op_definition
 class CarryOp(NnOp[Named]):
-    """`first` in a loop's first turn, and then what its `nn.last` was given in the turn before."""
+    """`first` in a loop's first turn, and then what its `nn.last` was given in the turn before.
+
+    A scalar `first` fills it.
+    """
 
     name = "nn.carry"
     RECORD: ClassVar[type] = Named
@@ -337,7 +340,9 @@ class CarryOp(NnOp[Named]):
 
     def verify_(self) -> None:
         super().verify_()
-        if not isinstance(origin(self.turn).owner, ScanOp) or self.first.type != self.out.type:
+        spec = spec_of(self.out)
+        fits = spec_of(self.first) in (spec, TensorSpec((), spec.dtype))
+        if not (isinstance(origin(self.turn).owner, ScanOp) and fits):
             raise VerifyException("nn.carry needs an nn.scan and a value of its own type")
 
 

@@ -195,6 +195,37 @@ class LoopOp(InstructionOp[pe.Loop]):
         printer.print_region(self.body, print_empty_block=False)
 
 
+@fields_op_definition
+class RepeatOp(InstructionOp[pe.Repeat]):
+    """`pe.repeat 32 counting %turn {...}` runs its body so many times."""
+
+    name = "pe.repeat"
+    RECORD: ClassVar[type] = pe.Repeat
+    OUTSIDE: ClassVar[tuple[str, ...]] = ("counter",)
+    counter = operand_def(TilesType)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+    def __init__(self, record: pe.Repeat, buffers: Buffers) -> None:
+        super().__init__(record, buffers)
+        self.add_region(Region(Block()))
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        turns = parser.parse_integer()
+        parser.parse_keyword("counting")
+        operands = cls._parse_operands(parser)
+        with located(parser):
+            op = cls._from_text({"turns": turns}, operands)
+        op.body.block.add_ops(parse_ops(parser))
+        return op
+
+    def print(self, printer: Printer) -> None:
+        self._print_operands(printer, [f" {self.record.turns} counting "])
+        printer.print_string(" ")
+        printer.print_region(self.body, print_empty_block=False)
+
+
 def parse_ops(parser: Parser) -> list[Operation]:
     """The ops between braces. The values that they define stay known to the parser."""
     parser.parse_punctuation("{")
@@ -315,7 +346,7 @@ class ReduceScatterOp(_ExchangeOp[pe.ReduceScatter]):
 INSTRUCTION_OPS: dict[type, type[InstructionOp[Any]]] = {
     op.RECORD: op
     for op in (
-        *(ComputeOp, LoopOp, WaitOp, SendOp, RecvOp),
+        *(ComputeOp, LoopOp, RepeatOp, WaitOp, SendOp, RecvOp),
         *(ReduceOp, BroadcastOp, AllGatherOp, AllReduceOp, ReduceScatterOp),
     )
 }

@@ -16,10 +16,10 @@ from xdsl.utils.exceptions import VerifyException
 from dialects.fabric import FlowOp, Rectangle, RectangleOp, kernel_symbol, symbols_beside
 from dialects.nn import Weight
 from dialects.pe.buffers import BufferOp, MemoryOp, WindowOp, name_of
-from dialects.pe.instructions import INSTRUCTION_OPS, InstructionOp, LoopOp, parse_ops
+from dialects.pe.instructions import INSTRUCTION_OPS, InstructionOp, LoopOp, RepeatOp, parse_ops
 from wafer_model.errors import Error
 from wafer_model.loader.checks.dataflow import check_dataflow
-from wafer_model.program.instructions import End, Instruction, Recv, Send
+from wafer_model.program.instructions import End, Instruction, Next, Recv, Send
 from wafer_model.program.kernel import Buffer, Kernel
 
 # The values of resident buffers, by the `source` that each names.
@@ -65,7 +65,7 @@ def _body(buffers: Iterable[Buffer], program: Iterable[Instruction], weights: We
         values[buffer.name] = op.results[0]
         blocks[0].add_op(op)
     for step in program:
-        if isinstance(step, End):
+        if isinstance(step, End | Next):
             if len(blocks) == 1:
                 raise Error("an end has no loop")
             blocks.pop()
@@ -75,7 +75,7 @@ def _body(buffers: Iterable[Buffer], program: Iterable[Instruction], weights: We
         except KeyError as name:
             raise Error(f"there is no buffer {name}") from None
         blocks[-1].add_op(op)
-        blocks += [op.body.block] if isinstance(op, LoopOp) else []
+        blocks += [op.body.block] if isinstance(op, LoopOp | RepeatOp) else []
     if len(blocks) > 1:
         raise Error("a loop has no end")
     return blocks[0]
@@ -122,9 +122,9 @@ class ProgramOp(IRDLOperation):
             if not isinstance(op, MemoryOp | InstructionOp):
                 raise Error(f"pe.program {self.kernel} may hold only pe buffers and instructions")
             yield op.record
-            if isinstance(op, LoopOp):
+            if isinstance(op, LoopOp | RepeatOp):
                 yield from self._records(op.body.block)
-                yield End()
+                yield End() if isinstance(op, LoopOp) else Next()
 
     def flows(self) -> Iterator[str]:
         return _flows(x for x in self._records(self.body.block) if isinstance(x, Instruction))

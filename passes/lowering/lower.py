@@ -1,6 +1,7 @@
 """Lowering: turns tiled nn ops into PE programs, with a transfer wherever tilings differ."""
 
 import dataclasses
+import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
@@ -11,8 +12,9 @@ from xdsl.passes import ModulePass
 from dialects import nn
 from dialects.fabric import RectangleOp, TargetOp, target_of
 from dialects.kernel import Tiling, execution_of, group_ops
+from dialects.nn.regions import origin
 from dialects.pe import write_kernels
-from passes.analysis.graph import Edge, Node, read_graph, repeated_for, steps_overlap
+from passes.analysis.graph import Edge, Node, Span, read_graph, repeated_for, steps_overlap
 from passes.lowering.algorithms import with_algorithms
 from passes.lowering.allocate import spare_bytes
 from passes.lowering.programs import Program
@@ -21,7 +23,16 @@ from passes.sizing.stage import REUSE_DISTANCE, most_kept_bytes
 from wafer_model import isa
 from wafer_model.errors import Error
 from wafer_model.program.descriptors import with_tables
-from wafer_model.program.instructions import Compute, End, Instruction, Loop, Recv, Send
+from wafer_model.program.instructions import (
+    Compute,
+    End,
+    Instruction,
+    Loop,
+    Next,
+    Recv,
+    Repeat,
+    Send,
+)
 from wafer_model.program.kernel import HOST, Buffer, Kernel
 from wafer_model.program.layout import Layout, Split, is_partition, layout_for, spatial
 from wafer_model.runtime.store import CODE, OVERLAYS
@@ -109,6 +120,8 @@ class _Lowering:
         self.order = {program: index for index, program in enumerate(self.programs.values())}
         self.pairs: set[tuple[Program, Program]] = set()
         self.narrowed: dict[Node, Node] = {}
+        # The loops that are being lowered, the outermost first.
+        self.open: list[tuple[Span, Program]] = []
         members: dict[Program, list[Node]] = {program: [] for program in self.programs.values()}
         for node in nodes:
             if node.site:
@@ -121,10 +134,15 @@ class _Lowering:
         for node in nodes:
             if node.is_output:
                 edge = node.edges[0]
-                buffer = self.host.buffer("out", edge.spec, kind="host", source=node.op.record.name)
+                stacked, name = tuple(span.count for span in node.nest), node.op.record.name
+                buffer = self.host.buffer(
+                    "out", edge.spec, kind="host", source=name, stacked=stacked
+                )
                 self._transfer(edge, self.host, buffer)
             elif node.site:
                 self._define(node, self._home(node))
+            while self.open and self.open[-1][0].last == node.position:
+                self.open.pop()[1].end_repeat()
         for program, needed in repeated.items():
             for node in needed:
                 if node.is_update:
@@ -141,26 +159,36 @@ class _Lowering:
             raise Error(f"lower: {node.op.name} from {node.op.layer!r}: {error}.") from None
 
     def _emit(self, node: Node, program: Program, tiling: Tiling) -> None:
-        if node.partner and node.is_update:
-            state = self.copies[program, node.partner][0].buffer
-            tiling = dataclasses.replace(tiling, loops=state.layout)
+        op, layer = node.op, node.op.layer
+        if any(program is not other for _, other in self.open):
+            raise Error("is in a loop that lies on another rectangle")
+        stores = node.partner if node.is_update or node.is_last else None
+        old = stores and self.copies[program, stores][0].buffer
+        if old:
+            tiling = dataclasses.replace(tiling, loops=old.layout)
         held = [
             self._fetch(edge, program, layout or spatial(layout_for(access, tiling.loops)), node)
             for edge, access, layout in zip(node.edges, node.rule.operands, tiling.held)
         ]
-        if node.partner and node.is_update:
-            state = self.copies[program, node.partner][0].buffer
-            program.store(held[0], state, node.op.layer)
-            return
-        if node.operation:
-            buffer = program.compute(node.operation, held, tiling, node.op.layer)
+        if old:
+            program.store(held[0], buffer := old, layer)
+        elif node.operation:
+            in_place = bool(node.overwrites)
+            buffer = program.compute(node.operation, held, tiling, layer, in_place)
             for edge, source in zip(node.edges, held):
                 self._keep_gathered(node, edge, program, program.gathered.pop(source.name, None))
+        elif isinstance(op, nn.ScanOp):
+            buffer = program.begin_repeat(op.record.count)
+            self.open.append((node.nest[-1], program))
+        elif node.is_carry:
+            buffer = program.buffer("carry", node.spec, tiling.loops)
+            with program.at_depth(len(node.nest) - 1):
+                program.store(held[0], buffer, layer)
         else:
-            assert isinstance(node.op, nn.StateOp)
-            name = node.op.record.name
+            assert isinstance(op, nn.StateOp)
+            name = op.record.name
             buffer = program.buffer("state", node.spec, tiling.loops, kind="state", source=name)
-            self.weights[name] = node.op.weight
+            self.weights[name] = op.weight
         self.copies[program, node] = [_Copy((), buffer)]
 
     def _keep_gathered(
@@ -172,12 +200,18 @@ class _Lowering:
 
     def _fetch(self, edge: Edge, program: Program, layout: Layout, user: Node) -> Buffer:
         """A buffer of this kernel that holds the edge's value in this layout."""
+        half = edge.root.narrowed_for(user)
+        with program.at_depth(edge.root.depth_for(user)):
+            found = self._found(self._narrowed(edge, half) if half else edge, program, layout, user)
+        if not half:
+            return found
+        wide = program.buffer("t", edge.spec, layout)
+        with program.at_depth(len(user.nest) - user.is_carry):
+            program.steps.append(Compute(isa.Widen(half), (found.name,), wide.name, user.op.layer))
+        return wide
+
+    def _found(self, edge: Edge, program: Program, layout: Layout, user: Node) -> Buffer:
         root, views = edge.root, edge.views
-        if half := root.narrowed_for(user):
-            narrow = self._fetch(self._narrowed(edge, half), program, layout, user)
-            wide = program.buffer("t", edge.spec, layout)
-            program.steps.append(Compute(isa.Widen(half), (narrow.name,), wide.name, user.op.layer))
-            return wide
         whole: Layout = (None,) * root.spec.rank
         if root.is_constant:
             # Folding leaves hardly any views of constants; those start from the whole tensor.
@@ -224,8 +258,9 @@ class _Lowering:
         if 0 < length < len(steps):
             spec = isa.TensorSpec((self.execution.code_words(self.target),), "uint32")
             program.steps, room = [], 0
-            for piece in _uncut(steps):
-                if len(piece) > room:
+            for piece in _uncut(steps, length - 1):
+                # The start of a repeat is still there when its next turn loads the code after it.
+                if len(piece) > room or isinstance(program.steps[-1], Repeat):
                     flow, room = f"code{len(program.steps)}", length - 1
                     sent = self.host.buffer("in", spec, kind="host", source=source)
                     self.host.steps.append(Send(sent.name, flow=flow))
@@ -254,7 +289,10 @@ class _Lowering:
         """
         root = edge.root
         if root.is_input:
-            sent = self.host.buffer("in", root.spec, kind="host", source=root.op.record.name)
+            turns, name = set(map(origin, root.op.operands)), root.op.record.name
+            around = [span for span, _ in self.open][: len(sink.outer)]
+            stacked = tuple(span.count * (span.scan.result in turns) for span in around)
+            sent = self.host.buffer("in", root.spec, kind="host", source=name, stacked=stacked)
             return self.host, sent, edge.views
         home = self._home(root) if root.site else sink
         served = self.served.setdefault(root, {home: set()})
@@ -326,12 +364,17 @@ class _Lowering:
         ]
 
 
-def _uncut(steps: list[Instruction]) -> list[list[Instruction]]:
-    """Each instruction alone, but a loop whole."""
+def _uncut(steps: list[Instruction], most: int) -> list[list[Instruction]]:
+    """Each instruction alone, but a loop whole, and a repeat too if it has at most so many."""
     pieces: list[list[Instruction]] = []
+    starts: list[int] = []
     for step in steps:
         if pieces and isinstance(pieces[-1][0], Loop) and not isinstance(pieces[-1][-1], End):
             pieces[-1].append(step)
         else:
             pieces.append([step])
+        if isinstance(step, Repeat):
+            starts.append(len(pieces) - 1)
+        elif isinstance(step, Next) and sum(map(len, pieces[(start := starts.pop()) :])) <= most:
+            pieces[start:] = [list(itertools.chain.from_iterable(pieces[start:]))]
     return pieces

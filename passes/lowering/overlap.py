@@ -79,7 +79,7 @@ def overlapped(
 ) -> Kernel:
     """`cycles` is each flow's time, and `inputs` are the flows from the host. At most `relays`
     lanes pass through any of the kernel's cores."""
-    if len(kernel.overlays()) > 1:
+    if len(kernel.overlays()) > 1 or kernel.repeats:
         return kernel
     for flow in _longest_first(kernel, cycles):
         index, step = next(

@@ -1,7 +1,8 @@
 """A kernel's program as it grows: each op with its all-gathers, its loop and its reductions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +18,9 @@ from wafer_model.program.instructions import (
     Exchange,
     Instruction,
     Loop,
+    Next,
     ReduceScatter,
+    Repeat,
     Wait,
 )
 from wafer_model.program.kernel import Buffer, Kernel
@@ -51,6 +54,28 @@ class Program:
     steps: list[Instruction] = field(default_factory=list)
     # For each buffer, what the latest all-gather has made of it.
     gathered: dict[str, Buffer] = field(default_factory=dict)
+
+    # For each repeat that is being written, the steps that come before it.
+    outer: list[list[Instruction]] = field(default_factory=list)
+
+    def begin_repeat(self, turns: int) -> Buffer:
+        counter = self.buffer("turn", isa.TensorSpec((), "int32"))
+        self.outer.append(self.steps)
+        self.steps = [Repeat(turns, counter.name)]
+        return counter
+
+    def end_repeat(self) -> None:
+        self.steps = [*self.outer.pop(), *self.steps, Next()]
+
+    @contextmanager
+    def at_depth(self, depth: int) -> Iterator[None]:
+        """What is added meanwhile is in only so many of the open repeats, before the others."""
+        steps, outer = self.steps, self.outer
+        self.steps, self.outer = [*outer, steps][depth], outer[:depth]
+        try:
+            yield
+        finally:
+            self.steps, self.outer = steps, outer
 
     def buffer(self, stem: str, spec: isa.TensorSpec, layout: Layout = (), **fields: Any) -> Buffer:
         name, splits = f"{stem}{len(self.buffers)}", layout if any(layout) else ()
@@ -104,16 +129,24 @@ class Program:
             partial = reduced
         return partial, steps
 
-    def store(self, held: Buffer, state: Buffer, layer: str) -> None:
-        value, gather = self._operand(held, state.layout, False)
-        self.steps += [
-            *([gather] if gather else []),
-            Compute(isa.Map("copy"), (value.name,), state.name, layer),
-        ]
+    def store(self, held: Buffer, into: Buffer, layer: str) -> None:
+        """A scalar fills the buffer."""
+        if held.shape != into.shape:
+            self.steps.append(Compute(isa.Broadcast(into.shape), (held.name,), into.name, layer))
+        elif held is not into:
+            value, gather = self._operand(held, into.layout, False)
+            self.steps += [gather] if gather else []
+            self.steps.append(Compute(isa.Map("copy"), (value.name,), into.name, layer))
 
     def compute(
-        self, operation: isa.Operation, held: Sequence[Buffer], tiling: Tiling, layer: str
+        self,
+        operation: isa.Operation,
+        held: Sequence[Buffer],
+        tiling: Tiling,
+        layer: str,
+        in_place: bool = False,
     ) -> Buffer:
+        """`in_place` allows the result to overwrite the first operand."""
         specs = [buffer.spec for buffer in held]
         rule = operation.rule(specs, spec := operation.infer(*specs))
         loops = tiling.loops or (None,) * len(rule.loops)
@@ -128,6 +161,8 @@ class Program:
             result, reductions = self._reductions(
                 output, lengths, tiling.result or spatial(written), rule.combine
             )
+        elif in_place and written == held[0].layout and not any(b.turns for b, _ in operands):
+            result, output, reductions = held[0], held[0], []
         else:
             result, reductions = self.buffer("t", spec, spatial(written)), []
             output = self.window(result, written)

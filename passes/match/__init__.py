@@ -9,6 +9,7 @@ from xdsl.passes import ModulePass
 
 from dialects import nn
 from dialects.kernel import Group, Site, group_ops, write_groups
+from dialects.nn.loops import Loops, flattened
 from passes.analysis.graph import COPY, Node, read_graph, steps_overlap
 from passes.match.grouping import fuse
 from passes.match.naming import kind_of, name_of
@@ -26,6 +27,7 @@ class MatchPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if group_ops(op):
             raise Error("match: the IR has groups already. Give it IR from before `match`.")
+        _fill_carries(op)
         _copy_passed_through(op)
         _make_where_needed(op)
         # Some kernel has to produce each output, and to keep each state.
@@ -36,6 +38,7 @@ class MatchPass(ModulePass):
             if node.is_state and node.repeated and not _reaches_site(node):
                 pinned.add(node.op)
         _receive_inputs_once(read_graph(op, pinned))
+        _gather_loops(op)
         nodes = read_graph(op, pinned)
         groups, taken = [], {HOST}
         for members in fuse(nodes):
@@ -44,6 +47,24 @@ class MatchPass(ModulePass):
                 node.site = Site(group.name)
         _reorder(op, _schedule(nodes, [group.name for group in groups]))
         write_groups(op, groups, {node.op: node.site for node in nodes if node.site})
+
+
+def _fill_carries(module: ModuleOp) -> None:
+    """A carry that begins as one number needs no other tensor to begin from."""
+    block = module.body.block
+    for carry in [op for op in block.ops if isinstance(op, nn.CarryOp)]:
+        fill = carry.first.owner
+        if isinstance(fill, nn.ComputeOp) and isinstance(fill.record, isa.Broadcast):
+            if not nn.spec_of(fill.operands[0]).shape:
+                carry.operands[1] = fill.operands[0]
+            if fill.result.first_use is None:
+                block.erase_op(fill)
+
+
+def _gather_loops(module: ModuleOp) -> None:
+    block = module.body.block
+    if (loops := Loops(block.ops)).scans:
+        block.add_ops([block.detach_op(op) for op in flattened(loops.tree())])
 
 
 def _copy_operand(user: nn.NnOp) -> Operation:
@@ -57,9 +78,10 @@ def _copy_operand(user: nn.NnOp) -> Operation:
 def _copy_passed_through(module: ModuleOp) -> None:
     """Only a computed value can be an output, and a state must be read before any is written."""
     for node in read_graph(module):
-        if node.is_output or node.is_update:
+        if node.is_output or node.is_update or node.is_last:
             root = node.edges[0].root
-            if root.is_state or (node.is_output and root.operation is None):
+            changes = root.is_carry if node.is_last else root.is_state
+            if changes or (node.is_output and root.operation is None and not root.is_last):
                 _copy_operand(node.op)
 
 
@@ -110,6 +132,8 @@ def _schedule(nodes: list[Node], groups: list[str]) -> list[Node]:
         )
     if nodes[0].execution.streaming:
         return nodes
+    if any(node.nest for node in nodes):
+        return _with_early_updates(nodes)
     awaited, fed = set(), set()
     for node in reversed(nodes):
         group = node.site and node.site.group
@@ -121,13 +145,18 @@ def _schedule(nodes: list[Node], groups: list[str]) -> list[Node]:
     for node in nodes:
         if node.is_input or any(edge.root in fed for edge in node.edges):
             fed.add(node)
-    order = sorted(nodes, key=lambda n: (n not in awaited, n in awaited and n in fed))
-    # A state takes its new value as soon as the old one has been read for the last time.
+    return _with_early_updates(
+        sorted(nodes, key=lambda n: (n not in awaited, n in awaited and n in fed))
+    )
+
+
+def _with_early_updates(order: list[Node]) -> list[Node]:
+    """A state takes its new value as soon as the old one has been read for the last time."""
     place: dict[Node, float] = {node: index for index, node in enumerate(order)}
     for node in order:
         if node.is_update and node.partner:
             before = [node.edges[0].root, node.partner, *node.partner.users]
-            place[node] = max(place[other] for other in before) + 0.5
+            place[node] = max(x.nest[0].last if x.nest else place[x] for x in before) + 0.5
     return sorted(order, key=place.__getitem__)
 
 

@@ -28,7 +28,7 @@ def work(node: Node) -> int:
 
 def is_heavy(node: Node) -> bool:
     if isinstance(node.operation, isa.Gather | isa.Scatter):
-        return node.edges[0].spec.size > SMALL_WORK * SMALL_DIMENSION
+        return not node.is_stack_access and node.edges[0].spec.size > SMALL_WORK * SMALL_DIMENSION
     return isinstance(node.operation, isa.Contract | isa.Conv) and work(node) > SMALL_WORK
 
 
@@ -99,11 +99,13 @@ class _Grouper:
         ):
             self.totals.add(node)
         behind = 1 + sum(self.floating.get(edge.root, 0) for edge in node.edges)
-        if node.is_update and node.partner:
+        if (node.is_update or node.is_last) and node.partner:
             group = self.group_of.get(node.partner) or self.group_of.get(node.edges[0].root)
             group = group or self._new_group()
             if node.partner in self.floating:
                 self._join(node.partner, group)
+        elif home := self._cache_home(node):
+            group = home
         elif home := self._weight_home(node):
             group = home
             self.backward.add(node)
@@ -117,6 +119,12 @@ class _Grouper:
         else:
             group = self._host_for(node) or self._new_group()
         self._join(node, group)
+
+    def _cache_home(self, node: Node) -> Fused | None:
+        """What reads a state that is updated in place does so where the state is."""
+        roots = (edge.root for edge in node.edges)
+        caches = (x for x in roots if x.overwrites and x.overwrites.is_state and not self.overlap)
+        return next((self.group_of[x] for x in caches if x in self.group_of), None)
 
     def _weight_home(self, node: Node) -> Fused | None:
         """The group that holds the weight which a heavy op uses again, or finds the gradient of."""
@@ -175,6 +183,7 @@ class _Grouper:
                 paired = {theirs for theirs, _ in paired_loops(edge, access)}
                 fits = work(root) <= SMALL_WORK or _unpaired_work(root, paired) <= SMALL_DIMENSION
                 fits = fits and own and (root.is_state or len(group.members) < MOST_OPS)
+                fits = fits or root is node.overwrites
                 self._join(root, group if fits else self._new_group(first=True))
 
 

@@ -51,6 +51,8 @@ class _Cutter:
         stage = max((self.stage[operand] for operand in op.operands), default=0)
         if isinstance(op, nn.InputOp):
             self.names[op.result] = op.record.name
+            if op.operands:
+                self._emit(op, stage)
         elif isinstance(op, nn.OutputOp):
             self.results.append(self._export(op.operands[0], op.record.name))
         elif isinstance(op, nn.HostOp):

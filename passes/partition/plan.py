@@ -69,7 +69,7 @@ def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partiti
     hosted = batch_split_ops(module) if options.least_replicas > 1 else set()
     if streaming:
         hosted = weight_ops(module) | optimizer_ops(module)
-    split = StoreSplit(module, hosted)
+    split = StoreSplit(module, hosted, streaming)
     phases = split_phases(split.wafer, target)
     store, stored, results = split.store(phases.results)
     execution = Execution(half)
@@ -91,7 +91,7 @@ def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partiti
 def _is_long_training_step(module: ModuleOp, target: Target) -> bool:
     ops = list(module.ops)
     long = _MOST_INSTRUCTIONS_AN_OP * len(ops) * target.instruction_bytes > target.sram_bytes
-    return long and any(isinstance(op, nn.UpdateOp) for op in ops)
+    return long and any(isinstance(op, nn.UpdateOp | nn.ScanOp) for op in ops)
 
 
 def has_weights(module: ModuleOp) -> bool:

@@ -124,5 +124,5 @@ class UnrollPass(ModulePass):
 
 
 def must_unroll(module: ModuleOp, replicas: int) -> bool:
-    """The backend runs no loops yet."""
-    return any(isinstance(op, nn.ScanOp) for op in module.ops)
+    hosted = any(isinstance(op, nn.HostOp) for op in module.ops)
+    return (hosted or replicas > 1) and any(isinstance(op, nn.ScanOp) for op in module.ops)

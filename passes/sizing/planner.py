@@ -51,6 +51,7 @@ class Planner:
             sizer.policy.overlap or sizer.target.unusable or sizer.replicas(sizer.everything) > 1
         )
         alone = alone and sizer.code_fits(sizer.everything)
+        alone = alone or sizer.has_loops
         free = set() if sizer.execution.streaming or alone else set(range(count)) - set(joined)
         self._root = run_tree(sizer, sorted({0, count, *free}), serial)
         self._room = _PACKING * sizer.target.usable_pes
@@ -107,7 +108,7 @@ class Planner:
             least[run] = own.cost
             if run.halves:
                 least[run] = np.minimum(own.cost, np.add(*(least[half] for half in run.halves)))
-                split = _Curve(*np.add(*(self._best[half] for half in run.halves)))
+                split = _Curve(*np.sum([self._best[half] for half in run.halves], 0))
                 bonus = _JOIN_BONUS if run.shared > 1 else _CHAIN_BONUS
                 own = _Curve(
                     *np.where(own.cost <= np.maximum(bonus * least[run], split.cost), own, split)

@@ -30,9 +30,19 @@ def is_pointwise(node: Node) -> bool:
     return isinstance(operation_of(node), isa.Elementwise | isa.Broadcast | isa.Iota)
 
 
+def may_wait(node: Node) -> bool:
+    """Whether it can leave its layout to a user. A cache lies as its readers want it."""
+    if node.is_update or node.is_last:
+        return False
+    if isinstance(node.operation, isa.Scatter):
+        return bool(node.overwrites and node.overwrites.is_state)
+    return is_pointwise(node) or node.is_stack_access
+
+
 def in_step(node: Node, edge: Edge) -> bool:
     """Whether a node and this operand want one layout."""
-    return is_pointwise(node) and not edge.views and edge.spec.shape == node.spec.shape
+    follows = (is_pointwise(node) and not node.is_carry) or edge.root is node.overwrites
+    return follows and not edge.views and edge.spec.shape == node.spec.shape
 
 
 @functools.lru_cache(maxsize=4096)
@@ -43,7 +53,10 @@ def _cycles(operation: isa.Operation, shapes: tuple[isa.Shape, ...], target: Tar
 def work_of(node: Node, target: Target) -> float:
     """Its cycles on one PE."""
     shapes = (*(edge.spec.shape for edge in node.edges), node.spec.shape)
-    return 0 if node.is_state else _cycles(operation_of(node), shapes, target)
+    if node.overwrites and isinstance(node.operation, isa.Scatter):
+        return node.times * float(node.operation.cycles_in_place(target, shapes))
+    free = node.is_state or node.is_carry
+    return 0 if free else node.times * _cycles(operation_of(node), shapes, target)
 
 
 class Stage:
@@ -61,7 +74,11 @@ class Stage:
         ties = nx.utils.UnionFind(self.nodes)
         for node in self.nodes:
             tied = [e.root for e in node.edges if in_step(node, e) and e.root in self.inside]
-            ties.union(node, *tied, *([node.partner] if node.is_update and node.partner else []))
+            ties.union(
+                node,
+                *tied,
+                *([node.partner] if node.partner in self.inside and node.partner else []),
+            )
         return {node: ties[node] for node in self.nodes}
 
     @functools.cached_property
@@ -71,7 +88,7 @@ class Stage:
         for node in filter(is_pointwise, self.nodes):
             size = max(node.spec.size, 1)
             cycles[self.family[node]] += (
-                max(work_of(node, self.target) - self.target.issue_cycles, 0) / size
+                max(work_of(node, self.target) / node.times - self.target.issue_cycles, 0) / size
             )
         return cycles
 
@@ -84,8 +101,8 @@ class Stage:
 
     def last_use(self, root: Node, start: int = 0, gap: float = math.inf) -> int:
         """The last user here in a run of uses from `start`, each at most `gap` after another."""
-        for position in sorted(user.position for user in root.users if user in self.inside):
-            start = position if start < position <= start + gap else start
+        for first, last in sorted(root.needed_by(x) for x in root.users if x in self.inside):
+            start = max(start, last) if first <= start + gap else start
         return start
 
     @functools.cached_property
@@ -105,6 +122,12 @@ class Stage:
             return tuple((user.is_output, node.narrowed_for(user)) for user in others)
 
         return tuple(
-            (n.operation or type(n.op), n.spec, tuple(use(n, e) for e in n.edges), leaving(n))
+            (
+                n.operation or type(n.op),
+                n.spec,
+                bool(n.overwrites),
+                tuple(use(n, e) for e in n.edges),
+                leaving(n),
+            )
             for n in self.nodes
         )

@@ -74,6 +74,7 @@ class Sizer:
             frugal,
             not (for_latency or self.execution.streaming),
         )
+        self.has_loops = any(node.nest for node in nodes)
         self.budget, self.everything = budget, range(len(self.groups))
         self._ops_before = [0, *itertools.accumulate(map(len, self.members))]
         self._stages: dict[range, Stage] = {}

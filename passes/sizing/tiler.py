@@ -32,6 +32,7 @@ from passes.sizing.stage import (
     Stage,
     in_step,
     is_pointwise,
+    may_wait,
     most_kept_bytes,
     operation_of,
 )
@@ -127,8 +128,10 @@ class Tiler:
 
     def _visit(self, node: Node) -> None:
         depth = 1 + max((self._waiting.get(edge.root, 0) for edge in node.edges), default=0)
-        may_wait = is_pointwise(node) and not node.is_update and depth < _MOST_WAITING
-        if may_wait and node.spec.size > 1 and not self._to_follow(node):
+        waits = may_wait(node) and depth < _MOST_WAITING and node.spec.size > 1
+        if node.is_stack_access:
+            waits = waits and not self._layouts(node, node.edges[0])
+        if waits and not self._to_follow(node):
             self._waiting[node] = depth
         else:
             self._settle(node)
@@ -147,9 +150,11 @@ class Tiler:
 
     def _to_follow(self, node: Node) -> list[Sharding]:
         """The layouts of a pointwise op's whole operands, and that of its family."""
-        if node.is_update and node.partner in self.decisions:
-            return [self.decisions[node.partner].result]
+        old = node.partner if node.is_update or node.is_last else node.overwrites
+        if old in self.decisions:
+            return [self.decisions[old].result]
         whole = (e for e in node.edges if e.spec.shape == node.spec.shape and not e.root.repeated)
+        whole = () if node.is_carry else whole
         known = [self._family_layout.get(self.stage.family[node])]
         known += [x for e in whole for x, present, _ in self._layouts(node, e) if np.all(present)]
         return list({id(sharding): sharding for sharding in known if sharding}.values())
@@ -161,7 +166,7 @@ class Tiler:
         return {"result": 2, "weights": weights, "activations": 1 - weights}[self.policy.dataflow]
 
     def _candidates(self, node: Node) -> Sharding:
-        if is_pointwise(node) and (known := self._to_follow(node)):
+        if (is_pointwise(node) or node.overwrites) and (known := self._to_follow(node)):
             return Sharding.joined(known)
         if math.prod(node.rule.loops) <= 1:
             return self._copies
@@ -174,7 +179,7 @@ class Tiler:
         task = Task(operation_of(node), rule, specs, free, lean, self._stationary(node))
         found = [searched(task, self.target, self.rectangles)]
         for edge, access in zip(node.edges, rule.operands):
-            if not edge.root.repeated:
+            if not edge.root.repeated and edge.spec.shape:
                 found += [following(x, access, rule) for x, *_ in self._layouts(node, edge)[:2]]
         if layout := self._family_layout.get(stage.family[node]):
             found.append(following(layout, rule.result, rule))
@@ -263,6 +268,8 @@ class Tiler:
             partial = loops.among(node.rule.reduced)
             apart = (partial[OUTER] & ~partial[INNER]) | ~self._has_routes(result.lengths)
             factor = factor + _ILLEGAL * apart.any(0)
+        if node.is_stack_access:
+            factor = factor + _ILLEGAL * loops.among(loops_of(node.rule.operands[0][:1])).any(0)
         if node.rule.ordered:
             factor = factor + _ILLEGAL * loops.among(node.rule.ordered).any(0)
         if (stationary := self._stationary(node)) is not None:
@@ -309,6 +316,8 @@ class Tiler:
             rest = (np.where(usable, new, old) for old, new in zip(found[1:], here[1:]))
             found = Supply(found.held.unless(usable, sharding), *rest)
         found = found or self._fresh(node, edge, need, extents, room)
+        if kept := node.nest[root.depth_for(node) :]:
+            found = found._replace(cycles=found.cycles / math.prod(span.count for span in kept))
         if half:
             cycles = found.cycles + _RECODE.cycles(self.target, [], [found.elements])
             found = found._replace(
@@ -352,6 +361,8 @@ class Tiler:
                 stage.last_use(root) > node.position + REUSE_DISTANCE and root not in stage.inside
             )
             deal = size > room / (12 if kept else 3)
+        # What is written in place is not gathered first.
+        deal = deal & (root is not node.overwrites) & (not node.is_last and not node.is_carry)
         held, gathers, tile = dealt_out(need, extents, lengths, deal)
         elements, cycles = volume(tile), 0
         size = word_aligned(elements, dtype)
@@ -419,7 +430,7 @@ class Tiler:
     def _turns(
         self, node: Node, steps: list[Count], supplies: list[Supply], result: Result, room: Count
     ) -> Turns:
-        if node.is_state:
+        if node.is_state or (node.is_last and node.edges[0].root.overwrites):
             return Turns(0, 1, False, 0, 0)
         moving, gathers = list(result.first), 0
         for edge, access, supply in zip(node.edges, node.rule.operands, supplies):
@@ -430,12 +441,14 @@ class Tiler:
         # Two all-gathers on one axis would share their colors.
         may_overlap = np.all(gathers < 2, 0) if np.ndim(gathers) else True
         specs = [*(edge.spec for edge in node.edges), node.spec]
-        timing = Timing(self.target, operation_of(node), node.rule, specs, steps, moving)
+        in_place = bool(node.overwrites) or node.is_carry or node.is_last
+        timing = Timing(self.target, operation_of(node), node.rule, specs, steps, moving, in_place)
         return timing.best(room, may_overlap)
 
     def _fetched(self, node: Node, edge: Edge, supply: Supply) -> None:
-        root, position, stage = edge.root, node.position, self.stage
-        self.busy = self.busy + supply.cycles
+        root, stage = edge.root, self.stage
+        self.busy = self.busy + supply.cycles * node.times
+        first, last = root.needed_by(node)
         self.lanes = np.maximum(self.lanes, supply.lanes)
         self._uses_line(supply.lengths)
         self._instructions = self._instructions + np.maximum(
@@ -449,27 +462,20 @@ class Tiler:
                 else supply.held
             )
             self._settle(root, plain.renamed([names.get(dim) for dim in range(edge.spec.rank)]))
-            self._ledger.hold(
-                supply.bytes * ((supply.held.parts < 0).any(0) | bool(edge.views)),
-                position,
-                position,
-            )
+            moved = (supply.held.parts < 0).any(0) | bool(edge.views)
+            self._ledger.hold(supply.bytes * moved, first, last)
             return
         if np.ndim(supply.bytes) or supply.bytes:
-            self._ledger.hold(supply.bytes * ~np.bool_(supply.fresh), position, position)
+            self._ledger.hold(supply.bytes * ~np.bool_(supply.fresh), first, last)
         if not np.any(supply.fresh):
             return
-        first, last = (
-            position,
-            stage.last_use(root, position, REUSE_DISTANCE if root in stage.inside else math.inf),
-        )
+        if not self.streaming:
+            last = stage.last_use(root, last, REUSE_DISTANCE if root in stage.inside else math.inf)
         if root.is_constant:
             first, last = START, END
             self._to_come = self._to_come - root.spec.nbytes / self.rectangles.areas * (
                 not self._held[root]
             )
-        elif self.streaming:
-            last = position
         elif self.policy.overlap and root not in stage.inside:
             first = START
         self._ledger.hold(supply.bytes * supply.fresh, first, last)
@@ -504,15 +510,16 @@ class Tiler:
 
     def _made(self, node: Node, decision: Decision, result: Result) -> None:
         stage, position, turns = self.stage, node.position, decision.turns
-        self.busy = self.busy + turns.cycles + result.cycles
+        once = node.nest[-1].count if node.is_carry else 1
+        self.busy = self.busy + (turns.cycles + result.cycles) * (node.times // once)
         self._uses_line(result.lengths)
         if np.ndim(turns.count):
             self._instructions = self._instructions + 2 * (turns.count > 1) + 3 * turns.overlaps
         if np.ndim(scratch := turns.bytes + result.bytes):
             self._ledger.hold(scratch, position, position)
+        if (node.is_update or node.is_last) and node.partner in self._waiting:
+            self._settle(node.partner, decision.result)
         if node.is_update:
-            if node.partner in self._waiting:
-                self._settle(node.partner, decision.result)
             return
         size = word_aligned(result.elements, node.spec.dtype)
         self._held[node].append(Held((), node.spec, decision.result, np.True_, END))
@@ -520,7 +527,7 @@ class Tiler:
         others = [user for user in node.users if user not in stage.inside]
         leaving = END if self.policy.overlap else max((user.position for user in others), default=0)
         if any(map(node.narrowed_for, node.users)):
-            self.busy = self.busy + _RECODE.cycles(self.target, [], [result.elements])
+            self.busy = self.busy + node.times * _RECODE.cycles(self.target, [], [result.elements])
             self._instructions = self._instructions + 2
             self._ledger.hold(size // 2 + 2, position, leaving if others else last)
         for user in {user.site and user.site.group: user for user in others}.values():
@@ -531,7 +538,7 @@ class Tiler:
             cycles, lanes = flows.send_cost(
                 self.target, spec, decision.result, user.is_output, overlaps
             )
-            self.lanes = np.maximum(self.lanes, lanes)
+            self.lanes, cycles = np.maximum(self.lanes, lanes), cycles * user.times
             self.busy, self._instructions = self.busy + cycles, self._instructions + 1
             self.sending = self.sending + cycles * (not user.is_output)
             last = last if node.narrowed_for(user) else max(last, leaving)
@@ -541,7 +548,12 @@ class Tiler:
         if node.is_state:
             first, last = START, END
             self._to_come = self._to_come - node.spec.nbytes / self.rectangles.areas
-        self._ledger.hold(size, first, last)
+        if node.is_carry and node.partner:
+            span, after = node.nest[-1], node.partner
+            leaves = (user.position for user in after.users)
+            first, last = span.first, max(stage.last_use(after, span.last), *leaves, span.last)
+        if not (node.overwrites or node.is_last):
+            self._ledger.hold(size, first, last)
 
     def _overwrites(self, node: Node) -> bool:
         """Whether a result can take an operand's place, and so needs memory only once that dies."""

@@ -69,9 +69,10 @@ class Timing:
         specs: Sequence[isa.TensorSpec],
         steps: Sequence[Count],
         moving: Sequence[Moving],
+        in_place: bool = False,
     ) -> None:
         self.target, self.operation, self.rule, self.specs = target, operation, rule, specs
-        self.steps, self.moving = steps, moving
+        self.steps, self.moving, self.in_place = steps, moving, in_place
         self._bytes = [
             word_aligned(self._size(m, steps), m.spec.dtype) * (m.length > 1) for m in moving
         ]
@@ -82,12 +83,16 @@ class Timing:
     def _compute(self, steps: Sequence[Count]) -> Count:
         accesses = zip((*self.rule.operands, self.rule.result), self.specs)
         *operands, result = (tile_extents(a, spec.shape, steps, self.rule) for a, spec in accesses)
+        if self.in_place and isinstance(self.operation, isa.Scatter):
+            return self.operation.cycles_in_place(self.target, operands)
         return costs.operation_cycles(self.target, self.operation, operands, result)
 
     def best(self, room: Count, may_overlap: Count) -> Turns:
         """The fastest whose buffers fit in `room` bytes, or else the one that lacks least."""
         if not self.moving:
             return Turns(0, 1, False, self._compute(self.steps), 0)
+        if self.in_place:
+            return self._priced(0, 1, False)
         found = self._priced(*self._fewest(room, 1, 1), False)
         if isinstance(self.operation, isa.Product) or np.any(found.count > 1):
             other = self._priced(*self._fewest(room, 2, _LEAST_OVERLAPPED_TURNS), True)

@@ -6,16 +6,19 @@ are one contraction over all of a loop's turns, and a flow is its index map appl
 that the routes lead from.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from wafer_model.isa import DTYPES
 from wafer_model.isa.xla import lower
 from wafer_model.loader.phase import BufferKey, LoadedPhase
 from wafer_model.loader.wiring import StepKey
-from wafer_model.program.instructions import Compute, Exchange, Recv, Send
+from wafer_model.program.instructions import Compute, Exchange, Recv, Repeat, Send
+from wafer_model.program.kernel import Buffer
 from wafer_model.program.tiles import from_tiles
 
 Arrays = dict[BufferKey, Any]
@@ -55,23 +58,82 @@ class FastEngine:
         for dtype, entries in self._scalars.items():
             for position, (key, shape) in enumerate(entries):
                 memory[key] = constants[1][dtype][position].reshape(shape)
-        for key, buffer in loaded.phase.host_buffers(Send):
-            memory[key] = inputs[buffer.source]
-        in_flight: dict[StepKey, Any] = {}
-        for k, index in loaded.order:
-            step, storage = loaded.kernels[k].program[index], loaded.kernels[k].storage
-            if isinstance(step, Compute):
+        step = _Step(loaded, inputs)
+        outputs = step.run(
+            [key for key in loaded.order if not loaded.kernels[key[0]].on_host], memory, ()
+        )
+        return {key: memory[key] for key in state}, outputs
+
+
+class _Step:
+    def __init__(self, loaded: LoadedPhase, inputs: Mapping[str, Any]) -> None:
+        self._loaded, self._inputs = loaded, inputs
+        self._in_flight: dict[StepKey, Any] = {}
+
+    def _host_end(self, key: StepKey) -> tuple[Buffer, Send | Recv] | None:
+        k, index = self._loaded.partner(key)
+        port, step = self._loaded.kernels[k], self._loaded.kernels[k].program[index]
+        assert isinstance(step, Send | Recv)
+        return (port.by_name[step.buffer], step) if port.on_host else None
+
+    def run(
+        self, keys: Sequence[StepKey], memory: Arrays, turns: tuple[Any, ...]
+    ) -> dict[str, Any]:
+        """Runs those that are in just as many repeats as `turns` has, and gives the outputs."""
+        outputs = {}
+        for key in keys:
+            (k, index), kernel = key, self._loaded.kernels[key[0]]
+            step, storage = kernel.program[index], kernel.storage
+            if len(kernel.nests[index]) - isinstance(step, Repeat) != len(turns):
+                continue
+            if isinstance(step, Repeat):
+                outputs |= self._repeat(key, step, memory, turns)
+            elif isinstance(step, Compute):
                 operands = [memory[k, storage(name)] for name in step.inputs]
                 memory[k, storage(step.output)] = lower(step.operation, *operands)
             elif isinstance(step, Exchange):
                 memory[k, step.buffer] = memory[k, step.source]
             elif isinstance(step, Send):
-                in_flight[k, index] = memory[k, step.buffer]
+                self._in_flight[key] = memory[k, step.buffer]
+                if (host := self._host_end(key)) and isinstance(host[1], Recv):
+                    outputs[host[0].source] = _viewed(self._in_flight[key], host[1])
             elif isinstance(step, Recv):
-                origin = loaded.transfer_at[k, index].sender
-                value = memory[k, step.own.buffer] if step.own else in_flight[origin]
-                for view in step.views:
-                    value = lower(view, value)
-                memory[k, step.buffer] = value
-        outputs = {buffer.source: memory[key] for key, buffer in loaded.phase.host_buffers(Recv)}
-        return {key: memory[key] for key in state}, outputs
+                if step.own:
+                    value = memory[k, step.own.buffer]
+                elif host := self._host_end(key):
+                    value = self._inputs[host[0].source]
+                    value = value[place] if (place := host[0].at_turns(turns)) else value
+                else:
+                    value = self._in_flight[self._loaded.partner(key)]
+                memory[k, step.buffer] = _viewed(value, step)
+        return outputs
+
+    def _repeat(
+        self, key: StepKey, repeat: Repeat, memory: Arrays, turns: tuple[Any, ...]
+    ) -> dict[str, Any]:
+        (k, start), kernel = key, self._loaded.kernels[key[0]]
+        body, program = range(start + 1, kernel.repeats[start]), kernel.program
+        later = {kernel.storage(name) for step in program[body.stop :] for name in step.reads}
+        written = dict.fromkeys(kernel.storage(name) for i in body for name in program[i].writes)
+        carried = {
+            (k, name): memory[k, name]
+            if (k, name) in memory
+            else jnp.zeros(kernel.by_name[name].shape, DTYPES[kernel.by_name[name].dtype])
+            for name in written
+            if (k, name) in memory or name in later
+        }
+
+        def turn(before: Arrays, number: Any) -> tuple[Arrays, dict[str, Any]]:
+            now = memory | before | {(k, repeat.counter): number}
+            outputs = self.run([(k, index) for index in body], now, (*turns, number))
+            return {name: now[name] for name in before}, outputs
+
+        after, outputs = jax.lax.scan(turn, carried, np.arange(repeat.turns, dtype=np.int32))
+        memory |= after | {(k, repeat.counter): jnp.int32(repeat.turns - 1)}
+        return outputs
+
+
+def _viewed(value: Any, recv: Recv) -> Any:
+    for view in recv.views:
+        value = lower(view, value)
+    return value

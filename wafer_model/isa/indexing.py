@@ -170,5 +170,7 @@ class Scatter(Lookup):
         return table
 
     def cycles(self, target: Target, operands: Sequence[Extents], result: Extents) -> Count:
-        copy = ceil_div(volume(result), target.add_rate)
-        return copy + self._cycles(target, operands[1], operands[2])
+        return ceil_div(volume(result), target.add_rate) + self.cycles_in_place(target, operands)
+
+    def cycles_in_place(self, target: Target, operands: Sequence[Extents]) -> Count:
+        return self._cycles(target, operands[1], operands[2])

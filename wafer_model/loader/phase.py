@@ -11,6 +11,7 @@ import numpy as np
 
 from wafer_model import costs
 from wafer_model.errors import Fault
+from wafer_model.limits import MOST_TURNS
 from wafer_model.loader.checks import delivery
 from wafer_model.loader.checks.dataflow import check_dataflow
 from wafer_model.loader.checks.overlap import check_overlap
@@ -99,9 +100,11 @@ class LoadedPhase:
         self._check_receives()
         self.line_lanes = [trace_collectives(self.network, kernel) for kernel in self.kernels]
         self.transfers = traced[1] if traced else connect(self.network, self.kernels)
+        delivery.check_ports(self.transfers, self.kernels)
         own = [dict(found) for found in self.line_lanes]
         for transfer in self.transfers:
             delivery.check_transfer(transfer, self.kernels, phase.maps[transfer.receiver])
+            delivery.check_repeats(transfer, self.kernels)
             if transfer.sender == transfer.receiver:
                 k, index = transfer.sender
                 own[k][index] = [*own[k].get(index, ()), transfer.bus.network_lanes]
@@ -181,6 +184,27 @@ class LoadedPhase:
         merges = sends and transfer.bus.merges
         return costs.setup_cycles(self.target, sends + hears, merges, self.rebinds[key[0]])
 
+    def partner(self, key: StepKey) -> StepKey:
+        """The other end of a flow."""
+        sender, receiver, _ = self.transfer_at[key]
+        return receiver if key == sender else sender
+
+    def times(self, transfer: Transfer) -> int:
+        """How often a flow runs in a step."""
+        return max(self.kernels[k].times(index) for k, index in transfer[:2])
+
+    def trace(
+        self, k: int, most_turns: int = MOST_TURNS, most_repeats: int = MOST_TURNS
+    ) -> Iterator[tuple[int, int | None]]:
+        """As `Kernel.trace`. A host port follows the repeats of the kernel that it serves."""
+        kernel = self.kernels[k]
+        ends = {self.partner((k, i)): i for i in range(len(kernel.program) * kernel.on_host)}
+        if not any(self.kernels[other].nests[at] for other, at in ends):
+            return kernel.trace(most_turns, most_repeats)
+        other = min(ends)[0]
+        served = ((other, at) for at, _ in self.kernels[other].trace(1, most_repeats))
+        return ((ends[key], None) for key in served if key in ends)
+
     def check_liveness(self) -> None:
         """Kept apart from loading, so that the cycle engine can show a deadlock as it happens."""
         check_liveness(self.kernels, self.transfers)
@@ -196,6 +220,7 @@ class LoadedPhase:
 
     @functools.cached_property
     def drains(self) -> list[int]:
-        """The kernels whose end is a step's: the host's receiving ports, or else all."""
+        """Whose end is a step's: the host's receiving ports and kernels with repeats, or all."""
         ports = sorted({k for (k, _), _ in self.phase.host_buffers(Recv)})
-        return ports or list(range(len(self.kernels)))
+        repeating = [k for k, kernel in enumerate(self.kernels) if kernel.repeats]
+        return repeating + ports if ports else list(range(len(self.kernels)))

@@ -36,11 +36,16 @@ def count_zeros(
         # A weight without values is taken to have no zeros.
         zeros[1].most_nonzeros[recv.buffer] = math.prod(kernel.by_name[recv.buffer].tile)
         return
-    array = np.asarray(inputs[sent.source])
-    boxes = (box_at(sent.shape, sent.layout, x, y) for y, x in np.ndindex(port.grid))
-    words = np.reshape([sparse_word_count(array[(*box, ...)]) for box in boxes], port.grid)
-    zeros[0].words[sent_at] = words
-    for view in recv.views:
-        array = isa.evaluate(view, [array], view.infer(isa.spec_of_array(array)))
-    tiles = to_tiles(nonzero(array), kernel.by_name[recv.buffer].layout)
-    zeros[1].most_nonzeros[recv.buffer] = int(tiles.reshape(len(tiles), -1).sum(1).max())
+    # In a repeat, every turn's message is filled up to the length of the longest.
+    stack = np.asarray(inputs[sent.source]).reshape(-1, *sent.shape)
+    boxes = [box_at(sent.shape, sent.layout, x, y) for y, x in np.ndindex(port.grid)]
+    words = [max(sparse_word_count(array[(*box, ...)]) for array in stack) for box in boxes]
+    zeros[0].words[sent_at] = np.reshape(words, port.grid)
+
+    def most(array: np.ndarray) -> int:
+        for view in recv.views:
+            array = isa.evaluate(view, [array], view.infer(isa.spec_of_array(array)))
+        tiles = to_tiles(nonzero(array), kernel.by_name[recv.buffer].layout)
+        return int(tiles.reshape(len(tiles), -1).sum(1).max())
+
+    zeros[1].most_nonzeros[recv.buffer] = max(map(most, stack))

@@ -58,6 +58,10 @@ class Compute(Instruction):
     def writes(self) -> tuple[str, ...]:
         return (self.output,)
 
+    @property
+    def in_place(self) -> bool:
+        return self.inputs[:1] == (self.output,)
+
 
 @dataclass(frozen=True)
 class Loop(Instruction):
@@ -70,6 +74,25 @@ class Loop(Instruction):
 @dataclass(frozen=True)
 class End(Instruction):
     mnemonic = "end"
+
+
+@dataclass(frozen=True)
+class Repeat(Instruction):
+    """The instructions up to the matching `Next` run `turns` times, on whole tiles. Each time,
+    `counter` holds the turn. Repeats nest, and may hold loops and flows with the host."""
+
+    mnemonic = "repeat"
+    turns: Annotated[int, Field(ge=1, le=MOST_TURNS)]
+    counter: str
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return (self.counter,)
+
+
+@dataclass(frozen=True)
+class Next(Instruction):
+    mnemonic = "next"
 
 
 @dataclass(frozen=True)
@@ -237,7 +260,7 @@ class ReduceScatter(Reduction):
 INSTRUCTIONS: dict[str, type[Instruction]] = {
     kind.mnemonic: kind
     for kind in (
-        *(Compute, Loop, End, Wait, Send, Recv),
+        *(Compute, Loop, End, Repeat, Next, Wait, Send, Recv),
         *(ChainReduce, Multicast, AllGather, AllReduce, ReduceScatter),
     )
 }

@@ -3,16 +3,25 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from wafer_model import isa
 from wafer_model.limits import MOST_TURNS
-from wafer_model.program.instructions import Compute, End, Loop, Recv, TaggedInstruction, Wait
+from wafer_model.program.instructions import (
+    Compute,
+    End,
+    Loop,
+    Next,
+    Recv,
+    Repeat,
+    TaggedInstruction,
+    Wait,
+)
 from wafer_model.program.layout import TIME, Grid, Layout, all_levels, tile_shape
 from wafer_model.target import Target
 
@@ -32,6 +41,9 @@ class Buffer:
     named by `source`. A host buffer is the input or output of that name. A temporary lives from
     its first use to its last. With several `slots` it holds the tensors of several steps, or the
     chunks of several turns. A window has no memory: it is a part of the buffer named by `source`.
+
+    In repeats, the host may send or receive another tensor in each turn. `stacked` then has the
+    turns of each repeat, the outermost first, or 0 where the tensor stays the same.
     """
 
     name: str
@@ -42,6 +54,16 @@ class Buffer:
     source: str = ""
     address: NonNegativeInt = 0
     slots: PositiveInt = 1
+    stacked: tuple[NonNegativeInt, ...] = ()
+
+    @property
+    def source_spec(self) -> isa.TensorSpec:
+        """The tensor in the host's memory."""
+        return isa.TensorSpec((*filter(None, self.stacked), *self.shape), self.dtype)
+
+    def at_turns(self, turns: Sequence[Any]) -> tuple[Any, ...]:
+        """Where in that tensor these turns find theirs."""
+        return tuple(turn for turn, count in zip(turns, self.stacked) if count)
 
     @property
     def spec(self) -> isa.TensorSpec:
@@ -138,13 +160,41 @@ class Kernel:
         marks = [i for i, step in enumerate(self.program) if isinstance(step, Loop | End)]
         return dict(zip(marks[::2], marks[1::2]))
 
-    def trace(self, most_turns: int = MOST_TURNS) -> Iterator[tuple[int, int | None]]:
-        """One step's instructions as they run, each with the chunk that it works on.
+    @functools.cached_property
+    def nests(self) -> list[tuple[int, ...]]:
+        """For each instruction, where the repeats that it belongs to begin."""
+        found, nest = [], ()
+        for index, step in enumerate(self.program):
+            found.append(nest := (*nest, index) if isinstance(step, Repeat) else nest)
+            nest = nest[:-1] if isinstance(step, Next) else nest
+        return found
 
-        Prefetches begin before the first turn. Longer loops are cut to `most_turns`.
+    @functools.cached_property
+    def repeats(self) -> dict[int, int]:
+        """Where each repeat ends, by where it begins."""
+        return {nest[-1]: index for index, nest in enumerate(self.nests) if nest}
+
+    def turns_around(self, index: int) -> tuple[int, ...]:
+        return tuple(cast(Repeat, self.program[start]).turns for start in self.nests[index])
+
+    def times(self, index: int) -> int:
+        """How often its repeats run an instruction in a step."""
+        return math.prod(self.turns_around(index))
+
+    def trace(
+        self,
+        most_turns: int = MOST_TURNS,
+        most_repeats: int = MOST_TURNS,
+        span: range | None = None,
+    ) -> Iterator[tuple[int, int | None]]:
+        """One step's instructions as they run, each with the chunk that it works on. A repeat and
+        its `Next` come once in each turn, with that.
+
+        Prefetches begin before the first turn. Longer loops and repeats are cut short.
         """
-        index = 0
-        while index < len(self.program):
+        span = range(len(self.program)) if span is None else span
+        index = span.start
+        while index < span.stop:
             if isinstance(loop := self.program[index], Loop):
                 body = range(index + 1, self.loops[index] + 1)
                 ahead = [getattr(self.program[i], "prefetch", 0) for i in body]
@@ -154,6 +204,13 @@ class Kernel:
                         if 0 <= turn + lead < turns or isinstance(self.program[i], Wait):
                             yield i, turn + lead
                 index = body.stop
+            elif isinstance(loop, Repeat):
+                body = range(index + 1, self.repeats[index])
+                for turn in range(min(loop.turns, most_repeats)):
+                    yield index, turn
+                    yield from self.trace(most_turns, most_repeats, body)
+                    yield body.stop, turn
+                index = body.stop + 1
             else:
                 yield index, None
                 index += 1

@@ -14,7 +14,7 @@ def lifetimes(kernel: Kernel) -> Lifetimes:
     spans: Lifetimes = {}
     reach = {i: (a, b) for a, b in kernel.loops.items() for i in range(a, b + 1)}
     in_flight: dict[str, tuple[str, ...]] = {}
-    for index, _ in kernel.trace(_TURNS_WALKED):
+    for index, _ in kernel.trace(_TURNS_WALKED, 1):
         step = kernel.program[index]
         names = tuple(map(kernel.storage, step.reads + step.writes))
         if isinstance(step, Wait):
@@ -23,7 +23,10 @@ def lifetimes(kernel: Kernel) -> Lifetimes:
             in_flight[step.token] = names
         first, last = reach.get(index, (index, index))
         for name in names:
-            spans[name] = (spans.get(name, (first,))[0], last)
+            born, dead = spans.get(name, (first, last))
+            # What was there before a repeat began is needed in its next turn too.
+            around = (kernel.repeats[start] for start in kernel.nests[index] if born <= start)
+            spans[name] = born, max(dead, next(around, last))
     lasting = {name for names in in_flight.values() for name in names}
     lasting |= {b.name for b in kernel.buffers if b.resident or (b.slots > 1 and not b.turns)}
     return {

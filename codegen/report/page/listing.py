@@ -19,8 +19,10 @@ from wafer_model.program.instructions import (
     Instruction,
     Loop,
     Multicast,
+    Next,
     Recv,
     Reduction,
+    Repeat,
     Send,
     Wait,
 )
@@ -92,6 +94,10 @@ def _compute_text(kernel: Kernel, step: Compute) -> str:
 def _instruction_text(kernel: Kernel, step: Instruction, peer: str) -> str:
     if isinstance(step, Loop | End):
         return f"loop {step.turns} times" if isinstance(step, Loop) else "end of the loop"
+    if isinstance(step, Repeat):
+        return f"repeat {step.turns} times, counting in {step.counter}"
+    if isinstance(step, Next):
+        return "end of the repeat"
     if isinstance(step, Wait):
         return f"wait for {step.token}"
     if isinstance(step, Exchange):

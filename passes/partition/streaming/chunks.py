@@ -35,7 +35,8 @@ class ChunkPass(ModulePass):
         weights, sizes = weight_ops(op), state_sizes(op)
 
         def rule(b: Rewriter, operation: isa.Operation, operands: Sequence[Value]) -> Value | None:
-            if not is_layer_work(b.current):
+            picks = isinstance(operation, isa.Gather | isa.Scatter) and not operands[1].rank
+            if picks or not is_layer_work(b.current):
                 return None
             result = operation.infer(*(x.spec for x in operands))
             split = operation.rule([x.spec for x in operands], result)

@@ -3,19 +3,33 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from dialects import nn
+from dialects.nn.loops import Nest
+from passes.partition.streaming.turns import TurnByTurn, serve_loops
+from passes.simplify.cleanup import RemoveDeadCode
+from wafer_model import isa
 from wafer_model.program.instructions import Compute
 from wafer_model.runtime.store import STATE_PREFIX, StorePlan, StoreProgram
+
+
+def _is_from_input(value: SSAValue) -> bool:
+    """Whether the store takes this from one of the model's inputs."""
+    op = value.owner
+    if isinstance(op, nn.ComputeOp) and isinstance(op.record, isa.Gather):
+        return isinstance(op.operands[0].owner, nn.InputOp)
+    return isinstance(op, nn.InputOp)
 
 
 class StoreSplit:
     """`wafer` has the rest of the ops, with an input or output wherever a tensor changes sides."""
 
-    def __init__(self, module: ModuleOp, hosted: set[Operation]) -> None:
+    def __init__(self, module: ModuleOp, hosted: set[Operation], streaming: bool) -> None:
         self._module, self._hosted = module, hosted
+        self._turns = serve_loops(module, hosted) if streaming else TurnByTurn({}, {})
         self._numbers: dict[Operation, int] = {op: n for n, op in enumerate(module.ops)}
         self._copies: dict[SSAValue, SSAValue] = {}
         self._ops: list[Operation] = []
@@ -27,6 +41,8 @@ class StoreSplit:
             if isinstance(op, nn.OutputOp) and not self._in_host_memory(op.operands[0]):
                 self._give_back(op.operands[0], op.record.name)
         self.wafer = ModuleOp(self._ops)
+        if any(self._turns):
+            RemoveDeadCode().apply(Context(), self.wafer)
 
     def _name(self, value: SSAValue) -> str:
         op = value.owner
@@ -38,18 +54,27 @@ class StoreSplit:
     def _in_host_memory(self, value: SSAValue) -> bool:
         return value.owner in self._hosted or isinstance(value.owner, nn.InputOp)
 
+    def _feed(self, value: SSAValue, stored: SSAValue, scans: Nest = ()) -> None:
+        turns = [self._copies[scan.result] for scan in scans]
+        self._ops.append(nn.InputOp(nn.Boundary(self._name(stored)), turns, [nn.spec_of(value)]))
+        self._copies[value] = self._ops[-1].results[0]
+        self._fed.append(stored)
+
     def _keep(self, op: Operation) -> None:
+        if op in self._turns.fed:
+            self._feed(op.results[0], *self._turns.fed[op])
+            return
         for operand in op.operands:
             if operand not in self._copies:
-                self._ops.append(
-                    fed := nn.InputOp(nn.Boundary(self._name(operand)), (), [nn.spec_of(operand)])
-                )
-                self._copies[operand] = fed.result
-                self._fed.append(operand)
+                self._feed(operand, operand)
         self._ops.append(
             copy := op.clone_without_regions({x: self._copies[x] for x in op.operands})
         )
         self._copies |= dict(zip(op.results, copy.results))
+        for stack, value in self._turns.returned.items():
+            if value.owner is op:
+                self._copies[stack] = self._copies[value]
+                self._give_back(stack, self._name(stack))
         for result in () if isinstance(op, nn.ConstantOp | nn.InputOp) else op.results:
             # A gradient leaves at once, to free its memory.
             if any(use.operation in self._hosted for use in result.uses):
@@ -62,7 +87,8 @@ class StoreSplit:
 
     @property
     def streamed(self) -> tuple[str, ...]:
-        return tuple(self._name(x) for x in self._fed)
+        """The inputs that are weights."""
+        return tuple(self._name(x) for x in self._fed if not _is_from_input(x))
 
     def store(
         self, returned: Iterable[str]

@@ -21,8 +21,10 @@ from wafer_model.program.instructions import (
     End,
     Exchange,
     LineGather,
+    Next,
     Recv,
     ReduceScatter,
+    Repeat,
     Wait,
 )
 from wafer_model.program.kernel import Kernel
@@ -204,14 +206,16 @@ class _Assembler:
         self.threads = _thread_pairs([token for token in tokens if token])
         self._add(WORK)
         cycles: dict[int, int] = {}
-        for index, chunk in self.kernel.trace():
+        for index, chunk in loaded.trace(k):
             step = self.kernel.program[index]
             name = step.operation.name if isinstance(step, Compute) else step.mnemonic
             self.lead, self.label = getattr(step, "lead", 0), Label(index, name)
             if isinstance(step, Compute):
                 cycles[index] = cycles.get(index) or loaded.compute_cycles(k, step)
                 self._add(WORK, cycles[index])
-            elif isinstance(step, End):
+            elif isinstance(step, Repeat):
+                continue
+            elif isinstance(step, End | Next):
                 self._add(WORK, costs.turn_cycles(target))
             elif isinstance(step, Wait):
                 # This takes no time. It marks for the timeline where the work before it ends.

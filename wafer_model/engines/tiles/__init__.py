@@ -1,7 +1,7 @@
 """Runs a phase with no fusion: in every turn, each PE computes from the words that reached it."""
 
-from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from wafer_model.engines.tiles.transport import NO_WORDS, Transport
 from wafer_model.isa.operation import COMBINERS, Tile
 from wafer_model.loader.phase import BufferKey, LoadedPhase
 from wafer_model.loader.streams import send_of
+from wafer_model.loader.wiring import StepKey
 from wafer_model.program import wire
 from wafer_model.program.collectives import ABSENT
-from wafer_model.program.instructions import Collective, Compute, Recv, Send
+from wafer_model.program.instructions import Collective, Compute, Recv, Repeat, Send
 from wafer_model.program.layout import TIME, all_levels, box_shape
 from wafer_model.program.tiles import tile_index
 
@@ -37,12 +38,6 @@ class TileEngine:
             memory.write(name, tiles)
         for key, buffer in loaded.phase.buffers("state"):
             self._memories[key[0]].fill(buffer, np.asarray(state[key]))
-        # What runs when a kernel reaches an instruction: a loop runs whole at its start.
-        self._runs: dict[tuple[int, int], list[tuple[int, int | None]]] = defaultdict(list)
-        for k, kernel in enumerate(loaded.kernels):
-            start = {i: a for a, b in kernel.loops.items() for i in range(a, b + 1)}
-            for index, chunk in kernel.trace():
-                self._runs[k, start.get(index, index)].append((index, chunk))
 
     def state(self) -> dict[BufferKey, np.ndarray]:
         arrays = {}
@@ -53,20 +48,49 @@ class TileEngine:
         return arrays
 
     def step(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        loaded = self._loaded
-        for (k, _), buffer in loaded.phase.host_buffers(Send):
-            self._memories[k].fill(buffer, np.asarray(inputs[buffer.source]))
+        loaded, outputs = self._loaded, {}
+        for _, buffer in loaded.phase.host_buffers(Recv):
+            outputs[buffer.source] = np.zeros(buffer.source_spec.shape, isa.DTYPES[buffer.dtype])
+        done: set[StepKey] = set()
         for k, start in loaded.order:
-            for index, chunk in self._runs[k, start]:
+            kernel = loaded.kernels[k]
+            if kernel.on_host or (k, start) in done:
+                continue
+            # A loop or a repeat runs whole at its start.
+            span = range(start, 1 + kernel.repeats.get(start, kernel.loops.get(start, start)))
+            done.update((k, index) for index in span)
+            turns: dict[int, int | None] = {}
+            for index, chunk in kernel.trace(span=span):
+                step = kernel.program[index]
+                turns |= {index: chunk} if isinstance(step, Repeat) else {}
+                now = [turns[at] for at in kernel.nests[index]]
+                if isinstance(step, Recv):
+                    self._serve((k, index), now, inputs)
                 self._run(k, index, chunk)
-        outputs = loaded.phase.host_buffers(Recv)
-        return {buffer.source: self._memories[k].read(name)[0] for (k, name), buffer in outputs}
+                if isinstance(step, Send):
+                    self._serve((k, index), now, outputs)
+        return outputs
+
+    def _serve(self, key: StepKey, turns: list[Any], tensors: Mapping[str, np.ndarray]) -> None:
+        """Runs the host's end of a flow, if it has one."""
+        k, index = self._loaded.partner(key)
+        memory, step = self._memories[k], self._loaded.kernels[k].program[index]
+        if memory.kernel.on_host and isinstance(step, Send | Recv):
+            buffer = memory.kernel.by_name[step.buffer]
+            tensor = np.asarray(tensors[buffer.source])[(*buffer.at_turns(turns), ...)]
+            if isinstance(step, Send):
+                memory.fill(buffer, tensor)
+            self._run(k, index, None)
+            if isinstance(step, Recv):
+                tensor[...] = memory.read(buffer.name)[0]
 
     def _run(self, k: int, index: int, chunk: int | None) -> None:
         loaded, memory = self._loaded, self._memories[k]
         step = memory.kernel.program[index]
         if isinstance(step, Compute):
             memory.write(step.output, _computed(memory, step, chunk), chunk)
+        elif isinstance(step, Repeat):
+            memory.fill(memory.kernel.by_name[step.counter], np.array(chunk, np.int32))
         elif isinstance(step, Collective):
             run_collective(self._transport, k, memory, step, chunk)
         if send := send_of(step):
@@ -76,7 +100,10 @@ class TileEngine:
                 memory.read(send.buffer),
             )
             for pe in np.flatnonzero(words != ABSENT).tolist():
-                self._transport.put(k, pe, send.color, pack(tiles[pe]) if words[pe] else NO_WORDS)
+                message = pack(tiles[pe]) if words[pe] else NO_WORDS
+                if send.sparse:
+                    message = np.pad(message, (0, words[pe] - len(message)))
+                self._transport.put(k, pe, send.color, message)
         if isinstance(step, Recv):
             counts = loaded.heard_words(loaded.transfer_at[k, index]).ravel().tolist()
             found = loaded.phase.maps[k, index]

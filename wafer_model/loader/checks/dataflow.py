@@ -18,8 +18,10 @@ from wafer_model.program.instructions import (
     Instruction,
     Loop,
     Multicast,
+    Next,
     Recv,
     Reduction,
+    Repeat,
     Send,
     Wait,
 )
@@ -59,6 +61,8 @@ def _check_buffer(kernel: Kernel, buffer: Buffer) -> None:
         raise Fault(f"its splits do not suit {kernel.width}x{kernel.height} PEs")
     if (buffer.kind == "host") != kernel.on_host:
         raise Fault("host buffers, and no others, belong to host ports")
+    if buffer.stacked and buffer.kind != "host":
+        raise Fault("only a host buffer is stacked")
     if buffer.turns and buffer.kind not in ("temporary", "window"):
         raise Fault("only a temporary or a window is cut into chunks")
     if buffer.slots > 1 and buffer.kind == "state":
@@ -85,7 +89,7 @@ def check_dataflow(kernel: Kernel) -> None:
             walk.step(instruction)
         except Error as error:
             raise Fault(f"{kernel.place_of(index)}: {error}") from None
-    if walk.turns:
+    if walk.turns or walk.repeats:
         raise Fault(f"kernel {kernel.name!r}: a loop has no end")
 
 
@@ -114,6 +118,8 @@ class _Walk:
         self.read: set[str] = set()
         # What this step has written so far, or for a chunk this turn.
         self.written: set[str] = set()
+        # For each repeat that is open: its counter, and what buffers held when it began.
+        self.repeats: list[tuple[str, dict[str, _Contents]]] = []
 
     def step(self, step: Instruction) -> None:
         kernel, names = self.kernel, step.reads + step.writes
@@ -130,8 +136,12 @@ class _Walk:
             self.read.add(name)
         if kernel.on_host and not isinstance(step, Send | Recv):
             raise Fault("a host port only sends and receives")
+        if any(counter in step.writes for counter, _ in self.repeats):
+            raise Fault("writes the counter of a repeat")
         if isinstance(step, Loop | End):
             self._mark(step)
+        elif isinstance(step, Repeat | Next):
+            self._repeat(step)
         elif not isinstance(step, Wait):
             self._check_turns(step, [kernel.by_name[name] for name in names])
         # What is fetched ahead is there first, whatever the order of the instructions.
@@ -160,6 +170,20 @@ class _Walk:
             for name, contents in self.contents.items()
             if not self.kernel.by_name[name].turns
         }
+
+    def _repeat(self, step: Repeat | Next) -> None:
+        if self.turns or not (self.repeats or isinstance(step, Repeat)):
+            raise Fault("a repeat begins and ends outside loops, and has one end")
+        if isinstance(step, Repeat):
+            counter = self.kernel.by_name[step.counter]
+            if (counter.spec, counter.kind) != (isa.TensorSpec((), "int32"), "temporary"):
+                raise Fault("a repeat counts in a temporary int32 scalar")
+            self._write(counter, _Contents())
+            self.repeats.append((step.counter, dict(self.contents)))
+            return
+        for name, contents in self.repeats.pop()[1].items():
+            if self.contents.get(name) != contents:
+                raise Fault(f"the next turn would find {name!r} used up or partial")
 
     def _check_turns(self, step: Instruction, buffers: list[Buffer]) -> None:
         chunked = [buffer for buffer in buffers if buffer.turns]
@@ -210,6 +234,8 @@ class _Walk:
             raise Fault("an index map can only move elements")
         if recv.lead and (recv.own or buffer.slots <= recv.lead or buffer.kind != "temporary"):
             raise Fault(f"a lead of {recv.lead} needs a temporary with {recv.lead + 1} slots")
+        if recv.lead and self.kernel.repeats:
+            raise Fault("a program with repeats fetches nothing for later steps")
         if recv.sparse and (recv.spread or recv.own or self.kernel.on_host):
             raise Fault("a sparse stream goes straight from the host to the PEs that need it")
         if recv.spread and self.kernel.by_name[recv.spread.buffer].kind != "temporary":

@@ -1,6 +1,8 @@
 """The routes bring each PE what its program expects, in the order that it expects."""
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +12,7 @@ from wafer_model.loader.streams import Shares, send_of
 from wafer_model.loader.wiring import Transfer
 from wafer_model.program.descriptors import Picking, picking
 from wafer_model.program.index_maps import IndexMap, Source, count_labels
-from wafer_model.program.instructions import Recv
+from wafer_model.program.instructions import Recv, Send
 from wafer_model.program.kernel import Buffer, Kernel
 from wafer_model.program.layout import AXES, box_at, fits_grid, is_partition, spatial
 from wafer_model.program.wire import word_count
@@ -94,6 +96,37 @@ def check_transfer(transfer: Transfer, kernels: Sequence[Kernel], found: IndexMa
         raise Fault(f"{place}: it and {origin} disagree on whether zeros are sent")
     if not transfer.bus.lanes.same_as(found.lanes):
         raise Fault(f"{place}: the routes join other PEs, or in another order, than it expects")
+
+
+def check_repeats(transfer: Transfer, kernels: Sequence[Kernel]) -> None:
+    """The host serves a flow as often as the kernel at its other end runs it."""
+    for (k, index), (other, at) in itertools.permutations(transfer[:2]):
+        kernel, partner = kernels[k], kernels[other]
+        turns, place = kernel.turns_around(index), kernel.place_of(index)
+        if partner.on_host:
+            step = partner.program[at]
+            assert isinstance(step, Send | Recv)
+            stacked = partner.by_name[step.buffer].stacked or (0,) * len(turns)
+            same = (0,) if isinstance(step, Send) else ()
+            if len(stacked) != len(turns) or any(
+                n not in (t, *same) for n, t in zip(stacked, turns)
+            ):
+                raise Fault(f"{place}: the host's tensor is not stacked as its repeats turn")
+        elif turns and k != other:
+            raise Fault(f"{place}: in a repeat, a kernel has flows only with itself and the host")
+
+
+def check_ports(transfers: Sequence[Transfer], kernels: Sequence[Kernel]) -> None:
+    """A port that serves a kernel with repeats follows that kernel alone, and in its order."""
+    served: dict[int, list[tuple[int, tuple[int, int]]]] = defaultdict(list)
+    for (k, index), other in (x for t in transfers for x in itertools.permutations(t[:2])):
+        if kernels[k].on_host:
+            served[k].append((index, other))
+    for k, found in served.items():
+        ends = [end for _, end in sorted(found)]
+        follows = ends == sorted(ends) and ends[0][0] == ends[-1][0]
+        if not follows and any(kernels[other].repeats for other, _ in ends):
+            raise Fault(f"host port {kernels[k].name!r} must serve one kernel, in its order")
 
 
 def check_shares(kernel: Kernel, index: int, recv: Recv, shares: Shares) -> None:

@@ -39,8 +39,8 @@ def check_interface(artifact: Artifact) -> None:
                 memory |= {port.name: TensorSpec(port.shape, port.dtype) for port in step.outputs}
         for phase in artifact.phases[number : number + 1]:
             for (k, _), buffer in phase.host_buffers(Send):
-                need(buffer.source, buffer.spec, f"host port {phase.kernels[k].name!r}")
-            memory |= {buffer.source: buffer.spec for _, buffer in phase.host_buffers(Recv)}
+                need(buffer.source, buffer.source_spec, f"host port {phase.kernels[k].name!r}")
+            memory |= {buffer.source: buffer.source_spec for _, buffer in phase.host_buffers(Recv)}
     memory |= _stored_results(interface.store.after, memory)
     held = {*artifact.stored, *(port.name for port in interface.absent)}
     for state, value in interface.store.updates:

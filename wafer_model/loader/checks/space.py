@@ -60,12 +60,18 @@ def check_memory(kernel: Kernel, target: Target) -> None:
         raise Fault(f"{place} needs {needed:,} bytes of SRAM, and a PE has {target.sram_bytes:,}")
     for start, length in kernel.overlays().items():
         load = kernel.program[start] if len(kernel.overlays()) > 1 else None
-        loads = isinstance(load, Recv) and load.code
+        is_code = isinstance(load, Recv) and load.code
         brought = (
-            kernel.by_name[load.buffer].bytes_per_pe if isinstance(load, Recv) and loads else 0
+            kernel.by_name[load.buffer].bytes_per_pe if isinstance(load, Recv) and is_code else 0
         )
         if load and brought < length * target.instruction_bytes:
             raise Fault(f"{kernel.place_of(start)}: must bring the code of {length} instructions")
+    loads = set(kernel.overlays()) - {0}
+    for start, end in kernel.repeats.items():
+        if start + 1 not in loads and any(start < at < end for at in loads):
+            raise Fault(
+                f"{kernel.place_of(start)}: its code is replaced, so each turn must load it"
+            )
     lives = lifetimes(kernel)
     buffers = [b for b in kernel.buffers if b.name in lives and b.bytes_per_pe]
     spans = [(b.address, b.address + b.bytes_per_pe, *lives[b.name]) for b in buffers]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from wafer_model.errors import Error
-from wafer_model.limits import MOST_RUN
+from wafer_model.limits import MOST_RUN, MOST_WAFERS
 from wafer_model.spelling import chosen_word
 
 if TYPE_CHECKING:
@@ -84,6 +84,9 @@ class CompileOptions:
     replicas: int | Literal["auto"] = _option(
         1, _count(1, "auto"), "N|auto", "Copies that share the batch."
     )
+    wafers: int = _option(
+        1, _count(1), "N", "Wafers that share the layers, or the batch if the weights stream."
+    )
     objective: Literal["throughput", "latency"] = _choice(
         "latency: the soonest result of one step.", "throughput", "latency"
     )
@@ -104,6 +107,13 @@ class CompileOptions:
             raise Error(
                 f"short_sums: 16-bit sums need precision mixed, and runs of at most {MOST_RUN}. "
                 "Set that, or leave short_sums out."
+            )
+        if self.wafers > MOST_WAFERS:
+            raise Error(f"wafers: {self.wafers} is past the limit of {MOST_WAFERS}. Use fewer.")
+        if self.wafers > 1 and (self.least_replicas > 1 or self.allow_host):
+            raise Error(
+                "wafers: several wafers take neither replicas nor host ops. Use one wafer, or "
+                "leave those out."
             )
         if self.mode == "streaming" and self.least_replicas > 1:
             raise Error(

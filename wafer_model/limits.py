@@ -14,6 +14,7 @@ MOST_RANK = 24
 MOST_NESTING = 32
 MOST_LOOP_TURNS = 1024
 MOST_FABRIC_SIDE = 2048
+MOST_WAFERS = 192
 MOST_TURNS = 2**16  # Of a PE's loop, whose counter has 16 bits.
 MOST_RUN = 256  # Of terms that a product sums in 16 bits.
 

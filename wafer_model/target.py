@@ -80,6 +80,13 @@ class Target(_Description, frozen=True):
     issue_cycles: int = _constant(4, "assumed", "start-up of any other instruction", least=0)
     instruction_bytes: int = _constant(32, "assumed", "code size of an instruction", least=0)
     runtime_bytes: int = _constant(2048, "assumed", "a PE's stack and library code", least=0)
+    link_bytes_per_second: int = _constant(
+        150 * 10**9, "published", "a wafer's link to others and the store, each way", most=1e15
+    )
+    link_latency_ns: int = _constant(5000, "assumed", "crossing such a link", least=0, most=1e9)
+    store_bytes_per_second: int = _constant(
+        1200 * 10**9, "assumed", "the weight store's reads and writes together", most=1e15
+    )
     fixed_colors: tuple[Annotated[int, Field(ge=0, lt=32)], ...] = Field(
         default=(),
         description="colors on which routers cannot merge",

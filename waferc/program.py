@@ -19,6 +19,7 @@ from wafer_model.program.tiles import to_tiles
 from wafer_model.records import from_plain
 from wafer_model.runtime.feeds import checked_feeds, to_wafer_dtype
 from wafer_model.runtime.machine import Machine, Tensors
+from wafer_model.system import System
 from wafer_model.target import Target
 from waferc.tools.progress import progress_bar
 
@@ -57,9 +58,9 @@ class Program(Machine):
 
     def _write_report(self, configuration: Configuration, most: Total | None = None) -> None:
         phases, streamed = self._fed_phases()
-        interface = self._artifact.interface
+        interface, system = self._artifact.interface, System(self._artifact, phases)
         self._set_report(
-            build_report(phases, interface, self.target, configuration, streamed, most)
+            build_report(phases, interface, self.target, configuration, streamed, system, most)
         )
 
     def _set_report(self, report: dict[str, Any]) -> None:
@@ -165,7 +166,8 @@ class Program(Machine):
             raise Error(f"steps is {steps}. Simulate one step or more.")
         engines: list[CycleEngine] = []
         # Phases, and streamed layers, take the wafer in turn: one step ends before the next begins.
-        overlap = len(self.phases) == 1 and not self.streams
+        overlap = (len(self.phases) == 1 or self._artifact.interface.chained) and not self.streams
+        fed = list(self.phases)
         rounds, limit = (
             steps if overlap else 1,
             DEFAULT_CYCLE_LIMIT if max_cycles is None else max_cycles,
@@ -173,6 +175,7 @@ class Program(Machine):
 
         def run_phase(number: int, inputs: Tensors) -> Tensors:
             loaded, outputs = self.phases[number].fed(inputs), {}
+            fed[number] = loaded
             engines.append(engine := CycleEngine(loaded))
             with progress_bar(rounds) as show:
                 engine.run(rounds, limit, lambda at, done: show(f"cycle {at:,}", done), rounds > 1)
@@ -190,7 +193,8 @@ class Program(Machine):
                 outputs = self._as_declared(self._through_phases(feeds, run_phase))
         finally:
             self.set_state(before)
-        return Simulation(outputs, rounds, self.target.clock_hz, engines, self.phases)
+        system = System(self._artifact, fed)
+        return Simulation(outputs, rounds, self.target.clock_hz, engines, self.phases, system)
 
     def _run_on_host(self, step: HostStep, memory: Tensors) -> Tensors:
         from dialects.nn import HostCall

@@ -13,10 +13,16 @@ from codegen.report.formatting import percent, printable
 from wafer_model.engines.cycle import Activity, CycleEngine, LinkLoad, Span, chrome_trace
 from wafer_model.files import write_atomically
 from wafer_model.loader.phase import LoadedPhase
+from wafer_model.system import System
 
 _LINKS_SHOWN = 5
 # Intervals that never become equal go round in a pattern; this many cover the usual ones.
 _UNSETTLED_INTERVALS = 6
+
+
+def _period(engine: CycleEngine) -> float:
+    later = np.diff(engine.output_cycles)[-_UNSETTLED_INTERVALS:]
+    return engine.steady_interval() or float(later.mean())
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Simulation:
     clock_hz: int
     engines: list[CycleEngine]
     phases: Sequence[LoadedPhase] = ()
+    system: System | None = None
 
     @property
     def cycles(self) -> int:
@@ -35,13 +42,17 @@ class Simulation:
 
     @property
     def cycles_per_step(self) -> float:
-        """The steady interval between outputs. A single step, or one of several phases, does not
+        """The steady interval between outputs. A single step, or one with host ops, does not
         overlap the next: then it is the time from the first input to the last output."""
-        if self.steps == 1 or len(self.engines) != 1:
-            return float(sum(engine.output_cycles[0] for engine in self.engines))
-        (engine,) = self.engines
-        later = np.diff(engine.output_cycles)[-_UNSETTLED_INTERVALS:]
-        return engine.steady_interval() or float(later.mean())
+        if self.steps == 1:
+            return self.first_step_cycles
+        periods = list(map(_period, self.engines))
+        return float(self.system.period(periods) if self.system else sum(periods))
+
+    @property
+    def first_step_cycles(self) -> float:
+        latencies = [engine.output_cycles[0] for engine in self.engines]
+        return float(self.system.latency(latencies) if self.system else sum(latencies))
 
     @property
     def kernels(self) -> list[Activity]:

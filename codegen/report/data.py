@@ -9,10 +9,12 @@ from codegen.estimate import Estimate, Occupation, estimate
 from codegen.estimate.bounds import Lengths, io_cycles, peak_rate, route_lengths
 from codegen.report.arithmetic import Arithmetic, Total
 from codegen.report.breakdown import Share, breakdown, within
+from codegen.report.system import describe_system, system_bottleneck
 from wafer_model.artifact.folder import Interface
 from wafer_model.loader.phase import LoadedPhase
 from wafer_model.program.instructions import Compute
 from wafer_model.program.kernel import Kernel
+from wafer_model.system import System
 from wafer_model.target import Target
 
 REPORT_VERSION = 2
@@ -102,6 +104,18 @@ def _bottleneck(
     return {"kind": kind, "kernel": worst["name"], "text": f"{why} {text}"}
 
 
+def _slowest_wafer(
+    kernels: list[dict[str, Any]],
+    spans: list[int],
+    phases: Sequence[LoadedPhase],
+    estimates: list[Estimate],
+) -> dict[str, Any]:
+    n = spans.index(max(spans))
+    own = [kernel for kernel in kernels if kernel["phase"] == n]
+    found = _bottleneck(own, spans[n], [phases[n]], [estimates[n]])
+    return found | {"text": f"Wafer {n} is the slowest of the chain. {found['text']}"}
+
+
 class Configuration(NamedTuple):
     """The options as the compiler settled them. `mode_reason` says why the weights stream, and
     `planned_cycles` is what the planner expected of a step."""
@@ -115,9 +129,10 @@ class Configuration(NamedTuple):
     short_sums: int = 0
     objective: str = "throughput"
     planned_cycles: int = 0
+    wafers: int = 1
 
 
-ADDED_SINCE_FORMAT_1 = ("short_sums", "objective", "planned_cycles")
+ADDED_SINCE_FORMAT_1 = ("short_sums", "objective", "planned_cycles", "wafers")
 
 
 def _heading(target: Target, configuration: Configuration) -> dict[str, Any]:
@@ -144,8 +159,10 @@ def _bounds(
 ) -> dict[str, Any]:
     """Where steps `overlap`, the only chain that holds the next one up is that through a state."""
     arithmetic = sum(work.own for count in counts for work in count.kernels) / pes
-    io, path = sum(map(io_cycles, phases)), sum(count.path for count in counts)
-    parts = {"arithmetic": arithmetic, "io": io, "path": counts[0].loop if overlap else path}
+    ios, path = list(map(io_cycles, phases)), sum(count.path for count in counts)
+    io = max(ios) if overlap else sum(ios)
+    loop = max((count.loop for count in counts), default=0)
+    parts = {"arithmetic": arithmetic, "io": io, "path": loop if overlap else path}
     lengths = [route_lengths(loaded) for loaded in phases]
 
     def bound(least: float) -> dict[str, Any]:
@@ -166,30 +183,34 @@ def build_report(
     target: Target,
     configuration: Configuration,
     streamed: Mapping[str, Any],
+    system: System,
     most: Total | None = None,
 ) -> dict[str, Any]:
     """`streamed` holds the weights that stream, and the model's own work is at `most` that."""
-    batch, pes = configuration.batch, max(target.usable_pes, 1)
-    overlap = len(phases) == 1 and configuration.mode != "streaming"
+    batch, pes = configuration.batch, max(target.usable_pes, 1) * system.wafers
+    # The wafers that run each phase.
+    copies = 1 if system.chained else system.wafers
+    overlap = (len(phases) == 1 or system.chained) and configuration.mode != "streaming"
     estimates: list[Estimate] = [estimate(loaded) for loaded in phases]
     counts = [Arithmetic(loaded, streamed) for loaded in phases]
-    products = round(sum(count.multiply_adds for count in counts))
+    products = round(sum(count.multiply_adds for count in counts)) * copies
     peak = peak_rate(target, configuration.half, configuration.short_sums)
     # Hand-written kernels have no configuration that tells their precision.
     peak = max([peak, *(count.rate for count in counts)])
     if most:
         products = min(products, most.multiply_adds)
-        counts[0].limit(products / peak + most.other_cycles)
-    latency = sum(found.latency for found in estimates)
+        counts[0].limit((products / peak + most.other_cycles) / copies)
+    latency = system.latency([found.latency for found in estimates])
     spans = [_step_cycles(found, overlap) for found in estimates]
-    cycles, kernels, shares = sum(spans), [], []
+    cycles, kernels, shares = round(system.period(spans)), [], []
     for number, loaded in enumerate(phases):
         for kernel, busy, work in zip(
             loaded.kernels, estimates[number].kernels, counts[number].kernels
         ):
             if not kernel.on_host:
                 size, busy = kernel.width * kernel.height, within(busy, spans[number])
-                shares.append(Share(size, spans[number], busy, work))
+                held = cycles if system.chained or len(phases) == 1 else spans[number]
+                shares += [Share(size, held, busy, work)] * copies
                 own = {"utilization": work.own / max(size * cycles, 1)}
                 kernels.append(describe_kernel(kernel, number, busy, target) | own)
 
@@ -199,10 +220,12 @@ def build_report(
     def on_each_phase(measure: Any) -> list[int]:
         return [sum(measure(k) for k in kernels if k["phase"] == n) for n in range(len(phases))]
 
-    active = max(on_each_phase(lambda k: k["width"] * k["height"]), default=0)
+    used = on_each_phase(lambda k: k["width"] * k["height"])
+    active = sum(used) if system.chained else max(used, default=0) * copies
     computing = [k["cycles_by_part"]["compute"] for k in kernels]
     moving = [k["cycles"] - compute for k, compute in zip(kernels, computing)]
     moving += [found.link_cycles for found in estimates]
+    moving += [system.link_cycles, system.store_cycles]
     return {
         **_heading(target, configuration),
         "phases": len(phases),
@@ -215,11 +238,17 @@ def build_report(
         "compute_samples_per_second": rate(max(computing, default=0)),
         "transmission_samples_per_second": rate(max(moving, default=0)),
         "active_pes": active,
-        "usable_pes": target.usable_pes,
+        "usable_pes": target.usable_pes * system.wafers,
         "utilization": sum(share.work.own for share in shares) / max(active * cycles, 1),
         "cycles_by_part": breakdown(shares, cycles, pes, products / peak),
-        **_bounds(phases, counts, pes, cycles, overlap),
-        "bottleneck": _bottleneck(kernels, cycles, phases, estimates),
+        **_bounds(phases, counts, pes // copies, cycles, overlap),
+        "bottleneck": system_bottleneck(system, spans)
+        or (
+            _slowest_wafer(kernels, spans, phases, estimates)
+            if system.chained
+            else _bottleneck(kernels, sum(spans), phases, estimates)
+        ),
+        "system": describe_system(system, spans),
         "advice": [],
         "advice_tried": [],
         "host_ops": [

@@ -20,6 +20,8 @@ _HEADLINES = {
     "training": "The round trip of a training step sets the pace",
     "waiting": "Kernels spend much of a step waiting",
     "phases": "Host ops keep steps from overlapping",
+    "store": "The weight store sets the pace",
+    "network": "A link between wafers, or to the store, sets the pace",
     "none": "Nothing runs on the wafer",
 }
 _BOUNDS = {"arithmetic": "arithmetic", "io": "I/O", "path": "dependent ops"}

@@ -5,6 +5,7 @@ from typing import Any
 
 from codegen.report.findings import advice_note, bound_text, cycles_text, memory_text, step_parts
 from codegen.report.formatting import aligned, duration, percent, printable
+from codegen.report.system import system_text
 
 _WIDTH = 100
 _COLUMNS = (
@@ -35,6 +36,7 @@ def manner_text(report: dict[str, Any]) -> str:
     precision = f"mixed with {report['half']}" if report["half"] else report["precision"]
     precision += f" and 16-bit sums of {report['short_sums']}" if report.get("short_sums") else ""
     replicas = f", {report['replicas']} replicas" if report["replicas"] > 1 else ""
+    replicas += f", {report['wafers']} wafers" if report.get("wafers", 1) > 1 else ""
     aim = ", planned for latency" * (report.get("objective") == "latency")
     return f"{report['mode']}, {precision}{replicas}{aim}"
 
@@ -42,7 +44,7 @@ def manner_text(report: dict[str, Any]) -> str:
 def _streaming(report: dict[str, Any]) -> list[str]:
     text = (
         f"The weights stream from the host, because {printable(report['mode_reason'])}. The host "
-        "keeps them and runs any optimizer; it is assumed to keep up."
+        "keeps them and runs any optimizer."
     )
     return [*textwrap.wrap(text, _WIDTH), ""] if report["mode"] == "streaming" else []
 
@@ -115,6 +117,7 @@ def format_report(report: dict[str, Any]) -> str:
         "Compute Utilization": f"{percent(report['utilization'])} of the active PEs' cycles are "
         "the model's own arithmetic",
         **_bounds(report),
+        **system_text(report),
     }
     lines = [
         f"waferc compile report: {manner_text(report)}, "

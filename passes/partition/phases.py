@@ -1,5 +1,6 @@
-"""Cuts a model into phases at the ops that the host runs. A model without those is one phase."""
+"""Cuts a model into phases: between wafers, or at the ops that the host runs."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
@@ -7,6 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from dialects import nn
 from dialects.fabric import TargetOp
+from dialects.nn.loops import Loops, flattened
 from wafer_model.target import Target
 
 
@@ -28,7 +30,8 @@ class Phases(NamedTuple):
 
 
 class _Cutter:
-    def __init__(self, module: ModuleOp) -> None:
+    def __init__(self, module: ModuleOp, least: Mapping[Operation, int]) -> None:
+        self.least = least
         self.taken = {op.record.name for op in module.ops if isinstance(op, nn.InputOp)}
         self.names: dict[SSAValue, str] = {}
         self.stage: dict[SSAValue, int] = {}
@@ -48,7 +51,7 @@ class _Cutter:
         return wish
 
     def _visit(self, op: nn.NnOp) -> None:
-        stage = max((self.stage[operand] for operand in op.operands), default=0)
+        stage = max([self.least.get(op, 0), *(self.stage[operand] for operand in op.operands)])
         if isinstance(op, nn.InputOp):
             self.names[op.result] = op.record.name
             if op.operands:
@@ -95,9 +98,23 @@ class _Cutter:
         return self.names[value]
 
 
-def split_phases(module: ModuleOp, target: Target) -> Phases:
+def _host_ops_before(module: ModuleOp) -> dict[Operation, int]:
+    """How many host ops must run one after another before each op. A loop's ops wait together."""
+    found: dict[object, int] = {}
+    for member in Loops(module.ops).tree():
+        ops = flattened([member])
+        owners = [x.owner for op in ops for x in op.operands]
+        waits = (found.get(x, 0) + isinstance(x, nn.HostOp) for x in owners)
+        found |= dict.fromkeys(ops, max(waits, default=0))
+    return {op: found[op] for op in module.ops}
+
+
+def split_phases(
+    module: ModuleOp, target: Target, wafer_of: Mapping[Operation, int] | None = None
+) -> Phases:
     """New modules, each with the target; `module` is left as it is."""
-    cutter = _Cutter(module)
+    hosted = any(isinstance(op, nn.HostOp) for op in module.ops)
+    cutter = _Cutter(module, _host_ops_before(module) if hosted else wafer_of or {})
     stages = sorted(cutter.blocks)
     modules = [ModuleOp([TargetOp(target), *cutter.blocks[stage]]) for stage in stages]
     host_work = [

@@ -17,6 +17,7 @@ from passes.partition.streaming.chunks import ChunkPass, most_elements
 from passes.partition.streaming.sides import batch_split_ops, optimizer_ops, weight_ops
 from passes.partition.streaming.store import StoreSplit
 from passes.partition.unroll import UnrollPass, must_unroll
+from passes.partition.wafer_chain import cut_across
 from passes.pipeline import run_passes, with_plugins
 from passes.simplify import SIMPLIFY
 from wafer_model.runtime.store import CODE, OVERLAYS, StorePlan
@@ -51,7 +52,7 @@ def partition(
     runner = runner or Runner()
     runner.way = "streaming" if streaming else f"{replicas} replicas" * (replicas > 1)
     runner.phase, runner.attempt = 0, 0
-    passes: list[Any] = [UnrollPass(), *SIMPLIFY] * must_unroll(simplified, replicas)
+    passes: list[Any] = [UnrollPass(), *SIMPLIFY] * must_unroll(simplified, options)
     passes += (
         [MixedPrecisionPass(half, options.short_sums)] if (half := options.mixed_format) else []
     )
@@ -70,7 +71,10 @@ def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partiti
     if streaming:
         hosted = weight_ops(module) | optimizer_ops(module)
     split = StoreSplit(module, hosted, streaming)
-    phases = split_phases(split.wafer, target)
+    on_wafers, wafer_of = split.wafer, None
+    if options.wafers > 1 and not streaming:
+        on_wafers, wafer_of = cut_across(on_wafers, target, options.wafers)
+    phases = split_phases(on_wafers, target, wafer_of)
     store, stored, results = split.store(phases.results)
     execution = Execution(half)
     overlay = target.sram_bytes // _OVERLAY_SHARE // max(target.instruction_bytes, 1)

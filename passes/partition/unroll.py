@@ -12,6 +12,7 @@ from dialects import nn
 from dialects.diagnostics import Error, limits
 from dialects.nn import Builder, Value, isa
 from dialects.nn.loops import Body, Loops, flattened
+from passes.options import CompileOptions
 from passes.partition.cutting import sliced
 
 
@@ -104,8 +105,9 @@ class UnrollPass(ModulePass):
         loops = Loops(op.ops)
         if sum(map(loops.times, loops.ops)) > limits.MOST_STABLEHLO_OPS:
             raise Error(
-                "the model, with its loops unrolled for replicas or host ops, is past the limit of "
-                f"{limits.MOST_STABLEHLO_OPS:,} ops. Do without those, or shorten its loops."
+                "the model, with its loops unrolled, is past the limit of "
+                f"{limits.MOST_STABLEHLO_OPS:,} ops. Shorten its loops, or do without replicas, "
+                "a chain of wafers and host ops."
             )
         tree, unroller = loops.tree(), _Unroller(op)
         for member in loops.ops:
@@ -123,6 +125,17 @@ class UnrollPass(ModulePass):
                 old.drop_all_references()
 
 
-def must_unroll(module: ModuleOp, replicas: int) -> bool:
-    hosted = any(isinstance(op, nn.HostOp) for op in module.ops)
-    return (hosted or replicas > 1) and any(isinstance(op, nn.ScanOp) for op in module.ops)
+def must_unroll(module: ModuleOp, options: CompileOptions) -> bool:
+    """A loop lies in one kernel. So it holds no host op, replicas cannot share it, and a chain of
+    wafers cannot share the layers that it runs in turn."""
+    loops = Loops(module.ops)
+    inside = [op for op in loops.ops if loops.varies[op]]
+    if options.wafers > 1 and options.mode != "streaming":
+        lookups = (op for op in inside if isinstance(op, nn.ComputeOp) and op.name == "nn.gather")
+        return any(
+            isinstance(op.operands[0].owner, nn.DataOp)
+            and nn.spec_of(op.operands[0]).rank > 2
+            and not nn.spec_of(op.operands[1]).shape
+            for op in lookups
+        )
+    return any(options.least_replicas > 1 or isinstance(op, nn.HostOp) for op in inside)

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pydantic
@@ -18,7 +18,13 @@ from wafer_model.artifact.npz import read_npz
 from wafer_model.artifact.weights_file import map_weights, write_weights
 from wafer_model.errors import Error
 from wafer_model.files import replacing_files, write_atomically
-from wafer_model.limits import MOST_ARTIFACT_TEXT_BYTES, MOST_IR_ELEMENTS, shape_excess, too_large
+from wafer_model.limits import (
+    MOST_ARTIFACT_TEXT_BYTES,
+    MOST_IR_ELEMENTS,
+    MOST_WAFERS,
+    shape_excess,
+    too_large,
+)
 from wafer_model.loader.network import Route
 from wafer_model.loader.phase import Phase
 from wafer_model.program.index_maps import IndexMap, Lanes, Source
@@ -76,6 +82,12 @@ class Interface:
     host_steps: tuple[HostStep, ...] = ()
     store: StorePlan = NO_STORE
     absent: tuple[Port, ...] = ()
+    wafers: Annotated[int, pydantic.Field(ge=1, le=MOST_WAFERS)] = 1
+
+    @property
+    def chained(self) -> bool:
+        """Whether each phase has a wafer of its own."""
+        return self.wafers > 1
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import numpy as np
 from wafer_model.artifact.folder import Artifact, HostStep, Port
 from wafer_model.errors import CHECK, Error, Fault
 from wafer_model.loader.checks.interface import check_interface
+from wafer_model.loader.checks.system import check_system
 from wafer_model.loader.phase import BufferKey, LoadedPhase
 from wafer_model.program.instructions import Send
 from wafer_model.program.tiles import from_tiles
@@ -31,6 +32,7 @@ class Machine:
             loaded or (LoadedPhase(phase, compiled.target) for phase in compiled.phases)
         )
         check_interface(compiled)
+        check_system(compiled)
         self._store = Store(compiled.interface.store, compiled.stored)
         self._fast: dict[int, FastEngine] = {}
         self._fed = [{b.source for _, b in phase.host_buffers(Send)} for phase in compiled.phases]

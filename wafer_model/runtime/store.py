@@ -1,8 +1,8 @@
 """The host's store: streamed weights and optimizer state, and the work that the host does on them.
 
 Before a step it prepares what it streams. After the step it applies the optimizer to the gradients
-that came back. With replicas it deals out the batch and joins the outputs. It is assumed to keep up
-with the wafer, so none of this is timed.
+that came back. With replicas it deals out the batch and joins the outputs. `wafer_model.system`
+times it by the bytes that it moves.
 """
 
 import functools

@@ -77,7 +77,7 @@ def _changes(job: Job, report: Report) -> Iterator[_Change]:
     elif not job.short_sums and report["multiply_adds"]:
         caveat = "Sums are rounded to 16 bits, so check the results."
         yield _Change("Use 16-bit sums", {"short_sums": _SHORT_SUMS}, caveat)
-    if not (streams or report["host_ops"] or job.replicas == "auto"):
+    if not (streams or report["phases"] > 1 or job.replicas == "auto"):
         if report["batch"] % 2 == 0:
             yield _Change("Share the batch among replicas", {"replicas": "auto"})
         if report["replicas"] > 1:

@@ -63,7 +63,8 @@ def model_interface(module: ModuleOp, parts: Partition) -> Interface:
         if not x.has_values
     )
     return Interface(
-        ports(nn.InputOp), ports(nn.OutputOp), parts.results, tuple(steps), parts.store, absent
+        *(ports(nn.InputOp), ports(nn.OutputOp), parts.results, tuple(steps), parts.store, absent),
+        parts.options.wafers,
     )
 
 
@@ -113,7 +114,12 @@ class Compilation:
                 run_passes(matching, module, self._runner)
             return parts, [judge(Sizer(module)) for module in parts.modules]
 
-        found = judged(self.options.mode == "streaming", self.options.least_replicas)
+        try:
+            found = judged(self.options.mode == "streaming", self.options.least_replicas)
+        except ValidationError:
+            if not self._may_stream:
+                raise
+            return judged(True, 1)
         return judged(True, 1) if self._may_stream and _problems(found[1]) else found
 
     def program(self, cache_dir: Path | None) -> Program:
@@ -131,7 +137,7 @@ class Compilation:
             return build(
                 True, 1, f"they cannot stay on the fabric: {cause.rpartition('. Use ')[0]}"
             )
-        tries = self.options.replicas == "auto" and not best.report["host_ops"]
+        tries = self.options.replicas == "auto" and best.report["phases"] == 1
         while tries and (count := 2 * count) <= _MOST_REPLICAS and self.batch % count == 0:
             try:
                 more = build(False, count)
@@ -172,20 +178,22 @@ class Compilation:
         self, parts: Partition, interface: Interface, configuration: Configuration, place: PlacePass
     ) -> tuple[Program, list[tuple[str, Price]]]:
         passes = [place if isinstance(step, PlacePass) else step for step in with_plugins(BACKEND)]
-        if len(parts.modules) > 1:
+        if len(parts.modules) > 1 and not interface.chained:
             # Steps never overlap then, so there is nothing to balance.
             passes = [step for step in passes if not isinstance(step, BalancePass)]
         elif configuration.mode == "streaming" or place.objective == "latency":
             passes = [
                 BalancePass(overlaps=False) if isinstance(x, BalancePass) else x for x in passes
             ]
-        runner, loaded, prices, planned = self._runner, [], [], 0
+        runner, loaded, prices, planned = self._runner, [], [], [0]
         for runner.phase, phase in enumerate(parts.modules):
             module, prices = run_backend(passes, phase, runner)
-            planned += prices[0][1].step if prices else 0
+            planned.append(prices[0][1].step if prices else 0)
             loaded.append(runner.stage(EMIT, module, functools.partial(emit_phase, module)))
         runner.phase = runner.attempt = 0
-        settled = configuration._replace(planned_cycles=planned)
+        settled = configuration._replace(
+            planned_cycles=(max if interface.chained else sum)(planned)
+        )
         most = one_copy(self.module, self.target) if settled.replicas > 1 else None
         report = functools.partial(
             reported, self.target, interface, loaded, parts.stored, settled, most

@@ -38,18 +38,20 @@ class Validation:
     weight_bytes: int
     host_ops: tuple[str, ...]
     streams: bool
+    wafers: int = 1
 
     def __str__(self) -> str:
         target = self.target
-        memory = target.usable_pes * target.sram_bytes
+        memory = target.usable_pes * target.sram_bytes * self.wafers
         verdict = (
             "It fits." if self.certain else "It is too close to call: only a compile can tell."
         )
         streamed = " Its weights will stream from the host." if self.streams else ""
         hosted = f" {len(self.host_ops)} op(s) will run on the host." if self.host_ops else ""
+        fabric = f"{self.wafers} fabrics of together" if self.wafers > 1 else "a fabric of"
         return (
             f"The model is valid for {target.name}: {self.weight_bytes:,} bytes of weights and "
-            f"state, on a fabric of {memory:,} bytes.{streamed} {verdict}{hosted}"
+            f"state, on {fabric} {memory:,} bytes.{streamed} {verdict}{hosted}"
         )
 
 
@@ -81,7 +83,8 @@ def validate(
     size = stored + sum(verdict.weight_bytes for verdict in verdicts)
     hosted = tuple(work.op.layer for work in parts.host_work)
     certain = all(verdict.certain for verdict in verdicts)
-    return Validation(job.target, certain, size, hosted, parts.options.mode == "streaming")
+    streams = parts.options.mode == "streaming"
+    return Validation(job.target, certain, size, hosted, streams, job.wafers)
 
 
 def _imported_once(source: Source) -> Source:

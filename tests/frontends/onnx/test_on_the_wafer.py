@@ -74,6 +74,20 @@ def test_a_host_op_needs_permission_and_is_reported(models, floats, tmp_path):
     np.testing.assert_allclose(program.run(feeds)["y"], models.oracle(model, feeds)[0], atol=1e-6)
 
 
+def test_a_loop_waits_whole_for_the_host_op_that_it_needs(models, floats):
+    model = models.parse("""g (float[2, 3, 3] x, float[2] s, float[6, 2] rows) => (float[2] y) {
+        d = Det(x)
+        y = Scan(s, rows) <num_scan_inputs = 1, body = b (float[2] old, float[2] row) => (new) {
+            t = Mul(old, row)
+            new = Add(t, d)
+        }>
+    }""")
+    program = waferc.compile(model, "4x4", allow_host=True)
+    feeds = {"x": floats(2, 3, 3), "s": floats(2), "rows": floats(6, 2)}
+    assert program.phases[-1].kernels[0].repeats
+    np.testing.assert_allclose(program.run(feeds)["y"], models.oracle(model, feeds)[0], 1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in onnx_networks.NETWORKS if name != "minilm"])
 def test_a_real_network_matches_onnxruntime(name):

@@ -16,7 +16,7 @@ from waferc.program import Program
 from waferc.tools.differences.text import format_difference
 from waferc.tools.differences.weights import Weights, compare_weights, weights_of
 
-_SETTINGS = ("mode", "precision", "half", "short_sums", "replicas", "objective", "batch")
+_SETTINGS = ("mode", "precision", "half", "short_sums", "replicas", "wafers", "objective", "batch")
 _SPEEDS = (
     "efficiency",
     "samples_per_second",

@@ -1,0 +1,10 @@
+"""The wafers of a system are those that its phases need."""
+
+from wafer_model.artifact.folder import Artifact
+from wafer_model.errors import Fault
+
+
+def check_system(artifact: Artifact) -> None:
+    interface, phases = artifact.interface, len(artifact.phases)
+    if interface.chained and (phases != interface.wafers or interface.host_steps):
+        raise Fault(f"a chain of {interface.wafers} wafers needs a phase for each, and no host op")

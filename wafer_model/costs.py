@@ -211,24 +211,28 @@ def _piece_sizes(
     ), int(first.max())
 
 
-def local_cycles(target: Target, kernel: Kernel) -> float:
-    """About what a step takes a kernel besides its flows, if its PEs keep in step."""
-    total, turns = 0.0, 1
+def instruction_cycles(target: Target, kernel: Kernel) -> list[float]:
+    """About what each instruction takes of a step, flows apart, if the PEs keep in step."""
+    found, turns = [0.0] * len(kernel.program), 1
     for index, step in enumerate(kernel.program):
         if isinstance(step, Loop):
             turns = step.turns
         times = turns * kernel.times(index)
         if isinstance(step, End | Next):
-            total, turns = total + times * turn_cycles(target), 1
+            found[index], turns = times * turn_cycles(target), 1
         elif isinstance(step, Compute):
-            total += times * compute_cycles(target, kernel, step)
+            found[index] = times * compute_cycles(target, kernel, step)
         elif isinstance(step, Collective):
             cost = collective_cost(target, kernel, step)
-            total += times * (
+            found[index] = times * (
                 cost.setup()
                 + (cost.moves(cost.words / cost.length) if step.token else cost.latency)
             )
-    return float(total)
+    return found
+
+
+def local_cycles(target: Target, kernel: Kernel) -> float:
+    return float(sum(instruction_cycles(target, kernel)))
 
 
 def algorithms(kind: Kind) -> tuple[Algorithm, ...]:

@@ -20,7 +20,7 @@ from xdsl.passes import ModulePass
 from dialects.fabric import FlowOp, RoutesOp, target_of
 from dialects.pe import read_kernels, write_kernels
 from passes.lowering.allocate import spare_bytes
-from passes.lowering.overlap import overlapped
+from passes.lowering.overlap import overlapped, streamed
 from passes.routing.footprint import cells_of
 from wafer_model import costs
 from wafer_model.loader.checks.rules import Relays
@@ -64,8 +64,13 @@ class BalancePass(ModulePass):
             placed = pipeline.rewritten(leads)
         ports = [kernel for kernel in kernels if kernel.on_host]
         inputs = {step.flow for k in ports for step in k.program if isinstance(step, Send)}
-        if self.overlaps:
-            relays = _relays(op)
+        relays = _relays(op)
+        if any(getattr(step, "sparse", False) for port in ports for step in port.program):
+            flows = {getattr(step, "flow", "") for port in ports for step in port.program}
+            placed = [
+                streamed(k, target, cycles, flows, relays.within(k).most_on_a_pe()) for k in placed
+            ]
+        elif self.overlaps:
             placed = [
                 overlapped(k, target, cycles, inputs, relays.within(k).most_on_a_pe())
                 for k in placed

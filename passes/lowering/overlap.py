@@ -4,11 +4,13 @@ A send is awaited only when the next step is about to overwrite its buffer. A re
 ahead is awaited a step later. Both only loosen the order of events, so neither can add a deadlock.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 
 from passes.lowering.allocate import spare_bytes
+from passes.lowering.streams import Streams
 from wafer_model.loader.checks.overlap import check_overlap
 from wafer_model.program.instructions import Recv, Send, Wait
 from wafer_model.program.kernel import Kernel
@@ -16,6 +18,8 @@ from wafer_model.target import Target
 
 # A flow shorter than this is not worth a wait and a buffer of its own.
 _LEAST_CYCLES = 64
+# Free memory lies in pieces, so only some of it can be counted on.
+_STREAM_SHARES = (0.8, 0.5, 0.25)
 
 
 def _first_write(kernel: Kernel, name: str) -> int | None:
@@ -72,6 +76,20 @@ def _longest_first(kernel: Kernel, cycles: Mapping[str, int]) -> Iterator[str]:
         for flow in sorted(flows, key=lambda flow: -cycles[flow])
         if cycles[flow] >= _LEAST_CYCLES
     )
+
+
+def streamed(
+    kernel: Kernel, target: Target, cycles: Mapping[str, int], with_host: Set[str], relays: int
+) -> Kernel:
+    """With its weights and gradients moving beside its work, as far as memory allows."""
+    loads = (step for step in kernel.program if isinstance(step, Recv) and step.code)
+    code = min((kernel.by_name[step.buffer].bytes_per_pe for step in loads), default=math.inf)
+    for share in _STREAM_SHARES:
+        changed = Streams(kernel, target, cycles, with_host, share).kernel()
+        longest = max(changed.overlays().values()) * target.instruction_bytes
+        if longest <= code and _fits(changed, target, relays):
+            return changed
+    return kernel
 
 
 def overlapped(

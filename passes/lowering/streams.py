@@ -1,0 +1,166 @@
+"""Keeps the I/O channels busy while a streamed step computes.
+
+Weights are asked for before they are needed, and gradients leave while the next are made. Each
+direction has one transfer in flight, and they keep their order, so the host's ports need no change.
+"""
+
+from collections import deque
+from collections.abc import Mapping, Set
+from dataclasses import replace
+from typing import NamedTuple
+
+from passes.lowering.allocate import free_bytes
+from wafer_model import costs
+from wafer_model.program.instructions import Instruction, Recv, Reduction, Repeat, Send, Wait
+from wafer_model.program.kernel import Kernel
+from wafer_model.target import Target
+
+_IN, _OUT = "weights", "gradients"
+# A transfer is awaited, so that the next can start, if that takes this share of what it hides.
+_WORTH_WAITING = 0.25
+
+
+class _Flight(NamedTuple):
+    index: int
+    ends: float
+
+
+class Streams:
+    """`cycles` is each flow's time, and `with_host` names those to or from the host. Buffers that
+    last longer may take `share` of the memory that is free."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        target: Target,
+        cycles: Mapping[str, int],
+        with_host: Set[str],
+        share: float,
+    ) -> None:
+        self._kernel, self._program, self._target = kernel, kernel.program, target
+        self._free = share * free_bytes(kernel, target)
+        self._flows = [cycles.get(getattr(step, "flow", ""), 0) for step in kernel.program]
+        self._local = costs.instruction_cycles(target, kernel)
+        self._streams = {
+            index
+            for index, step in enumerate(kernel.program)
+            if isinstance(step, Send | Recv) and step.flow in with_host
+            if isinstance(step, Send) or not (step.spread or step.code)
+        }
+
+    def kernel(self) -> Kernel:
+        program = self._scheduled(range(len(self._program)))
+        return self._kernel.with_contents(self._kernel.buffers, program)
+
+    def _pieces(self, body: range) -> list[range]:
+        """Each instruction alone, but a repeat whole, and a loop with the waits after it."""
+        kernel, pieces = self._kernel, [range(body.start, body.start)]
+        while (start := pieces[-1].stop) < body.stop:
+            stop = 1 + kernel.repeats.get(start, kernel.loops.get(start, start))
+            while stop < body.stop and isinstance(self._program[stop], Wait):
+                stop += 1
+            pieces.append(range(start, stop))
+        return pieces[1:]
+
+    def _cycles(self, piece: range, times: int) -> float:
+        flows = (self._flows[i] * self._kernel.times(i) for i in piece if i not in self._streams)
+        return (sum(flows) + sum(self._local[i] for i in piece)) / times
+
+    def _bytes(self, index: int) -> int:
+        step = self._program[index]
+        return self._kernel.by_name[(step.reads + step.writes)[0]].bytes_per_pe
+
+    def _blocks(self, piece: range, index: int) -> bool:
+        """Whether a piece cannot run while this transfer is under way."""
+        stream = self._program[index]
+        assert isinstance(stream, Send | Recv)
+        for at, step in zip(piece, self._program[piece.start : piece.stop]):
+            if at in self._streams and len(piece) == 1:
+                continue
+            end = step.own if isinstance(step, Recv) and isinstance(stream, Send) else step
+            if type(end) is type(stream) and (at in self._streams or end.color == stream.color):  # pyright: ignore
+                return True
+            changed = step.writes + step.reads * isinstance(step, Reduction)
+            if stream.buffer in map(self._kernel.storage, changed):
+                return True
+        return False
+
+    def _scheduled(self, body: range) -> list[Instruction]:
+        pieces, times = self._pieces(body), self._kernel.times(body.start - 1) if body.start else 1
+        streams = [x.start for x in pieces if x.start in self._streams]
+        queues = {
+            _IN: deque(i for i in streams if isinstance(self._program[i], Recv)),
+            _OUT: deque[int](),
+        }
+        flying: dict[str, _Flight] = {}
+        found: list[Instruction] = []
+        now = 0.0
+
+        def wait(token: str) -> None:
+            nonlocal now
+            if flight := flying.pop(token, None):
+                found.append(Wait(token))
+                now = max(now, flight.ends)
+
+        def start(token: str) -> None:
+            wait(token)
+            step = self._program[index := queues[token].popleft()]
+            found.append(replace(step, token=token))
+            flying[token] = _Flight(index, now + self._flows[index])
+
+        def flush_sends() -> None:
+            while queues[_OUT]:
+                start(_OUT)
+            wait(_OUT)
+
+        def sends() -> list[int]:
+            return [*([flying[_OUT].index] if _OUT in flying else []), *queues[_OUT]]
+
+        def may_fetch(number: int) -> bool:
+            index, at = queues[_IN][0], pieces[number].start
+            between = (piece for piece in pieces[number:] if piece.start < index)
+            fits = self._free[at:index].min() >= self._bytes(index) + sum(map(self._bytes, sends()))
+            return bool(fits) and not any(self._blocks(piece, index) for piece in between)
+
+        def is_worth_starting(token: str, hidden_by: float) -> bool:
+            left = flying[token].ends - now if token in flying else 0
+            return left <= _WORTH_WAITING * min(hidden_by, self._flows[queues[token][0]])
+
+        for number, piece in enumerate(pieces):
+            step, cycles = self._program[piece.start], self._cycles(piece, times)
+            if piece.start in streams and isinstance(step, Send):
+                queues[_OUT].append(piece.start)
+                continue
+            if piece.start in streams:
+                if piece.start in queues[_IN]:
+                    start(_IN)
+                if _IN in flying and flying[_IN].index == piece.start:
+                    wait(_IN)
+                continue
+            room = self._free[piece.start : piece.stop].min()
+            if (
+                any(self._blocks(piece, i) for i in sends())
+                or sum(map(self._bytes, sends())) > room
+            ):
+                flush_sends()
+            # A turn's code comes before anything else.
+            while not (number == 0 and getattr(step, "code", False)):
+                if queues[_OUT] and is_worth_starting(_OUT, cycles):
+                    start(_OUT)
+                elif queues[_IN] and is_worth_starting(_IN, cycles) and may_fetch(number):
+                    self._free[piece.start : queues[_IN][0]] -= self._bytes(queues[_IN][0])
+                    start(_IN)
+                else:
+                    break
+            if _OUT in flying and flying[_OUT].ends <= now:
+                wait(_OUT)
+            self._free[piece.start : piece.stop] -= sum(map(self._bytes, sends()))
+            if isinstance(step, Repeat):
+                end = self._kernel.repeats[piece.start]
+                inside = self._scheduled(range(piece.start + 1, end))
+                found += [step, *inside, *self._program[end : piece.stop]]
+            else:
+                found += self._program[piece.start : piece.stop]
+            now += cycles
+        flush_sends()
+        return found

@@ -51,7 +51,7 @@ class Edge(NamedTuple):
 @dataclass(eq=False)
 class Span:
     """A loop, and the positions of its first and last node. Unless it `keeps_weights`, streamed
-    ones that do not change with its turn come again in each, since together they are too large."""
+    ones come again for each use, since together they are too large."""
 
     scan: nn.ScanOp
     first: int
@@ -121,6 +121,11 @@ class Node:
         """Whether it reads or writes the item of a stack that a loop's turn picks."""
         looks_up = isinstance(self.operation, isa.Gather | isa.Scatter) and not self.operation.batch
         return bool(looks_up and self.nest and not self.edges[1].spec.shape)
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether this is a weight that comes once in its loop's turn, and stays for every use."""
+        return self.is_streamed and bool(self.nest) and self.nest[-1].keeps_weights
 
     @property
     def is_streamed(self) -> bool:
@@ -273,7 +278,7 @@ def _mark_kept_weights(nodes: list[Node], target: Target) -> None:
     weights: dict[Span, set[Node]] = defaultdict(set)
     for node in nodes:
         for root in (edge.root for edge in node.edges if edge.root.is_streamed):
-            for span in node.nest[len(root.nest) :]:
+            for span in node.nest[max(len(root.nest) - 1, 0) :]:
                 weights[span].add(root)
     room = target.usable_pes * target.sram_bytes * _KEPT_SHARE
     for span, kept in weights.items():

@@ -229,9 +229,10 @@ class _Lowering:
                     buffer = program.compute(view, [buffer], Tiling(tuple(loops)), user.op.layer)
                 return buffer
         buffer = program.buffer("in", edge.spec, layout)
-        self._transfer(edge, program, buffer, sparse=root.streams_to(user))
+        sparse = root.streams_to(user) and not self._kept_copy(edge, program)
+        self._transfer(edge, program, buffer, sparse)
         # Groups that take turns leave nothing behind but their results.
-        if not self.execution.streaming:
+        if root.is_kept or not self.execution.streaming:
             at_home = root.site and self._home(root) is program
             copies.append(_Copy(views, buffer, until) if at_home else _Copy(views, buffer))
         return buffer
@@ -285,12 +286,22 @@ class _Lowering:
                 )
             )
 
+    def _kept_copy(self, edge: Edge, program: Program) -> _Copy | None:
+        """A streamed weight that is on the wafer already need not take the channels again."""
+        for copy in self.copies[program, edge.root] if edge.root.is_kept else ():
+            done, buffer = copy.views, copy.buffer
+            if edge.views[: len(done)] == done and is_partition(buffer.shape, buffer.layout):
+                return copy
+        return None
+
     def _sender(self, edge: Edge, sink: Program) -> tuple[Program, Buffer, tuple[isa.View, ...]]:
         """Who sends a value, from which buffer, and the views that remain to be applied.
 
         One kernel has too few colors to serve many, so those that have a small value pass it on.
         """
         root = edge.root
+        if kept := self._kept_copy(edge, sink):
+            return sink, kept.buffer, edge.views[len(kept.views) :]
         if root.is_input:
             turns, name = set(map(origin, root.op.operands)), root.op.record.name
             around = [span for span, _ in self.open][: len(sink.outer)]

@@ -15,7 +15,7 @@ from wafer_model.target import Target
 # An input is "prefetched" if it may come while the step before is worked on.
 Origin = Literal["kernel", "host", "prefetched", "sparse"]
 # A flow that runs beside work still makes its other end wait, so this share of its time is charged.
-_AWAITED_SHARE = 0.25
+AWAITED_SHARE = 0.25
 # Two flows of one tensor are taken to meet for half of their time. More are passed on by others.
 _RIVAL_SHARE, _MOST_RIVALS = 0.5, 3
 
@@ -76,9 +76,7 @@ def send_cost(
     )
     lane, setup = lane + _sides(sharding).sum(0) // 2, costs.setup_cycles(target, merges=True)
     if overlaps:
-        return Cost(
-            setup + words // lines.prod(0) + (0 if to_host else _AWAITED_SHARE * lane), lane
-        )
+        return Cost(setup + words // lines.prod(0) + (0 if to_host else AWAITED_SHARE * lane), lane)
     return Cost(setup + lane)
 
 
@@ -131,8 +129,8 @@ def receive_cost(
             first + way + start + costs.line_gather_cycles(target, sides[axis], line) + 2 * picking
         )
     blocking = functools.reduce(np.minimum, ways)
-    if origin == "prefetched":
-        moves = direct * (1 / target.io_cycles_per_word + _AWAITED_SHARE / 2) + picking
+    if origin in ("prefetched", "sparse"):
+        moves = direct * (1 / target.io_cycles_per_word + AWAITED_SHARE / 2) + picking
         hidden = direct < 2 * blocking
         return Cost(np.where(hidden, moves, blocking), hidden * (direct + start))
     return Cost(blocking)

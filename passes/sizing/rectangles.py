@@ -16,6 +16,8 @@ _FINE = (
     *(384, 420, 448, 480, 512, 560, 600, 640, 672, 720, 768, 840, 896, 960, 1024, 1152, 1536),
 )
 _COARSE_ASPECT, _FINE_ASPECT, _MOST_ROWS = 2, 6, 4
+# A side that nearly fills the fabric is also tried as a multiple of these.
+_STRETCH_COUNTS, _LEAST_STRETCH = (4, 8, 16, 32), 8
 _FINE_AREAS = (0.6, 1.6)
 
 
@@ -42,7 +44,10 @@ class Rectangles:
 def _shapes(target: Target, sides: tuple[int, ...], aspect: int, rows: int) -> Rectangles:
     """A shape may be longer than `aspect` where the fabric keeps it from being wider."""
     widths, heights = (
-        sorted({*(n for n in sides if n < limit), *(limit // k or 1 for k in range(1, rows + 1))})
+        sorted(
+            {*(n for n in sides if n < limit), *(limit // k or 1 for k in range(1, rows + 1))}
+            | {limit // k * k for k in _STRETCH_COUNTS if rows > 1 and k * _LEAST_STRETCH <= limit}
+        )
         for limit in (target.width, target.height)
     )
     found = Rectangles(

@@ -67,6 +67,8 @@ class Tiler:
         self.sending: Count = 0
         # The longest of the flows that run beside that work.
         self.lanes: Count = 0
+        # A streamed step's weights take turns on the channels, and so do its gradients.
+        self._streams: list[Count] = [0, 0]
         self._ledger, self._copies = Ledger(), Sharding.copies(self.sides)
         self._held: dict[Node, list[Held]] = defaultdict(list)
         self._waiting: dict[Node, int] = {}
@@ -379,8 +381,10 @@ class Tiler:
                 "kernel" if not root.is_input else "prefetched" if self._hides_flows else "host"
             )
             origin = "sparse" if root.streams_to(node) else origin
-            made = self.decisions.get(root)
-            senders = flows.holding_lines(made.result, root.spec.shape) if made else None
+            made = self.decisions[root].result if root in self.decisions else None
+            if root.is_kept and self._held[root]:
+                origin = "kernel"
+            senders = flows.holding_lines(made, root.spec.shape) if made else None
             sent = isa.TensorSpec(root.spec.shape, dtype)
             cycles, lanes = flows.receive_cost(
                 target,
@@ -449,7 +453,9 @@ class Tiler:
         root, stage = edge.root, self.stage
         self.busy = self.busy + supply.cycles * node.times
         first, last = root.needed_by(node)
-        self.lanes = np.maximum(self.lanes, supply.lanes)
+        if self.streaming:
+            self._streams[0] = self._streams[0] + supply.lanes * node.times
+        self.lanes = np.maximum(self.lanes, self._streams[0] if self.streaming else supply.lanes)
         self._uses_line(supply.lengths)
         self._instructions = self._instructions + np.maximum(
             len(edge.views) * ~np.bool_(supply.fresh), supply.fresh & (not root.is_constant)
@@ -469,7 +475,7 @@ class Tiler:
             self._ledger.hold(supply.bytes * ~np.bool_(supply.fresh), first, last)
         if not np.any(supply.fresh):
             return
-        if not self.streaming:
+        if root.is_kept or not self.streaming:
             last = stage.last_use(root, last, REUSE_DISTANCE if root in stage.inside else math.inf)
         if root.is_constant:
             first, last = START, END
@@ -479,7 +485,7 @@ class Tiler:
         elif self.policy.overlap and root not in stage.inside:
             first = START
         self._ledger.hold(supply.bytes * supply.fresh, first, last)
-        if np.any(supply.lanes):
+        if np.any(supply.lanes) and not self.streaming:
             self._ledger.hold(supply.bytes * (supply.lanes > 0), START, END)
         if self.thrift.roomy and not root.is_constant:
             self._ledger.hold(
@@ -534,10 +540,15 @@ class Tiler:
             spec = (
                 isa.TensorSpec(node.spec.shape, "uint16") if node.narrowed_for(user) else node.spec
             )
-            overlaps = self._hides_flows and (self.policy.overlap or user.is_output)
+            overlaps = self.streaming or (
+                self._hides_flows and (self.policy.overlap or user.is_output)
+            )
             cycles, lanes = flows.send_cost(
                 self.target, spec, decision.result, user.is_output, overlaps
             )
+            if self.streaming:
+                cycles = cycles + flows.AWAITED_SHARE * lanes
+                lanes = self._streams[1] = self._streams[1] + lanes * user.times
             self.lanes, cycles = np.maximum(self.lanes, lanes), cycles * user.times
             self.busy, self._instructions = self.busy + cycles, self._instructions + 1
             self.sending = self.sending + cycles * (not user.is_output)

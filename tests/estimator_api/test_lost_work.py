@@ -35,6 +35,8 @@ def test_a_batch_of_the_wrong_shape_is_named(small):
     ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
 def test_a_signal_waits_for_the_step_and_its_hooks(small, number, raised):
+    # A shell starts its background jobs with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     estimator, later, before = small.estimator(), [], signal.getsignal(number)
     hooks = [At(2, lambda: signal.raise_signal(number)), At(2, lambda: later.append(True))]
     with pytest.raises(raised):

@@ -15,7 +15,7 @@ SMALL = waferc.Target(width=3, height=2, sram_bytes=14000)
 
 
 def test_five_times_the_fabrics_memory_streams_and_the_report_says_why(tmp_path):
-    module, x, y = pruned_mlp([331, 517, 129, 7], 13, density=1)
+    module, x, y = pruned_mlp([331, 517, 129, 7], 3, density=1)
     assert "will stream" in str(waferc.validate(module, "2x2"))
     waferc.compile(module, "2x2").save(tmp_path / "out")
     stored = artifact.load(tmp_path / "out").stored
@@ -30,7 +30,7 @@ def test_five_times_the_fabrics_memory_streams_and_the_report_says_why(tmp_path)
     report = program.report
     assert (report["mode"], report["bottleneck"]["kind"]) == ("streaming", "io")
     assert "layer 'fc0': needs" in report["mode_reason"]
-    assert report["cycles_per_step"] > 4 * (331 * 517 + 517 * 129)
+    assert report["cycles_per_step"] > 2 * (331 * 517 + 517 * 129)
 
 
 @pytest.mark.parametrize("kind", ["train_mlp", "train_conv"])

@@ -40,7 +40,8 @@ def test_other_settings_change_speed_memory_and_kernels(command, residual, build
     assert found["memory"]["total"][1] == sum(
         k["width"] * k["height"] * k["bytes_per_pe"] for k in other.report["kernels"]
     )
-    assert len(found["kernels"]["changed"]) == 4
+    ours, theirs = ({k["name"] for k in x.report["kernels"]} for x in (residual, other))
+    assert {kernel["name"] for kernel in found["kernels"]["changed"]} == ours & theirs != set()
     assert not found["same_routes"]
     assert 0 < found["weights"]["changed"][0]["largest_change"] < 1e-3
     assert "48x48 float32 -> 48x48 fp16" in command("diff a b")[1]

@@ -72,8 +72,8 @@ def test_selecting_overlays_zooming_sorting_and_exporting(visit, residual):
     assert f"{report['cycles_per_step']:,}" in page.inner_text("#figures")
     assert report["bottleneck"]["text"] in page.inner_text("#verdict")
     assert page.inner_text("#figures .value") == percent(report["efficiency"])
-    idle = report["cycles_by_part"]["idle"] / report["cycles_per_step"]
-    assert f"idle PEs {percent(idle)}" in page.inner_text("#step-parts")
+    moving = report["cycles_by_part"]["communication"] / report["cycles_per_step"]
+    assert f"communication {percent(moving)}" in page.inner_text("#step-parts")
     assert "waferc compile --advice" in page.inner_text("#verdict")
     assert "--trace" in page.inner_text("#timeline")
     assert "--dump-ir" in page.inner_text("#stages")

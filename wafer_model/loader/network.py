@@ -41,10 +41,6 @@ class Route(NamedTuple):
     relay: int = 0
 
 
-def _keys(x: np.ndarray, y: np.ndarray, color: np.ndarray | int) -> np.ndarray:
-    return ((y.astype(np.int64) << 16) + x + 1 << 5) + color
-
-
 @dataclass
 class Ends:
     """The cores, and host channels just off an edge, that feed nodes or are fed by them."""
@@ -55,18 +51,19 @@ class Ends:
     node: np.ndarray
 
     def __post_init__(self) -> None:
-        keys = _keys(self.x, self.y, self.color)
-        order = np.argsort(keys, kind="stable")
-        self._order, self._sorted = np.append(order, NONE), np.append(keys[order], -1)
+        # By color, y and x + 1, each end plus one, so that untouched pages need no filling.
+        shape = (int(x.max(initial=0)) + 2 for x in (self.color, self.y, self.x + 1))
+        self._table = np.zeros(tuple(shape), np.int32)
+        self._table[self.color, self.y, self.x + 1] = np.arange(1, len(self) + 1, dtype=np.int32)
 
     def __len__(self) -> int:
         return len(self.node)
 
     def find(self, x: np.ndarray, y: np.ndarray, color: np.ndarray | int) -> np.ndarray:
         """The index of the end at each place, or NONE."""
-        keys = _keys(x, y, color)
-        spots = np.searchsorted(self._sorted[:-1], keys)
-        return np.where(self._sorted[spots] == keys, self._order[spots], NONE)
+        # The last plane, row and column are empty, and stand for all that lie outside.
+        place = (np.minimum(at, n - 1) for at, n in zip((color, y, x + 1), self._table.shape))
+        return self._table[tuple(place)] - 1
 
     def place_of(self, end: int) -> str:
         return f"({self.x[end]}, {self.y[end]}) on color {self.color[end]}"
@@ -158,7 +155,11 @@ class Network:
             nodes = nodes if port == RAMP else nodes[self._at_host(nodes, port)]
             shift = STEPS.get(port, (0, 0))[0]
             found.append(
-                (nodes, self.x[nodes] + shift, np.full(len(nodes), INPUT_ORDER.index(port)))
+                (
+                    nodes,
+                    self.x[nodes] + shift,
+                    np.full(len(nodes), INPUT_ORDER.index(port), np.int8),
+                )
             )
         nodes, x, slots = map(np.concatenate, zip(*found))
         return Ends(x, self.y[nodes], colors[nodes], nodes), slots
@@ -192,8 +193,8 @@ class Network:
         self.fan_in, self.fan_out = np.bitwise_count(self.rx), np.bitwise_count(self.tx)
         self.refuse(np.flatnonzero(self.fan_in > MOST_INPUTS), f"has over {MOST_INPUTS} inputs")
         ends = self.receivers
-        twice = np.diff(ends._sorted[:-1]) == 0
-        self.refuse(ends.node[ends._order[1:-1][twice]], "shares a port and a color")
+        twice = ends.find(ends.x, ends.y, ends.color) != np.arange(len(ends), dtype=np.int32)
+        self.refuse(ends.node[twice], "shares a port and a color")
         return outputs
 
     def _gather(self, outputs: np.ndarray) -> tuple[np.ndarray, list[tuple[np.ndarray, ...]]]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from codegen.estimate.contention import link_loads
+from codegen.estimate.links import LinkLoads
 from wafer_model.loader.phase import LoadedPhase
 
 
@@ -18,14 +18,11 @@ class LinkUser(NamedTuple):
 
 
 def busiest_link_users(loaded: LoadedPhase) -> list[LinkUser]:
-    loads = link_loads(loaded).tocoo()
-    on_link = loads.col == np.bincount(loads.col, loads.data, minlength=1).argmax()
-    between = {
-        row: (sender[0], receiver[0])
-        for row, (sender, receiver, _) in enumerate(loaded.transfers)
-        if sender[0] != receiver[0]
-    }
+    loads = LinkLoads(loaded)
+    busiest = np.arange(len(loads.totals)) == loads.totals.argmax()
     cycles: Counter[tuple[int | None, int | None]] = Counter()
-    for row, load in zip(loads.row[on_link].tolist(), loads.data[on_link].tolist()):
-        cycles[between.get(row, (None, None))] += load
-    return [LinkUser(*ends, round(load)) for ends, load in cycles.most_common()]
+    for transfer, load in zip(loaded.transfers, loads.of_transfers(busiest)):
+        if (ends := (transfer.sender[0], transfer.receiver[0]))[0] != ends[1]:
+            cycles[ends] += round(float(load.cycles.sum()) * loaded.times(transfer))
+    cycles[None, None] = round(loads.totals.max()) - cycles.total()
+    return [LinkUser(*ends, load) for ends, load in (+cycles).most_common()]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from codegen.estimate.contention import link_loads
+from codegen.estimate import links
 from wafer_model.loader.network import NONE, Network
 from wafer_model.loader.phase import LoadedPhase
 from wafer_model.loader.wiring import Bus, Transfer
@@ -144,10 +144,9 @@ def trace_flows(loaded: LoadedPhase) -> list[Flow]:
 
 def router_loads(loaded: LoadedPhase) -> LinkLoads:
     """The estimate's own loads. An I/O channel counts at the router that it serves."""
-    target, loads = loaded.target, link_loads(loaded)
+    target, totals = loaded.target, links.LinkLoads(loaded).totals
     # As `Network.link_ids` numbers them: with a column for the host at each edge.
     shape = (target.height, target.width + 2, 6)
-    totals = np.bincount(loads.indices, loads.data, minlength=int(np.prod(shape)))
     at_router = totals.reshape(shape).max(2)
     for edge, channel in ((1, 0), (-2, -1)):
         at_router[:, edge] = np.maximum(at_router[:, edge], at_router[:, channel])

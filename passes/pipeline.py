@@ -20,6 +20,7 @@ from passes.partition.unroll import UnrollPass
 from passes.placement.place import PlacePass
 from passes.routing import RoutePass
 from passes.simplify import SIMPLIFY
+from passes.simplify.positions import RecomputePositions
 
 # These run on each phase of the simplified model.
 BACKEND: tuple[ModulePass, ...] = (
@@ -34,6 +35,7 @@ PIPELINE: tuple[ModulePass, ...] = (ValidatePass(), *SIMPLIFY, *BACKEND)
 # `passes.partition.plan` puts these between SIMPLIFY and BACKEND where the settings ask for them.
 OPTIONAL: tuple[ModulePass, ...] = (
     UnrollPass(),
+    RecomputePositions(),
     MixedPrecisionPass(),
     ReplicatePass(),
     BlockAxesPass(),

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from wafer_model.target import Target
     from waferc import debug, onnx_backend
     from waferc.compiler.driver import Validation, assemble, compile, validate
+    from waferc.llm.generation import Generation, Generator, generate
     from waferc.llm.planning import plan
     from waferc.program import Program, load
     from waferc.remote import connect
@@ -21,9 +22,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Error", "Fault", "Program", "Simulation", "Target", "Validation", "ValidationError",
-    "assemble", "compile", "connect", "debug", "diff", "load", "onnx_backend", "plan",
-    "save_report", "seal", "sweep", "validate",
+    "Error", "Fault", "Generation", "Generator", "Program", "Simulation", "Target", "Validation",
+    "ValidationError", "assemble", "compile", "connect", "debug", "diff", "generate", "load",
+    "onnx_backend", "plan", "save_report", "seal", "sweep", "validate",
 ]  # fmt: skip
 
 # Imported on first use, so that the command line starts at once.
@@ -34,6 +35,7 @@ _HOMES = {
     **dict.fromkeys(("Validation", "assemble", "compile", "validate"), "waferc.compiler.driver"),
     **dict.fromkeys(("Program", "load"), "waferc.program"),
     "Simulation": "waferc.simulation",
+    **dict.fromkeys(("Generation", "Generator", "generate"), "waferc.llm.generation"),
     "plan": "waferc.llm.planning",
     "connect": "waferc.remote",
     "diff": "waferc.tools.differences",

@@ -167,9 +167,9 @@ class Program(Machine):
         engines: list[CycleEngine] = []
         # Phases, and streamed layers, take the wafer in turn: one step ends before the next begins.
         overlap = (len(self.phases) == 1 or self._artifact.interface.chained) and not self.streams
-        fed = list(self.phases)
+        fed, serial = list(self.phases), self._artifact.report.get("serial", False)
         rounds, limit = (
-            steps if overlap else 1,
+            steps if overlap and not serial else 1,
             DEFAULT_CYCLE_LIMIT if max_cycles is None else max_cycles,
         )
 
@@ -179,11 +179,13 @@ class Program(Machine):
             engines.append(engine := CycleEngine(loaded))
             with progress_bar(rounds) as show:
                 engine.run(rounds, limit, lambda at, done: show(f"cycle {at:,}", done), rounds > 1)
-                pes = TileEngine(loaded, self._state[number], engine.transport())
-                for done in range(rounds):
-                    show("computing tiles", done)
-                    outputs = pes.step(inputs)
-            self._state[number] = pes.state()
+                # Serial steps all move their words alike, so one is simulated.
+                for _ in range(steps if overlap and serial else 1):
+                    pes = TileEngine(loaded, self._state[number], engine.transport())
+                    for done in range(rounds):
+                        show("computing tiles", done)
+                        outputs = pes.step(inputs)
+                    self._state[number] = pes.state()
             return outputs
 
         before, outputs = {} if keep_state else self.get_state(), {}

@@ -72,6 +72,7 @@ def _bottleneck(
     cycles: int,
     phases: Sequence[LoadedPhase],
     estimates: list[Estimate],
+    serial: bool = False,
 ) -> dict[str, Any]:
     if not kernels:
         return {"kind": "none", "kernel": None, "text": "Nothing runs on the wafer."}
@@ -82,7 +83,9 @@ def _bottleneck(
         f"{spent:,} of them on {PARTS[kind]}."
     )
     (x, y, side), on_link = estimates[0].link, round(estimates[0].link_cycles)
-    if len(phases) > 1:
+    if serial and len(kernels) > 1:
+        kind, why = "serial", "A step feeds on the one before, so the kernels take turns."
+    elif len(phases) > 1:
         kind, why = "phases", "Host ops cut the model into phases that run one after another."
     elif cycles <= _CLOSE * worst["cycles"] and on_link <= worst["cycles"]:
         return {"kind": kind, "kernel": worst["name"], "text": text}
@@ -118,7 +121,8 @@ def _slowest_wafer(
 
 class Configuration(NamedTuple):
     """The options as the compiler settled them. `mode_reason` says why the weights stream, and
-    `planned_cycles` is what the planner expected of a step."""
+    `planned_cycles` is what the planner expected of a step. A `serial` step feeds on the result of
+    the one before, so no two overlap."""
 
     mode: str = "pipelined"
     mode_reason: str = ""
@@ -130,9 +134,18 @@ class Configuration(NamedTuple):
     objective: str = "throughput"
     planned_cycles: int = 0
     wafers: int = 1
+    serial: bool = False
+    state_roles: dict[str, str] = {}  # noqa: RUF012
 
 
-ADDED_SINCE_FORMAT_1 = ("short_sums", "objective", "planned_cycles", "wafers")
+ADDED_SINCE_FORMAT_1 = (
+    "short_sums",
+    "objective",
+    "planned_cycles",
+    "wafers",
+    "serial",
+    "state_roles",
+)
 
 
 def _heading(target: Target, configuration: Configuration) -> dict[str, Any]:
@@ -191,6 +204,8 @@ def build_report(
     # The wafers that run each phase.
     copies = 1 if system.chained else system.wafers
     overlap = (len(phases) == 1 or system.chained) and configuration.mode != "streaming"
+    serial = overlap and configuration.serial
+    overlap = overlap and not serial
     estimates: list[Estimate] = [estimate(loaded) for loaded in phases]
     counts = [Arithmetic(loaded, streamed) for loaded in phases]
     products = round(sum(count.multiply_adds for count in counts)) * copies
@@ -203,6 +218,9 @@ def build_report(
     latency = system.latency([found.latency for found in estimates])
     spans = [_step_cycles(found, overlap) for found in estimates]
     cycles, kernels, shares = round(system.period(spans)), [], []
+    if serial:
+        # A state may be written after the outputs have left.
+        cycles = round(max(system.latency(spans), *(found.period for found in estimates)))
     for number, loaded in enumerate(phases):
         for kernel, busy, work in zip(
             loaded.kernels, estimates[number].kernels, counts[number].kernels
@@ -245,8 +263,8 @@ def build_report(
         "bottleneck": system_bottleneck(system, spans)
         or (
             _slowest_wafer(kernels, spans, phases, estimates)
-            if system.chained
-            else _bottleneck(kernels, sum(spans), phases, estimates)
+            if system.chained and not serial
+            else _bottleneck(kernels, sum(spans), phases, estimates, serial)
         ),
         "system": describe_system(system, spans),
         "advice": [],

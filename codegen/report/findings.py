@@ -18,6 +18,7 @@ _HEADLINES = {
     "io": "I/O with the host sets the pace",
     "link": "One link sets the pace",
     "training": "The round trip of a training step sets the pace",
+    "serial": "Each step waits for the one before",
     "waiting": "Kernels spend much of a step waiting",
     "phases": "Host ops keep steps from overlapping",
     "store": "The weight store sets the pace",

@@ -1,6 +1,7 @@
 """The compile report for people."""
 
 import textwrap
+from collections import Counter
 from typing import Any
 
 from codegen.report.findings import advice_note, bound_text, cycles_text, memory_text, step_parts
@@ -8,6 +9,11 @@ from codegen.report.formatting import aligned, duration, percent, printable
 from codegen.report.system import system_text
 
 _WIDTH = 100
+_DECODING = {
+    "tokens_per_second_per_user": ("Tokens/s per user", ""),
+    "longest_context": ("Longest context", " tokens"),
+    "fewest_wafers": ("Fewest wafers", ""),
+}
 _COLUMNS = (
     "kernel",
     "kind",
@@ -94,7 +100,21 @@ def _plan(report: dict[str, Any]) -> dict[str, str]:
         "Model": f"{printable(report['architecture'])}, {report['parameters']:,} parameters",
         "Step": f"{report['task']} on {report['batch']:,} x {report['sequence']:,} tokens",
         "Tokens/s": f"{report['tokens_per_second']:,.0f}",
+        **{
+            label: f"{report[key]:,.0f}{unit}"
+            for key, (label, unit) in _DECODING.items()
+            if report.get(key) is not None
+        },
     }
+
+
+def _state(report: dict[str, Any]) -> dict[str, str]:
+    counts = Counter(report.get("state_roles", {}).values())
+    held = ", ".join(f"{count:,} {role.replace('_', ' ')}" for role, count in counts.items())
+    facts = {"State tensors": held} if held else {}
+    if report.get("serial"):
+        facts["Rate"] = "serial: each step feeds on the one before"
+    return facts
 
 
 def format_report(report: dict[str, Any]) -> str:
@@ -113,6 +133,7 @@ def format_report(report: dict[str, Any]) -> str:
         "Compute Samples/s": f"{report['compute_samples_per_second']:,.0f}",
         "Transmission Samples/s": f"{report['transmission_samples_per_second']:,.0f}",
         "Cycles per step": f"{report['cycles_per_step']:,} for a batch of {report['batch']:,}",
+        **_state(report),
         "Active PEs": f"{active:,} of {pes:,} ({percent(active / pes)})",
         "Compute Utilization": f"{percent(report['utilization'])} of the active PEs' cycles are "
         "the model's own arithmetic",

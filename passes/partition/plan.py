@@ -20,6 +20,7 @@ from passes.partition.unroll import UnrollPass, must_unroll
 from passes.partition.wafer_chain import cut_across
 from passes.pipeline import run_passes, with_plugins
 from passes.simplify import SIMPLIFY
+from passes.simplify.positions import RecomputePositions, has_cache
 from wafer_model.runtime.store import CODE, OVERLAYS, StorePlan
 from wafer_model.target import Target
 
@@ -53,6 +54,7 @@ def partition(
     runner.way = "streaming" if streaming else f"{replicas} replicas" * (replicas > 1)
     runner.phase, runner.attempt = 0, 0
     passes: list[Any] = [UnrollPass(), *SIMPLIFY] * must_unroll(simplified, options)
+    passes += [RecomputePositions()] * has_cache(simplified)
     passes += (
         [MixedPrecisionPass(half, options.short_sums)] if (half := options.mixed_format) else []
     )

@@ -100,7 +100,10 @@ def test_each_cache_stays_on_one_wafer_and_a_slow_link_sets_the_pace():
         assert relative_error(found["scores"], wanted["scores"]) < 1e-5
     report = program.report
     assert report["bottleneck"]["kind"] == "network"
-    assert report["cycles_per_step"] == 850 * 4 * WORDS
+    assert report["system"]["link_cycles"] == 850 * 4 * WORDS
+    # Each token waits for the one before, so the wafers' times and the crossings add up.
+    system = report["system"]
+    assert report["cycles_per_step"] == sum(system["wafer_cycles"]) + system["crossing_cycles"]
 
 
 def test_weights_that_no_chain_holds_are_refused_with_their_size():

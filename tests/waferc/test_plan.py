@@ -91,7 +91,7 @@ def test_the_command_counts_the_backward_pass_and_saves(written, run_line):
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
-        (json.dumps(LLAMA), "--task decode --sequence 7", "train"),
+        (json.dumps(LLAMA), "--task serve --sequence 7", "train"),
         (json.dumps(LLAMA), "--task train --sequence 0", "1 or more"),
         (json.dumps(LLAMA), "--task train --sequence 17", "positions for 16"),
         (json.dumps(LLAMA | {"architectures": ["Llama"]}), "--task train --sequence 7", "no model"),

@@ -12,6 +12,7 @@ import waferc
 from wafer_model.server.access import is_in_process
 from waferc.cli import debug_commands, report_commands
 from waferc.cli.flags import new_app
+from waferc.cli.generate_command import generate
 from waferc.cli.options import (
     Advice,
     Bindings,
@@ -264,6 +265,7 @@ def ops() -> None:
 report_commands.register(app)
 debug_commands.register(app)
 app.command()(plan)
+app.command()(generate)
 app.command()(place)
 app.command()(serve)
 

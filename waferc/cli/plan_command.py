@@ -15,7 +15,7 @@ def plan(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A config.json, its folder, or a hub name.")
     ],
-    task: Annotated[str, typer.Option(metavar="train|prefill", help="What one step does.")],
+    task: Annotated[str, typer.Option(metavar="train|prefill|decode", help="What one step does.")],
     batch: Annotated[int, typer.Option(metavar="N", help="Sequences in a step.")],
     sequence: Annotated[int, typer.Option(metavar="N", help="Tokens in a sequence.")],
     output: Output = None,

@@ -15,6 +15,7 @@ from codegen.report.one_copy import one_copy
 from dialects import nn
 from dialects.diagnostics import Problem, ValidationError
 from dialects.kernel import Price
+from passes.analysis.state import feeds_on_itself, state_roles
 from passes.analysis.validate import ValidatePass, model_problems
 from passes.lowering.allocate import OutOfMemory
 from passes.lowering.balance import BalancePass
@@ -150,7 +151,9 @@ class Compilation:
 
     def _build(self, parts: Partition, reason: str, cache_dir: Path | None) -> Program:
         interface, options = model_interface(self.module, parts), parts.options
-        configuration = _configuration(options, reason)
+        configuration = _configuration(options, reason)._replace(
+            serial=feeds_on_itself(self.module), state_roles=dict(state_roles(self.module))
+        )
         first = PlacePass(seed=options.seed, dataflow=options.dataflow, objective=options.objective)
 
         def build() -> Program:

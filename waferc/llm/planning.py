@@ -13,7 +13,7 @@ from waferc.llm.configs import build_module, read_config
 from waferc.program import Program
 from waferc.signatures import with_compile_options
 
-_TASKS = {"train": "train", "prefill": "prefill"}
+_TASKS = {"train": "train", "prefill": "prefill", "decode": "decode"}
 
 
 @with_compile_options("batch")
@@ -43,6 +43,10 @@ def plan(
             "sequence, or raise that limit in the config."
         )
     module = build_module(config, model)
+    if task == "decode":
+        from waferc.llm.decode_plan import plan_decoding
+
+        return plan_decoding(module, target, batch, sequence, options)
     step = steps.training_step if task == "train" else steps.prefill_step
     program = compile(step(module, batch, sequence), target, batch=batch, **options)
     facts = {

@@ -100,6 +100,8 @@ def _bottleneck(
             else ("link", f"link into ({x}, {y}) from the {side}")
         )
         why = f"The {link} is busy for {on_link:,} cycles a step."
+    elif any(getattr(step, "sparse", False) for k in phases[0].kernels for step in k.program):
+        kind, why = "io", "The wafer waits for its weights to come, or for gradients to leave."
     elif _trains(phases[0]):
         kind, why = "training", "A step must pass forward and back before the next can begin."
     else:

@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +14,7 @@ from codegen.estimate.transfers import Finish, LaneTiming
 from wafer_model.loader.ordering import flow_events
 from wafer_model.loader.phase import LoadedPhase
 from wafer_model.loader.wiring import StepKey
-from wafer_model.program.instructions import Next, Repeat
+from wafer_model.program.instructions import Next, Recv, Repeat, Send, Wait
 
 # A repeat is followed for this many turns.
 _REPEATS = 3
@@ -23,12 +22,20 @@ _REPEATS = 3
 
 def _events(loaded: LoadedPhase, k: int) -> Iterator[tuple[int, int, bool]]:
     """An instruction, that of its flow or else its repeat's turn, and whether it waits."""
-    at, program = defaultdict(list), loaded.kernels[k].program
-    for index, flow, waits, _ in flow_events(loaded.kernels[k]):
-        at[index].append((index, flow, waits))
+    kernel, flying = loaded.kernels[k], dict[str, int]()
+    if not (kernel.repeats or kernel.on_host):
+        yield from (event[:3] for event in flow_events(kernel))
+        return
     for index, turn in loaded.trace(k, 1, _REPEATS):
-        marks = isinstance(program[index], Repeat | Next)
-        yield from [(index, turn or 0, False)] if marks else at[index]
+        if isinstance(step := kernel.program[index], Repeat | Next):
+            yield index, turn or 0, False
+        elif isinstance(step, Wait) and step.token in flying:
+            yield index, flying.pop(step.token), True
+        elif isinstance(step, Send | Recv):
+            yield index, index, False
+            flying[step.token] = index
+            if not step.token:
+                yield index, index, True
 
 
 @dataclass
@@ -77,6 +84,8 @@ class Timetable:
         self._events_of = [list(_events(loaded, k)) for k in range(len(stolen))]
         # When the present turn of each repeat began.
         self._turn_began: dict[StepKey, float] = {}
+        # For a send that outlasts the turns that were followed, the time of those left out.
+        self._late: dict[StepKey, float] = {}
         self._position = [0] * len(stolen)
         self._step = [
             -max((getattr(step, "lead", 0) for step in kernel.program), default=0)
@@ -131,7 +140,7 @@ class Timetable:
                 return
             if waits and key in self._done:
                 self._waiting.discard(key)
-                clock = np.maximum(self._clocks[k], self._done.pop(key))
+                clock = np.maximum(self._clocks[k], self._done.pop(key) + self._late.pop(key, 0))
                 self._clocks[k] = clock if index != flow else local.after(flow, clock)
             elif not waits and self._step[k] + getattr(program[flow], "lead", 0) >= 0:
                 self._start(key)
@@ -146,7 +155,11 @@ class Timetable:
             self._turn_began[key] = float(clock.max())
         elif turn == _REPEATS - 1:
             skipped = kernel.turns_around(index)[-1] - _REPEATS
-            self._clocks[k] = clock + skipped * (clock.max() - self._turn_began[key])
+            cycles = skipped * float(clock.max() - self._turn_began[key])
+            self._clocks[k] = clock + cycles
+            for sender, _, _ in self._loaded.transfers:
+                if sender[0] == k and kernel.nests[sender[1]] == kernel.nests[index]:
+                    self._late[sender] = cycles * (sender in self._started or sender in self._done)
 
     def _start(self, key: StepKey) -> None:
         (k, index), t = key, self._transfer_at[key]

@@ -18,6 +18,7 @@ from passes.analysis.graph import Edge, Node, Span, read_graph, repeated_for, st
 from passes.lowering.algorithms import with_algorithms
 from passes.lowering.allocate import spare_bytes
 from passes.lowering.programs import Program
+from passes.lowering.rotation import rotate_first_weights
 from passes.partition.precision import narrowed_view
 from passes.sizing.stage import REUSE_DISTANCE, most_kept_bytes
 from wafer_model import isa
@@ -353,6 +354,7 @@ class _Lowering:
             return stage(step), ends.get(getattr(step, "flow", ""), (0, 0))[stage(step) // 2]
 
         for program in self.programs.values():
+            rotate_first_weights(program, self.host)
             self._overlay(program)
         programs = [*self.programs.values(), self.host]
         if self.overlap:

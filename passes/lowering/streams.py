@@ -75,6 +75,8 @@ class Streams:
         stream = self._program[index]
         assert isinstance(stream, Send | Recv)
         for at, step in zip(piece, self._program[piece.start : piece.stop]):
+            if isinstance(stream, Recv) and stream.buffer in map(self._kernel.storage, step.reads):
+                return True
             if at in self._streams and len(piece) == 1:
                 continue
             end = step.own if isinstance(step, Recv) and isinstance(stream, Send) else step
@@ -95,6 +97,11 @@ class Streams:
         flying: dict[str, _Flight] = {}
         found: list[Instruction] = []
         now = 0.0
+        # A turn's last gradient leaves during the next turn, if there is room for it.
+        last = max((i for i in streams if isinstance(self._program[i], Send)), default=None)
+        if last and body.start and self._free[body.start : last].min() >= self._bytes(last):
+            flying[_OUT] = _Flight(last, self._flows[last])
+        outlasts = _OUT in flying
 
         def wait(token: str) -> None:
             nonlocal now
@@ -159,8 +166,13 @@ class Streams:
                 end = self._kernel.repeats[piece.start]
                 inside = self._scheduled(range(piece.start + 1, end))
                 found += [step, *inside, *self._program[end : piece.stop]]
+                last_out = [x for x in inside if getattr(x, "token", "") == _OUT][-1:]
+                found += [Wait(_OUT) for x in last_out if isinstance(x, Send)]
             else:
                 found += self._program[piece.start : piece.stop]
             now += cycles
-        flush_sends()
+        while queues[_OUT]:
+            start(_OUT)
+        if not outlasts:
+            wait(_OUT)
         return found

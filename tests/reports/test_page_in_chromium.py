@@ -138,8 +138,9 @@ def test_selecting_overlays_zooming_sorting_and_exporting(visit, residual):
     picture = ElementTree.parse(exported(page, "svg"))
     assert len(picture.findall(".//{*}rect[@class='kernel']")) == len(kernels)
     assert len(picture.findall(".//{*}path[@class='lanes']")) == 6
+    shown = rectangle(page, kernels.index(fullest)).get_attribute("fill")
     pixels = (matplotlib.image.imread(exported(page, "png"), "png")[..., :3] * 255).round()
-    assert (pixels == list(bytes.fromhex(plain[1:]))).all(2).mean() > 0.01
+    assert (pixels == list(bytes.fromhex(shown[1:]))).all(2).mean() > 0.01
 
 
 def test_names_stay_text(visit, command, make_model, hostile_names, tmp_path):

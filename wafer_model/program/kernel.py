@@ -43,7 +43,8 @@ class Buffer:
     chunks of several turns. A window has no memory: it is a part of the buffer named by `source`.
 
     In repeats, the host may send or receive another tensor in each turn. `stacked` then has the
-    turns of each repeat, the outermost first, or 0 where the tensor stays the same.
+    turns of each repeat, the outermost first, or 0 where the tensor stays the same. With `ahead`
+    it serves the innermost one's next turn: before that repeat, and in its last turn, turn 0.
     """
 
     name: str
@@ -55,6 +56,7 @@ class Buffer:
     address: NonNegativeInt = 0
     slots: PositiveInt = 1
     stacked: tuple[NonNegativeInt, ...] = ()
+    ahead: bool = False
 
     @property
     def source_spec(self) -> isa.TensorSpec:
@@ -63,6 +65,9 @@ class Buffer:
 
     def at_turns(self, turns: Sequence[Any]) -> tuple[Any, ...]:
         """Where in that tensor these turns find theirs."""
+        if self.ahead:
+            *outer, inner = (*turns, -1)[: len(self.stacked)]
+            turns = *outer, (inner + 1) % self.stacked[-1]
         return tuple(turn for turn, count in zip(turns, self.stacked) if count)
 
     @property

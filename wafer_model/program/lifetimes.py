@@ -1,7 +1,7 @@
 """When each buffer of a kernel occupies its memory."""
 
 from wafer_model import isa
-from wafer_model.program.instructions import Compute, FabricInstruction, Wait
+from wafer_model.program.instructions import Compute, FabricInstruction, Next, Wait
 from wafer_model.program.kernel import Kernel
 
 Lifetimes = dict[str, tuple[int, int]]
@@ -22,6 +22,11 @@ def lifetimes(kernel: Kernel) -> Lifetimes:
         elif isinstance(step, FabricInstruction) and step.token:
             in_flight[step.token] = names
         first, last = reach.get(index, (index, index))
+        if isinstance(step, Next):
+            # What is still in flight stays so into the next turn.
+            start = kernel.nests[index][-1]
+            for name in (name for names in in_flight.values() for name in names):
+                spans[name] = min(spans[name][0], start), max(spans[name][1], index)
         for name in names:
             born, dead = spans.get(name, (first, last))
             # What was there before a repeat began is needed in its next turn too.

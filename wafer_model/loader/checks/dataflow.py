@@ -63,6 +63,8 @@ def _check_buffer(kernel: Kernel, buffer: Buffer) -> None:
         raise Fault("host buffers, and no others, belong to host ports")
     if buffer.stacked and buffer.kind != "host":
         raise Fault("only a host buffer is stacked")
+    if buffer.ahead and not any(buffer.stacked[-1:]):
+        raise Fault("only what changes with a repeat's turn is sent ahead")
     if buffer.turns and buffer.kind not in ("temporary", "window"):
         raise Fault("only a temporary or a window is cut into chunks")
     if buffer.slots > 1 and buffer.kind == "state":

@@ -106,7 +106,10 @@ def check_repeats(transfer: Transfer, kernels: Sequence[Kernel]) -> None:
         if partner.on_host:
             step = partner.program[at]
             assert isinstance(step, Send | Recv)
-            stacked = partner.by_name[step.buffer].stacked or (0,) * len(turns)
+            buffer = partner.by_name[step.buffer]
+            stacked = buffer.stacked or (0,) * len(turns)
+            if buffer.ahead and isinstance(step, Send) and len(stacked) > len(turns):
+                stacked = stacked[:-1]
             same = (0,) if isinstance(step, Send) else ()
             if len(stacked) != len(turns) or any(
                 n not in (t, *same) for n, t in zip(stacked, turns)

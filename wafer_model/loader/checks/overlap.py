@@ -14,7 +14,6 @@ from wafer_model.program.instructions import (
     Exchange,
     FabricInstruction,
     Instruction,
-    Next,
     Recv,
     ReduceScatter,
     Reduction,
@@ -97,13 +96,8 @@ class _Walk:
     def run(self, step: int, index: int, chunk: int | None) -> None:
         kernel, instruction = self.kernel, self.kernel.program[index]
         if isinstance(instruction, Wait):
-            flight = self.in_flight.pop(instruction.token, None)
-            if flight and kernel.nests[flight.instruction] != kernel.nests[index]:
-                raise Fault(f"waits for {instruction.token!r}, which began in another repeat")
+            self.in_flight.pop(instruction.token, None)
             return
-        for token, flight in self.in_flight.items() if isinstance(instruction, Next) else ():
-            if kernel.nests[flight.instruction] == kernel.nests[index]:
-                raise Fault(f"ends a turn while {token!r} is in flight. Wait for that first")
         now = step, self.loop_of.get(index)
         step += getattr(instruction, "lead", 0)
         reads, writes = (
@@ -168,9 +162,11 @@ def check_overlap(kernel: Kernel) -> Overlap:
         if isinstance(wait, Wait) and wait.token not in tokens:
             raise Fault(f"{kernel.place_of(index)}: no transfer has the token {wait.token!r}")
     for step in range(1 + bool(tokens)):
-        for index, chunk in kernel.trace(turns, 1):
+        for index, chunk in kernel.trace(turns, 2):
             try:
                 walk.run(step, index, chunk)
             except Fault as error:
                 raise Fault(f"{kernel.place_of(index)}: {error}") from None
+        if kernel.repeats and walk.in_flight:
+            raise Fault(f"kernel {kernel.name!r}: with repeats, no transfer may outlast its step")
     return Overlap(walk.usages, walk.together)

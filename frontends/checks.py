@@ -27,6 +27,7 @@ class CheckingBuilder(Builder):
     def __init__(self, most_elements: int = limits.MOST_ELEMENTS) -> None:
         super().__init__()
         self._most_elements = most_elements
+        self._views: dict[tuple[str, SSAValue], Value | None] = {}
         self._wide = False
         self._ranges: dict[SSAValue, Range] = {}
         self._failures: dict[str, Value] = {}
@@ -59,7 +60,13 @@ class CheckingBuilder(Builder):
         shape = operation.infer(*(x.spec for x in operands)).shape
         if excess := limits.shape_excess(shape, self._most_elements):
             raise ShapeError(excess)
-        return super().fold(operation, *operands)
+        weight = operands[0].weight if isinstance(operation, isa.View) else None
+        if not (weight and weight.spec.size > 1):
+            return super().fold(operation, *operands)
+        # The steps of an unrolled recurrence then share one copy of a weight.
+        if (key := (repr(operation), operands[0].ssa)) not in self._views:
+            self._views[key] = super().fold(operation, *operands)
+        return self._views[key]
 
     def apply(self, operation: isa.Operation, *operands: Value) -> Value:
         result = super().apply(operation, *operands)

@@ -37,6 +37,11 @@ def _choice(meaning: str, *words: str, **other_spellings: str) -> Any:
     return _option(words[0], parse, "|".join(words), meaning)
 
 
+def _on_or_off(meaning: str) -> Any:
+    # YAML reads on and off as booleans.
+    return _choice(meaning, "auto", "on", "off", true="on", false="off")
+
+
 def _switch(meaning: str) -> bool:
     return _option(False, lambda value, _: bool(value), "", meaning)
 
@@ -81,6 +86,12 @@ class CompileOptions:
     short_sums: int = _option(
         0, _count(0), "N", "In mixed precision, sum N terms at a time in 16 bits."
     )
+    roll: Literal["auto", "on", "off"] = _on_or_off(
+        "Run repeated blocks as loops; auto does if they take turns anyway."
+    )
+    recompute: Literal["auto", "on", "off"] = _on_or_off(
+        "Keep only each layer's input for the backward pass; auto does if memory is short."
+    )
     replicas: int | Literal["auto"] = _option(
         1, _count(1, "auto"), "N|auto", "Copies that share the batch."
     )
@@ -114,6 +125,11 @@ class CompileOptions:
             raise Error(
                 "wafers: several wafers take neither replicas nor host ops. Use one wafer, or "
                 "leave those out."
+            )
+        if "on" in (self.roll, self.recompute) and self.replicas != 1:
+            raise Error(
+                "replicas: a model with loops is one kernel. Use one replica, or leave roll and "
+                "recompute out."
             )
         if self.mode == "streaming" and self.least_replicas > 1:
             raise Error(

@@ -14,6 +14,9 @@ from passes.manager.stages import Runner
 from passes.match import MatchPass
 from passes.partition.long_axes import BlockAxesPass
 from passes.partition.precision import MixedPrecisionPass
+from passes.partition.repeats.recompute import RecomputePass
+from passes.partition.repeats.roll import RollPass
+from passes.partition.repeats.stacks import NarrowStacksPass
 from passes.partition.replicas import ReplicatePass
 from passes.partition.streaming.chunks import ChunkPass
 from passes.partition.unroll import UnrollPass
@@ -34,9 +37,12 @@ BACKEND: tuple[ModulePass, ...] = (
 PIPELINE: tuple[ModulePass, ...] = (ValidatePass(), *SIMPLIFY, *BACKEND)
 # `passes.partition.plan` puts these between SIMPLIFY and BACKEND where the settings ask for them.
 OPTIONAL: tuple[ModulePass, ...] = (
+    RollPass(),
+    RecomputePass(),
     UnrollPass(),
     RecomputePositions(),
     MixedPrecisionPass(),
+    NarrowStacksPass(),
     ReplicatePass(),
     BlockAxesPass(),
     ChunkPass(),

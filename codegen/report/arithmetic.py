@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from codegen.estimate.bounds import peak_rate, summing_cycles
+from dialects.nn.recomputed import is_recomputed
 from wafer_model import costs, isa
 from wafer_model.loader.phase import LoadedPhase
 from wafer_model.loader.streams import send_of
@@ -150,7 +151,7 @@ class Arithmetic:
         ready = functools.reduce(np.maximum, (x.ready for x in operands), self._start)
         if computes(operation):
             ready = ready + self._least_cycles(operation, shapes, result)
-            if key not in self._numbers:
+            if key not in self._numbers and not is_recomputed(step.layer):
                 own = self._count(k, step, operands, shapes, result, times)
                 self.kernels[k].own += min(own, tiled)
         return _Value(self._number(key), math.prod(result), ready)

@@ -135,12 +135,16 @@ class _Rewrites(TorchFunctionMode):
 
 @contextlib.contextmanager
 def _following_modules(recorder: Recorder) -> Iterator[None]:
-    slots, exits = recorder.slots, []
+    slots, exits, borrowed = recorder.slots, [], set()
 
     def enter(module: torch.nn.Module, _: Any) -> None:
         if module not in slots:
             slots.add_module(module, type(module).__name__)
-        recorder.layers.append(slots.paths[id(module)])
+            if not module.state_dict():
+                borrowed.add(module)
+        # A function in the form of a module belongs to the layer that calls it.
+        caller = recorder.layers[-1] if module in borrowed and recorder.layers else ""
+        recorder.layers.append(caller or slots.paths[id(module)])
         averages = isinstance(module, _BatchNorm) and module.momentum is None
         tracks = averages and module.training and module.track_running_stats
         exits.append(_begin_cumulative_average(module) if tracks else None)

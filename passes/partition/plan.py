@@ -12,6 +12,8 @@ from passes.options import CompileOptions
 from passes.partition.long_axes import BlockAxesPass, has_long_axes, longest_axis
 from passes.partition.phases import HostWork, split_phases
 from passes.partition.precision import MixedPrecisionPass
+from passes.partition.repeats.choice import with_loops
+from passes.partition.repeats.stacks import NarrowStacksPass, gradient_rows, has_loops
 from passes.partition.replicas import ReplicatePass
 from passes.partition.streaming.chunks import ChunkPass, most_elements
 from passes.partition.streaming.sides import batch_split_ops, optimizer_ops, weight_ops
@@ -53,11 +55,13 @@ def partition(
     runner = runner or Runner()
     runner.way = "streaming" if streaming else f"{replicas} replicas" * (replicas > 1)
     runner.phase, runner.attempt = 0, 0
+    simplified = with_loops(simplified, target, options, runner)
     passes: list[Any] = [UnrollPass(), *SIMPLIFY] * must_unroll(simplified, options)
     passes += [RecomputePositions()] * has_cache(simplified)
     passes += (
         [MixedPrecisionPass(half, options.short_sums)] if (half := options.mixed_format) else []
     )
+    passes += [NarrowStacksPass()] * bool(half and has_loops(simplified))
     passes += [ReplicatePass(replicas, options.batch or 0)] * (replicas > 1)
     longest = longest_axis(target)
     passes += [BlockAxesPass(longest)] * has_long_axes(simplified, longest)
@@ -72,6 +76,7 @@ def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partiti
     hosted = batch_split_ops(module) if options.least_replicas > 1 else set()
     if streaming:
         hosted = weight_ops(module) | optimizer_ops(module)
+        hosted |= gradient_rows(module, hosted)
     split = StoreSplit(module, hosted, streaming)
     on_wafers, wafer_of = split.wafer, None
     if options.wafers > 1 and not streaming:

@@ -1,18 +1,29 @@
 """One step of a language model as an nn module: a prefill, or an update by AdamW."""
 
+import contextlib
 import inspect
+from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import torch
+from transformers import masking_utils
 from transformers.models.auto import modeling_auto
 from xdsl.dialects.builtin import ModuleOp
 
+from dialects import nn
 from frontends.torch.capture import capture
 from frontends.torch.importer import import_graph
 from frontends.torch.modules import slots_of
 from frontends.torch.nesting import named_results
 from frontends.torch.recorder import Recorder
+from passes.partition.repeats.inserting import Inserter
+from passes.pipeline import run_passes
+from passes.simplify import SIMPLIFY
 from wafer_model.errors import Error
+from waferc.llm.layers import sample_of
+from waferc.llm.stretching import GRADIENT, stretched
 
 # PyTorch's defaults. No speed depends on them.
 _RATE, _BETAS, _EPSILON, _DECAY = 1e-3, (0.9, 0.999), 1e-8, 1e-2
@@ -27,6 +38,22 @@ def _accepted(module: Any, **keywords: Any) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if name in known}
 
 
+# While it is traced, transformers would build a mask for each sequence, in case it packs several.
+@mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda _: None)
+def _whole_step(module: Any, trace: Callable[[], ModuleOp]) -> ModuleOp:
+    """Without weights, a few layers are traced if they prove to repeat. Otherwise all are."""
+    if module.device.type == "meta" and (sample := sample_of(module)):
+        omitted = sample.omitted
+        # A model that counts its layers by its config fails with fewer.
+        with sample.alone(), contextlib.suppress(Error):
+            few = trace()
+            if not any(isinstance(op, nn.ProblemOp) for op in few.ops):
+                run_passes(SIMPLIFY, few)
+                if whole := stretched(few, omitted):
+                    return whole
+    return trace()
+
+
 def prefill_step(module: Any, batch: int, sequence: int) -> ModuleOp:
     """A causal model gives the logits of the last position alone, and keeps no cache."""
 
@@ -36,21 +63,15 @@ def prefill_step(module: Any, batch: int, sequence: int) -> ModuleOp:
         with torch.no_grad():
             return named_results(module(input_ids=tokens, **options))
 
-    return import_graph(capture(type(module).__name__, step, slots_of(module.eval())))
+    def trace() -> ModuleOp:
+        return import_graph(capture(type(module).__name__, step, slots_of(module.eval())))
+
+    return _whole_step(module, trace)
 
 
-def training_step(module: Any, batch: int, sequence: int) -> ModuleOp:
-    """The model's own loss and dropout, the backward pass, and one update of every parameter."""
-    if (title := type(module).__name__) not in _LANGUAGE_MODELS:
-        raise Error(
-            f"{title}: it has no loss over tokens to train on. In `architectures`, name a causal "
-            "or masked language model, such as LlamaForCausalLM or BertForMaskedLM."
-        )
+def gradient_step(module: Any, batch: int, sequence: int) -> ModuleOp:
+    """The model's own loss and dropout, and the backward pass. The parameters are state."""
     parameters = {name: x for name, x in module.train().named_parameters() if x.requires_grad}
-    means, squares = ({name: torch.zeros_like(x) for name, x in parameters.items()} for _ in "ms")
-    count, slots = torch.zeros(()), slots_of(module)
-    for prefix, held in (("exp_avg", means), ("exp_avg_sq", squares), ("", {"step": count})):
-        slots.add(prefix, held)
 
     def step(recorder: Recorder) -> dict[str, torch.Tensor]:
         names = "input_ids", "labels"
@@ -58,17 +79,41 @@ def training_step(module: Any, batch: int, sequence: int) -> ModuleOp:
         with torch.enable_grad():
             loss = module(**inputs, **_accepted(module, use_cache=False)).loss
         loss.backward()
-        with torch.no_grad():
-            count.add_(1)
-            first, second = (1 - beta**count for beta in _BETAS)
-            size, root = _RATE / first, second.sqrt()
-            for name, weight in parameters.items():
-                if (gradient := weight.grad) is not None:
-                    mean, square = means[name], squares[name]
-                    mean.copy_(mean * _BETAS[0] + gradient * (1 - _BETAS[0]))
-                    square.copy_(square * _BETAS[1] + gradient * gradient * (1 - _BETAS[1]))
-                    change = size * mean / (square.sqrt() / root + _EPSILON)
-                    weight.copy_(weight * (1 - _RATE * _DECAY) - change)
-        return {"loss": loss}
+        gradients = {GRADIENT + name: x.grad for name, x in parameters.items()}
+        return {"loss": loss} | {name: x for name, x in gradients.items() if x is not None}
 
-    return import_graph(capture(title, step, slots, training=True))
+    graph = capture(type(module).__name__, step, slots_of(module), training=True)
+    return import_graph(graph, state=parameters)
+
+
+def training_step(module: Any, batch: int, sequence: int) -> ModuleOp:
+    """The loss, its gradients, and one update of every parameter."""
+    if (title := type(module).__name__) not in _LANGUAGE_MODELS:
+        raise Error(
+            f"{title}: it has no loss over tokens to train on. In `architectures`, name a causal "
+            "or masked language model, such as LlamaForCausalLM or BertForMaskedLM."
+        )
+    step = _whole_step(module, lambda: gradient_step(module, batch, sequence))
+    add_adamw(step)
+    return step
+
+
+def add_adamw(step: ModuleOp) -> None:
+    """Turns each gradient that the step gives into an update."""
+    b = Inserter(step)
+    states = {op.record.name: op for op in step.ops if isinstance(op, nn.StateOp)}
+    outputs = [op for op in step.ops if isinstance(op, nn.OutputOp)]
+    count = b.state("step", np.float32(0))
+    b.update(count, count := count + 1)
+    first, second = (1 - b.map("pow", beta, count) for beta in _BETAS)
+    size, root = _RATE / first, b.map("sqrt", second)
+    for output in (op for op in outputs if op.record.name.startswith(GRADIENT)):
+        state = states[name := output.record.name.removeprefix(GRADIENT)]
+        weight, gradient, b.layer = b.value(state.result), b.value(output.value), state.layer
+        step.body.block.erase_op(output)
+        zeros = np.zeros(weight.shape, np.float32) if state.weight.has_values else weight.spec
+        mean, square = (b.state(f"{slot}.{name}", zeros) for slot in ("exp_avg", "exp_avg_sq"))
+        b.update(mean, mean := mean * _BETAS[0] + gradient * (1 - _BETAS[0]))
+        b.update(square, square := square * _BETAS[1] + gradient * gradient * (1 - _BETAS[1]))
+        change = size * mean / (b.map("sqrt", square) / root + _EPSILON)
+        b.update(weight, weight * (1 - _RATE * _DECAY) - change)

@@ -1,0 +1,1 @@
+"""Repeated blocks as loops, and the recomputation that such loops allow."""

@@ -244,6 +244,37 @@ def _scan(g: Graph, shape: Shape, axis: int) -> Step:
     return lambda x, ys: lax.scan(turn, x, ys)[0], [each]
 
 
+def _long_scan(g: Graph, shape: Shape, axis: int) -> Step:
+    """Layers in turn, forwards or backwards, perhaps around an inner loop and with rows stacked."""
+    turns, inner = g.dice.between(5, 9), g.dice.pick((0, 0, 2, 5, 6))
+    backwards, stacks, width = g.dice.chance(0.4), g.dice.chance(), shape[-1]
+    multiplies = width <= 31 and g.dice.chance()
+    each = g.floats((turns, *((width, width) if multiplies else g.dice.stretchable(shape))))
+
+    def function(x: Any, ys: Any, z: Any) -> Any:
+        def turn(carried: tuple[Any, Any], y: Any) -> tuple[tuple[Any, Any], Any]:
+            new, old = _tamed(carried[0] @ y if multiplies else carried[0] * y + 1), carried[0]
+            new = lax.fori_loop(0, inner, lambda i, v: _tamed(jnp.flip(v, axis) + i * z), new)
+            return (_tamed(new + carried[1]), old), new
+
+        (last, _), rows = lax.scan(turn, (x, jnp.zeros_like(x)), ys, reverse=backwards)
+        return rows if stacks else last
+
+    return function, [each, g.partner(shape)]
+
+
+def _along(g: Graph, shape: Shape, axis: int) -> Step:
+    """A recurrence along one of the operand's own axes."""
+    backwards = g.dice.chance(0.4)
+
+    def function(x: Any) -> Any:
+        rows = jnp.moveaxis(x, axis, 0)
+        found = lax.scan(lambda h, row: (_tamed(row - h),) * 2, rows[0], rows, reverse=backwards)
+        return jnp.moveaxis(found[1], 0, axis)
+
+    return function, ()
+
+
 def _branch(g: Graph, shape: Shape, axis: int) -> Step:
     ways = jnp.negative, jax.nn.relu, functools.partial(jnp.flip, axis=axis)
     return lambda x, i: lax.switch(i, ways, x), [g.indices((), -1, 3)]
@@ -252,6 +283,7 @@ def _branch(g: Graph, shape: Shape, axis: int) -> Step:
 STEPS: tuple[Callable[[Graph, Shape, int], Step], ...] = (
     *(_unary, _iota, _narrow_type, _dropout, _flip, _slice, _pad, _concat, _repeat, _running_sum),
     *(_sort, _tied, _gather, _embedding, _scatter, _dynamic_slice, _scan, _branch),
+    *(_long_scan, _along),
     *(_binary, _transpose, _reshape, _reduce, _dense, _einsum, _conv, _pool) * 2,
 )
 

@@ -61,6 +61,16 @@ def _traced_turns(count: int, turn: Turn, carried: list[Any]) -> list[Any]:
     return jax.lax.scan(lambda old, number: (turn(number, old), None), carried, numbers)[0]
 
 
+class Stacks:
+    """In a phase, the host feeds a loop from a stack, and stacks what it gives back."""
+
+    def item(self, stack: Any, turns: Sequence[Any]) -> Any:
+        return stack[tuple(turns)]
+
+    def stacked(self, items: Sequence[Any], counts: Sequence[int]) -> Any:
+        return np.reshape(items, (*counts, *np.shape(items[0])))
+
+
 def run_ops(
     module: ModuleOp,
     inputs: Mapping[str, Any],
@@ -69,6 +79,7 @@ def run_ops(
     load: Callable[[ops.DataOp, Any], Any] = _as_it_is,
     on_host: Callable[[ops.HostOp, Sequence[Any]], Sequence[Any]] = _refuse,
     repeat: Repeat | None = None,
+    stacks: Stacks | None = None,
 ) -> tuple[dict[str, Any], dict[ops.StateOp, Any]]:
     """The outputs, and each state op's next value. The callbacks decide what a value is."""
     values: dict[SSAValue, Any] = {}
@@ -78,6 +89,7 @@ def run_ops(
     reads = {op: list(map(origin, op.operands)) for op in flattened(tree)}
     last_use = {operand: op for op in reads for operand in reads[op]}
     repeat = repeat or (_traced_turns if apply is apply_jax else _each_turn)
+    stacks, returned = stacks or Stacks(), dict[ops.OutputOp, list[Any]]()
 
     def filled(carry: Any) -> Any:
         first, spec = values[reads[carry][1]], spec_of(carry.result)
@@ -117,7 +129,7 @@ def run_ops(
             values.update(zip(op.results, on_host(op, operands)))
         elif isinstance(op, ops.InputOp):
             fed = inputs[op.record.name]
-            values[op.result] = fed[tuple(operands)] if operands else fed
+            values[op.result] = stacks.item(fed, operands) if operands else fed
         elif isinstance(op, ops.ConstantOp):
             values[op.result] = load(op, op.weight.values())
         elif isinstance(op, ops.StateOp):
@@ -125,10 +137,14 @@ def run_ops(
             values[op.result] = states[op] = load(op, start)
         elif isinstance(op, ops.UpdateOp):
             states[reads[op][0].owner] = operands[1]
+        elif isinstance(op, ops.OutputOp) and loops.varies[op]:
+            returned.setdefault(op, []).append(operands[0])
         elif isinstance(op, ops.OutputOp):
             outputs[op.record.name] = operands[0]
 
     run(tree)
+    for op, items in returned.items():
+        outputs[op.record.name] = stacks.stacked(items, [x.record.count for x in loops.nest(op)])
     return outputs, states
 
 

@@ -282,7 +282,7 @@ def _on_engine(program: Program, engine: str, trial: Trial) -> Outcome:
 
 def _tile_count(program: Program) -> int:
     kernels = (kernel for loaded in program.phases for kernel in loaded.kernels)
-    return sum(k.width * k.height * len(k.program) for k in kernels)
+    return sum(k.width * k.height * sum(map(k.times, range(len(k.program)))) for k in kernels)
 
 
 def bisect_job(

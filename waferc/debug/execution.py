@@ -13,12 +13,12 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from dialects import nn
-from dialects.nn.interpreter import run_ops
+from dialects.nn.interpreter import Stacks, Turn, run_ops
 from wafer_model import isa
 from wafer_model.artifact.folder import Interface
 from wafer_model.loader.phase import BufferKey, LoadedPhase
 from wafer_model.loader.wiring import StepKey
-from wafer_model.program.instructions import Compute, Exchange, Recv, Send
+from wafer_model.program.instructions import Compute, Exchange, Recv, Repeat, Send
 from wafer_model.program.kernel import Kernel
 from wafer_model.program.lifetimes import lifetimes
 from wafer_model.program.tiles import from_tiles
@@ -95,6 +95,37 @@ def fed(arithmetic: Arithmetic, feeds: Arrays) -> Tensors:
     return {name: arithmetic.made(Work(f"input {name!r}"), x) for name, x in feeds.items()}
 
 
+class _Turns(Stacks):
+    """The host's stacks are read and joined by ops, so that what is noted of a value follows it."""
+
+    def __init__(self, arithmetic: Arithmetic) -> None:
+        self._arithmetic = arithmetic
+
+    def _apply(self, operation: isa.Operation, *operands: Tensor) -> Tensor:
+        return self._arithmetic.apply(
+            Work(f"{operation.name} on the host", "", operation), operands
+        )
+
+    def number(self, turn: int) -> Tensor:
+        return self._arithmetic.made(Work("a loop's turn"), np.int32(turn))
+
+    def repeat(self, count: int, turn: Turn, carried: list[Tensor]) -> list[Tensor]:
+        for number in range(count):
+            carried = turn(self.number(number), carried)
+        return carried
+
+    def item(self, stack: Tensor, turns: Sequence[Tensor]) -> Tensor:
+        at, rest = [int(x.array) for x in turns], stack.array.shape[len(turns) :]
+        starts, limits = (*at, *[0] * len(rest)), (*(n + 1 for n in at), *rest)
+        part = self._apply(isa.Slice(starts, limits, (1,) * len(starts)), stack)
+        return self._apply(isa.Reshape(rest), part)
+
+    def stacked(self, items: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
+        shape = items[0].array.shape
+        rows = (self._apply(isa.Reshape((1, *shape)), x) for x in items)
+        return self._apply(isa.Reshape((*counts, *shape)), self._apply(isa.Concat(0), *rows))
+
+
 def run_module(module: ModuleOp, arithmetic: Arithmetic, inputs: Tensors, state: Arrays) -> Outcome:
     def apply(op: nn.ComputeOp, operands: Sequence[Tensor]) -> Tensor:
         return arithmetic.apply(Work(op.record.name, op.layer, op.record, op), operands)
@@ -107,7 +138,8 @@ def run_module(module: ModuleOp, arithmetic: Arithmetic, inputs: Tensors, state:
     def on_host(op: nn.HostOp, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         return arithmetic.on_host(op.record, op.layer, operands)
 
-    outputs, states = run_ops(module, inputs, state, apply, load, on_host)
+    turns = _Turns(arithmetic)
+    outputs, states = run_ops(module, inputs, state, apply, load, on_host, turns.repeat, turns)
     outcome = Outcome(outputs)
     for op, value in states.items():
         outcome.state.setdefault(op.record.name, []).append(value)
@@ -118,8 +150,8 @@ def run_module(module: ModuleOp, arithmetic: Arithmetic, inputs: Tensors, state:
 class Programs:
     """PE programs, an order to run them in, each receive's send, and the resident buffers.
 
-    A buffer is one tensor, so loops and collectives have nothing to do: verifying a program has
-    proved that chunks cover it, and that every partial result is completed.
+    A buffer is one tensor, so loops over chunks and collectives have nothing to do: verifying a
+    program has proved that chunks cover it, and that every partial result is completed.
     """
 
     kernels: Sequence[Kernel]
@@ -161,39 +193,90 @@ class Programs:
         return memory
 
     def __call__(self, arithmetic: Arithmetic, inputs: Tensors, state: Arrays) -> Outcome:
-        memory, outcome = self._loaded(arithmetic, state), Outcome()
-        ending: dict[StepKey, list[str]] = defaultdict(list)
-        for k, kernel in enumerate(self.kernels):
-            for name, (_, last) in lifetimes(kernel).items():
-                ending[k, last].append(name)
-        in_flight: dict[StepKey, Tensor] = {}
-        for k, index in self.order:
-            kernel, step = self.kernels[k], self.kernels[k].program[index]
-            if isinstance(step, Compute):
-                work = Work(step.operation.name, step.layer, step.operation, None, kernel, index)
-                operands = [memory[k, kernel.storage(name)] for name in step.inputs]
-                memory[k, kernel.storage(step.output)] = arithmetic.apply(work, operands)
-            elif isinstance(step, Exchange):
-                memory[k, step.buffer] = memory[k, step.source]
-            elif isinstance(step, Send):
-                source = kernel.by_name[step.buffer].source
-                in_flight[k, index] = inputs[source] if kernel.on_host else memory[k, step.buffer]
-            elif isinstance(step, Recv):
-                own = step.own
-                value = memory[k, own.buffer] if own else in_flight.pop(self.origins[k, index])
-                for view in step.views:
-                    work = Work(f"{view.name} in {step.flow}", "", view, None, kernel, index)
-                    value = arithmetic.apply(work, [value])
-                if kernel.on_host:
-                    outcome.outputs[kernel.by_name[step.buffer].source] = value
-                else:
-                    memory[k, step.buffer] = value
-            for name in ending[k, index]:
-                memory.pop((k, name), None)
+        memory = self._loaded(arithmetic, state)
+        outcome = Outcome(_Step(self, arithmetic, inputs, memory).outputs())
         for k, name in self.resident:
             if (buffer := self.kernels[k].by_name[name]).kind == "state":
                 outcome.state.setdefault(buffer.source, []).append(memory[k, name])
         return outcome
+
+
+class _Step:
+    """The host's ports run nothing themselves: they serve each flow when the wafer gets to it."""
+
+    def __init__(
+        self,
+        programs: Programs,
+        arithmetic: Arithmetic,
+        inputs: Tensors,
+        memory: dict[BufferKey, Tensor],
+    ) -> None:
+        self._programs, self._kernels, self._memory = programs, programs.kernels, memory
+        self._arithmetic, self._inputs, self._turns = arithmetic, inputs, _Turns(arithmetic)
+        self._sent: dict[StepKey, list[Tensor]] = defaultdict(list)
+
+    def outputs(self) -> Tensors:
+        ending: dict[StepKey, list[str]] = defaultdict(list)
+        for k, kernel in enumerate(self._kernels):
+            for name, (_, last) in lifetimes(kernel).items():
+                # What dies in a repeat goes once that has ended.
+                nest = kernel.nests[last] if last < len(kernel.program) else ()
+                ending[k, nest[0] if nest else last].append(name)
+        outputs = {}
+        for k, index in self._programs.order:
+            kernel, step = self._kernels[k], self._kernels[k].program[index]
+            if not kernel.on_host:
+                self._run(k, index, ())
+                for name in ending[k, index]:
+                    self._memory.pop((k, name), None)
+            elif isinstance(step, Recv):
+                buffer, sent = kernel.by_name[step.buffer], self._sent[self._origin(k, index)]
+                items = [self._viewed(x, k, index) for x in sent]
+                counts = buffer.source_spec.shape[: buffer.source_spec.rank - len(buffer.shape)]
+                outputs[buffer.source] = self._turns.stacked(items, counts) if counts else items[-1]
+        return outputs
+
+    def _origin(self, k: int, index: int) -> StepKey:
+        return self._programs.origins[k, index]
+
+    def _run(self, k: int, index: int, turns: tuple[Tensor, ...]) -> None:
+        """Runs an instruction if it is in just as many repeats as `turns` has."""
+        kernel, memory = self._kernels[k], self._memory
+        step = kernel.program[index]
+        if len(kernel.nests[index]) - isinstance(step, Repeat) != len(turns):
+            return
+        if isinstance(step, Repeat):
+            for turn in range(step.turns):
+                number = memory[k, step.counter] = self._turns.number(turn)
+                for inner in range(index + 1, kernel.repeats[index]):
+                    self._run(k, inner, (*turns, number))
+        elif isinstance(step, Compute):
+            work = Work(step.operation.name, step.layer, step.operation, None, kernel, index)
+            operands = [memory[k, kernel.storage(name)] for name in step.inputs]
+            memory[k, kernel.storage(step.output)] = self._arithmetic.apply(work, operands)
+        elif isinstance(step, Exchange):
+            memory[k, step.buffer] = memory[k, step.source]
+        elif isinstance(step, Send):
+            self._sent[k, index].append(memory[k, step.buffer])
+        elif isinstance(step, Recv):
+            value = memory[k, step.own.buffer] if step.own else self._heard(k, index, turns)
+            memory[k, step.buffer] = self._viewed(value, k, index)
+
+    def _heard(self, k: int, index: int, turns: tuple[Tensor, ...]) -> Tensor:
+        sender = self._kernels[(origin := self._origin(k, index))[0]]
+        if not sender.on_host:
+            return self._sent[origin].pop()
+        buffer = sender.by_name[sender.program[origin[1]].reads[0]]
+        value, place = self._inputs[buffer.source], buffer.at_turns(turns)
+        return self._turns.item(value, place) if place else value
+
+    def _viewed(self, value: Tensor, k: int, index: int) -> Tensor:
+        kernel, step = self._kernels[k], self._kernels[k].program[index]
+        assert isinstance(step, Recv)
+        for view in step.views:
+            work = Work(f"{view.name} in {step.flow}", "", view, None, kernel, index)
+            value = self._arithmetic.apply(work, [value])
+        return value
 
 
 @dataclass(frozen=True)
@@ -229,7 +312,8 @@ class WholeStep:
             if number < len(self.phases):
                 done = self.phases[number](arithmetic, memory, state)
                 memory |= done.outputs
-                outcome.state |= done.state
+                for name, copies in done.state.items():
+                    outcome.state.setdefault(name, []).extend(copies)
         run_store(interface.store.after)
         newest = dict(interface.store.updates)
         outcome.state |= {name: [memory[newest.get(key, key)]] for key, name in states.items()}

@@ -63,7 +63,8 @@ class HalfFlows(Arithmetic):
         self._halves: dict[Operation, list[isa.Half | None]] = {}
 
     def compute(self, work: Work, operands: Sequence[np.ndarray]) -> np.ndarray:
-        assert work.op is not None
+        if work.op is None or work.op.parent is None:
+            return super().compute(work, operands)
         if not self._halves and isinstance(module := work.op.get_toplevel_object(), ModuleOp):
             self._halves = {
                 node.op: [edge.root.narrowed_for(node) for edge in node.edges]

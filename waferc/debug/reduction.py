@@ -1,7 +1,7 @@
 """Shrinks a failing model by delta debugging.
 
 An op that is cut out becomes an input that is fed the op's own value, so those that remain see
-the very numbers on which they failed.
+the very numbers on which they failed. In a loop, that is its value in the last turn.
 """
 
 import dataclasses
@@ -18,6 +18,8 @@ from xdsl.ir import Operation, SSAValue
 
 from dialects import nn
 from dialects.diagnostics import ValidationError
+from dialects.nn.interpreter import apply_numpy, run_ops
+from dialects.nn.loops import Loops
 from passes.analysis.validate import model_problems
 from passes.partition.replicas import batch_of
 from wafer_model.errors import Error
@@ -25,11 +27,12 @@ from waferc.compiler.job import Job
 from waferc.compiler.reproducer import leaving_reproducer
 from waferc.compiler.snapshot import IR, Snapshot, write_snapshot
 from waferc.debug.bisection import Finding, bisect_job
-from waferc.debug.execution import Arithmetic, Arrays, Tensor, Work, fed, run_module
+from waferc.debug.execution import Arrays
 from waferc.debug.subject import subject_of
 from waferc.debug.trials import feeds_for
 
-_REMOVABLE = nn.ComputeOp | nn.HostOp | nn.UpdateOp
+_REMOVABLE = nn.ComputeOp | nn.HostOp | nn.UpdateOp | nn.LastOp
+_COPY = nn.isa.Map("copy")
 
 
 def _removable(module: ModuleOp) -> list[nn.NnOp[Any]]:
@@ -56,20 +59,33 @@ class Reduction:
         write_snapshot(snapshot, Path(path))
 
 
-class _Values(Arithmetic):
-    """Keeps what each op and host op gives, in their order."""
-
-    def __init__(self) -> None:
-        self.arrays: list[np.ndarray] = []
-
-    def note(self, work: Work, operands: Sequence[Tensor], result: np.ndarray) -> None:
-        if work.operation or work.name.startswith("host op"):
-            self.arrays.append(result)
-
-
 def _values(case: Reduction) -> dict[SSAValue, np.ndarray]:
-    run_module(case.module, kept := _Values(), fed(kept, case.feeds), {})
-    return dict(zip((x for op in _removable(case.module) for x in op.results), kept.arrays))
+    found: dict[SSAValue, np.ndarray] = {}
+
+    def kept(op: Operation, arrays: Sequence[Any]) -> list[np.ndarray]:
+        found.update(zip(op.results, arrays := [np.asarray(x, order="C") for x in arrays]))
+        return arrays
+
+    def on_host(op: nn.HostOp, operands: Sequence[Any]) -> list[np.ndarray]:
+        from waferc.compiler.host_ops import run_host_op  # Loads onnx.
+
+        return kept(watched[op], run_host_op(op.record, list(operands)))
+
+    # Carries and lasts are no computations, so they are watched through copies.
+    module, watched = case.module.clone(), dict[Operation, Operation]()
+    for old, op in zip(case.module.ops, list(module.ops)):
+        watched[op] = old
+        if isinstance(op, nn.CarryOp | nn.LastOp):
+            module.body.block.insert_op_after(copy := nn.compute_op(_COPY, op.results, ""), op)
+            watched[copy] = old
+    run_ops(
+        module,
+        case.feeds,
+        {},
+        lambda op, operands: kept(watched.get(op, op), [apply_numpy(op, operands)])[0],
+        on_host=on_host,
+    )
+    return found
 
 
 def _fresh(stem: str, taken: set[str]) -> str:
@@ -83,6 +99,7 @@ def _without(
 ) -> Reduction:
     """With `bridge`, the users of a cut op take an operand of the same type, if it has one."""
     copies: dict[SSAValue, SSAValue] = {}
+    cut = {*cut, *(op.carry.owner for op in cut if isinstance(op, nn.LastOp))}  # pyright: ignore
     ops: list[Operation] = []
     feeds = dict(case.feeds)
     taken = {op.record.name for op in case.module.ops if isinstance(op, nn.InputOp | nn.OutputOp)}
@@ -90,7 +107,8 @@ def _without(
     def stand_in(value: SSAValue) -> SSAValue:
         op = value.owner
         assert isinstance(op, nn.NnOp)
-        alike = [x for x in op.operands if bridge and x.type == value.type]
+        sources = op.operands[isinstance(op, nn.CarryOp) :]
+        alike = [x for x in sources if bridge and x.type == value.type]
         return stand_in(alike[0]) if op in cut and alike else value
 
     def copy_of(value: SSAValue) -> SSAValue:
@@ -105,12 +123,21 @@ def _without(
         return copies[value]
 
     for op in case.module.ops:
-        if isinstance(op, _REMOVABLE | nn.OutputOp) and op not in cut:
+        if isinstance(op, _REMOVABLE | nn.OutputOp | nn.ScanOp | nn.CarryOp) and op not in cut:
             if isinstance(op, nn.OutputOp) and stand_in(op.operands[0]).owner in cut:
                 continue
             ops.append(op.clone_without_regions({x: copy_of(x) for x in op.operands}))
             copies |= zip(op.results, ops[-1].results)
+    loops, lost = Loops(ops), []
+    for op in reversed(ops):
+        # Only a last takes a value out of a loop.
+        stranded = loops.changes_with(op) and not isinstance(op, nn.LastOp)
+        if stranded and not any(x.first_use for x in op.results):
+            op.drop_all_references()
+            lost.append(op)
+    ops = [op for op in ops if op not in lost]
     unread = [x for op in ops if isinstance(op, _REMOVABLE) for x in op.results if not x.first_use]
+    unread = [x for x in unread if not loops.changes_with(x.owner)]
     ops += [nn.OutputOp(nn.Boundary(_fresh("out", taken)), [x]) for x in unread]
     used = {op.record.name: feeds[op.record.name] for op in ops if isinstance(op, nn.InputOp)}
     return Reduction(ModuleOp(ops), used, case.job)

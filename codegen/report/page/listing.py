@@ -120,7 +120,7 @@ def _instruction_text(kernel: Kernel, step: Instruction, peer: str) -> str:
 
 
 def _within(kernel: Kernel, cycles: list[float], step_cycles: int) -> list[float]:
-    computes = [isinstance(step, Compute | End) for step in kernel.program]
+    computes = [isinstance(step, Compute | End | Next) for step in kernel.program]
     compute = sum(itertools.compress(cycles, computes))
     kept = transfers_kept(compute, sum(cycles) - compute, step_cycles)
     return [x if whole else x * kept for x, whole in zip(cycles, computes)]
@@ -156,6 +156,7 @@ class Listing:
                     "words": self._words[k, index],
                     "cycles": totals[index + 1] - totals[index],
                     "in_loop": in_loop and not isinstance(step, End),
+                    "repeats": len(kernel.nests[index]) - isinstance(step, Repeat | Next),
                 }
             )
             in_loop = isinstance(step, Loop) if isinstance(step, Loop | End) else in_loop

@@ -119,7 +119,8 @@ class _Links:
 
 
 def words_of(loaded: LoadedPhase, transfer: Transfer) -> int:
-    return int(loaded.sent_words(transfer).ravel()[transfer.bus.lanes.senders].sum())
+    words = loaded.sent_words(transfer).ravel()[transfer.bus.lanes.senders]
+    return int(words.sum()) * loaded.times(transfer)
 
 
 def trace_flows(loaded: LoadedPhase) -> list[Flow]:

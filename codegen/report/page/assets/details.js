@@ -38,6 +38,10 @@ function layersTable({ layers }) {
   return new Table(columns, layers, { sortBy: columns[1] });
 }
 
+function indented(content, loops) {
+  return loops ? indented(element("div", { class: "in-loop" }, content), loops - 1) : content;
+}
+
 function flowsTable(kernel, phase, { choose, point }) {
   const flows = phase.flows.filter((flow) => [flow.sender, flow.receiver].includes(kernel.index));
   const sends = (flow) => flow.sender === kernel.index;
@@ -98,7 +102,7 @@ function programTable({ program }) {
     { ...numberColumn("#", (row) => row.number), descends: false },
     {
       ...textColumn("Instruction", (row) => row.text, "code wraps"),
-      show: (row) => element("div", { class: row.in_loop ? "in-loop" : undefined }, isolated(row.text)),
+      show: (row) => indented(element("div", {}, isolated(row.text)), row.repeats + row.in_loop),
     },
     textColumn("Layer", (row) => row.layer, "wraps quiet"),
     { ...numberColumn("Cycles", (row) => row.cycles), hint: "In a step, over all turns of a loop" },

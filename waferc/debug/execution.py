@@ -115,7 +115,10 @@ class _Turns(Stacks):
         return carried
 
     def item(self, stack: Tensor, turns: Sequence[Tensor]) -> Tensor:
-        at, rest = [int(x.array) for x in turns], stack.array.shape[len(turns) :]
+        return self.item_at(stack, [int(x.array) for x in turns])
+
+    def item_at(self, stack: Tensor, at: Sequence[int]) -> Tensor:
+        rest = stack.array.shape[len(at) :]
         starts, limits = (*at, *[0] * len(rest)), (*(n + 1 for n in at), *rest)
         part = self._apply(isa.Slice(starts, limits, (1,) * len(starts)), stack)
         return self._apply(isa.Reshape(rest), part)
@@ -239,7 +242,7 @@ class _Step:
     def _origin(self, k: int, index: int) -> StepKey:
         return self._programs.origins[k, index]
 
-    def _run(self, k: int, index: int, turns: tuple[Tensor, ...]) -> None:
+    def _run(self, k: int, index: int, turns: tuple[int, ...]) -> None:
         """Runs an instruction if it is in just as many repeats as `turns` has."""
         kernel, memory = self._kernels[k], self._memory
         step = kernel.program[index]
@@ -247,9 +250,9 @@ class _Step:
             return
         if isinstance(step, Repeat):
             for turn in range(step.turns):
-                number = memory[k, step.counter] = self._turns.number(turn)
+                memory[k, step.counter] = self._turns.number(turn)
                 for inner in range(index + 1, kernel.repeats[index]):
-                    self._run(k, inner, (*turns, number))
+                    self._run(k, inner, (*turns, turn))
         elif isinstance(step, Compute):
             work = Work(step.operation.name, step.layer, step.operation, None, kernel, index)
             operands = [memory[k, kernel.storage(name)] for name in step.inputs]
@@ -262,13 +265,13 @@ class _Step:
             value = memory[k, step.own.buffer] if step.own else self._heard(k, index, turns)
             memory[k, step.buffer] = self._viewed(value, k, index)
 
-    def _heard(self, k: int, index: int, turns: tuple[Tensor, ...]) -> Tensor:
+    def _heard(self, k: int, index: int, turns: tuple[int, ...]) -> Tensor:
         sender = self._kernels[(origin := self._origin(k, index))[0]]
         if not sender.on_host:
             return self._sent[origin].pop()
         buffer = sender.by_name[sender.program[origin[1]].reads[0]]
         value, place = self._inputs[buffer.source], buffer.at_turns(turns)
-        return self._turns.item(value, place) if place else value
+        return self._turns.item_at(value, place) if place else value
 
     def _viewed(self, value: Tensor, k: int, index: int) -> Tensor:
         kernel, step = self._kernels[k], self._kernels[k].program[index]

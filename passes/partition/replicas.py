@@ -5,7 +5,6 @@ a gradient, a batch norm or a mean, the replicas combine their partial results, 
 its meaning. Where it cannot be followed, each replica gathers the whole tensor.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +19,7 @@ from dialects import nn
 from dialects.diagnostics import Error
 from dialects.nn import Value
 from passes.analysis.graph import COPY
-from passes.partition.cutting import apply_part, axis_of, can_cut, sliced
+from passes.partition.cutting import Cut, Split, apply_part, sliced, split_by_operand, split_by_result
 from wafer_model import isa
 
 
@@ -50,11 +49,12 @@ class ReplicatePass(ModulePass):
         built.body.move_blocks(op.body)
 
 
-def _reshaped_axis(before: isa.Shape, axis: int, after: isa.Shape, count: int) -> int | None:
-    """The axis whose shares hold the same elements, as when [batch, time] becomes one axis."""
-    outer = math.prod(before[:axis])
-    found = (a for a, size in enumerate(after) if math.prod(after[:a]) == outer and size > 1)
-    return next((a for a in found if after[a] % count == 0), None)
+def _axes(split: Split | None) -> list[int | None] | None:
+    """The result's axis and then each operand's, if every share is one stretch of its axis."""
+    cuts = [split.result, *split.operands] if split else []
+    if not cuts or any(cut and cut.outer > 1 for cut in cuts):
+        return None
+    return [cut and cut.axis for cut in cuts]
 
 
 class _Replicas(nn.Builder):
@@ -103,14 +103,10 @@ class _Replicas(nn.Builder):
     def _made_alone(self, value: SSAValue, axis: int) -> Value:
         """Such as a dropout mask: each replica computes only its share."""
         op, span = value.owner, self._span(nn.spec_of(value).shape[axis])
-        if isinstance(op, nn.ComputeOp) and value not in self.fed:
-            specs, result = list(map(nn.spec_of, op.operands)), nn.spec_of(value)
-            rule = op.record.rule(specs, result)
-            if (index := rule.result[axis]) and can_cut(rule, index.loop):
-                axes = [axis_of(access, index.loop) for access in rule.operands]
-                return apply_part(
-                    self, op.record, list(map(self._part, op.operands, axes)), axis, span
-                )
+        alone = isinstance(op, nn.ComputeOp) and value not in self.fed
+        if alone and (axes := _axes(split_by_result(op, Cut(axis), self.count))):
+            operands = list(map(self._part, op.operands, axes[1:]))
+            return apply_part(self, op.record, operands, axis, span)
         return sliced(self, self._part(value, None), axis, span)
 
     def _visit(self, op: nn.NnOp[Any]) -> None:
@@ -141,19 +137,16 @@ class _Replicas(nn.Builder):
         """Cuts an op along the batch, if its operands lead to one loop that can be cut."""
         operation, result = op.record, nn.spec_of(op.result)
         specs, given = list(map(nn.spec_of, op.operands)), list(map(self.shared.get, op.operands))
-        rule = operation.rule(specs, result)
-        found = {access[axis] for access, axis in zip(rule.operands, given) if axis is not None}
-        if isinstance(operation, isa.Reshape) and given[0] is not None:
-            axes, axis = given, _reshaped_axis(specs[0].shape, given[0], result.shape, self.count)
-            if axis is None:
-                return False
-        elif operation == isa.Scatter(0, "add") and given == [None, 0, 0] and specs[1].rank:
-            return self._share_scatter(op)
-        elif len(found) == 1 and (index := found.pop()) and can_cut(rule, index.loop):
-            axes = [axis_of(access, index.loop) for access in rule.operands]
-            axis = axis_of(rule.result, index.loop)
-        else:
+        found = {
+            split_by_operand(op, number, Cut(axis), self.count)
+            for number, axis in enumerate(given)
+            if axis is not None
+        }
+        if len(found) != 1 or not (split := found.pop()) or not (cut_axes := _axes(split)):
             return False
+        axis, *axes = cut_axes
+        if isinstance(operation, isa.Scatter) and axis is None:
+            return operation == isa.Scatter(0, "add") and axes[1] == 0 and self._share_scatter(op)
         size = next(x.shape[a] for x, a in zip([result, *specs], [axis, *axes]) if a is not None)
         parts = [
             apply_part(
@@ -162,7 +155,7 @@ class _Replicas(nn.Builder):
             for _ in self._each()
         ]
         if axis is None:
-            parts = self._combined(parts, rule.combine)
+            parts = self._combined(parts, split.combine)
         else:
             self.shared[op.result] = axis
         self.parts |= {(op.result, axis, r): part for r, part in enumerate(parts)}

@@ -1,0 +1,241 @@
+"""Loops around the tensors that dwarf a layer's activations, so that none of them is ever whole.
+
+Attention's scores and a language model's logits are such tensors, but they are found by size alone.
+Each smaller result of theirs is computed in chunks from what came before them. So a backward pass
+computes the scores again in the loop of their gradient, and keeps none from the forward pass.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from dialects import nn
+from dialects.nn.loops import Loops
+from passes.partition.chunk_loop import Chunks, Form, Forms, Region, demands, forms_of, run_in_chunks
+from passes.partition.cutting import Cut, divisors, split_by_operand
+from passes.partition.editing import fed_values, operation_of, replace_values
+from wafer_model import isa
+from wafer_model.isa.operation import ceil_div
+
+LOOP_NAME = "chunks"
+# A large tensor has over so many times the elements of a layer's activations.
+_LEAST_RATIO = 3
+# Where one axis is too short, a loop over another goes inside: samples, heads and then queries.
+_MOST_DEPTH = 3
+# So many counts of chunks are compared, from the least that is enough.
+_MOST_COUNTS = 4
+
+
+@dataclass(frozen=True)
+class ChunkLargePass(ModulePass):
+    name = "chunk-large-tensors"
+    most_elements: int = 1 << 20
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        most = max(self.most_elements, _LEAST_RATIO * _activation_size(op))
+        for _ in range(_MOST_DEPTH):
+            loops, replacements = Loops(op.ops), {}
+            for region in list(_LargeTensors(loops, most).regions()):
+                replacements |= run_in_chunks(region, loops, LOOP_NAME)[1]
+            if not replacements:
+                return
+            replace_values(op, replacements)
+
+
+def _size(value: SSAValue) -> int:
+    return nn.spec_of(value).size
+
+
+def _is_product(op: object) -> bool:
+    return isinstance(operation_of(op), isa.Product)
+
+
+def _activation_size(module: ModuleOp) -> int:
+    """The most elements on the narrow side of any product with a weight."""
+    fed = fed_values(module)
+    return max(
+        (
+            min(_size(x), _size(op.results[0]))
+            for op in module.ops
+            if _is_product(op) and not fed.issuperset(op.operands)
+            for x in fed.intersection(op.operands)
+        ),
+        default=0,
+    )
+
+
+class _Choice(NamedTuple):
+    """One way to cut a result. `forms` are those that it asks of the values inside the loop, and
+    `whole` are the tensors that every turn reads or adds to."""
+
+    result: Form
+    operands: Forms
+    forms: dict[SSAValue, Form]
+    whole: set[SSAValue]
+
+
+class _LargeTensors:
+    """`inner` are the large tensors and the small ones between them, such as a row's maximum."""
+
+    def __init__(self, loops: Loops, most: int) -> None:
+        self.loops, self.most = loops, most
+        self.ops = [op for op in loops.ops if isinstance(op, nn.ComputeOp)]
+        self.generated = self._generated()
+        self.large = self._large()
+        self.inner = self.large | self._between()
+
+    def _generated(self) -> set[SSAValue]:
+        """What light ops stretch from smaller tensors, such as a mask. A chunk is made anew."""
+        found: set[SSAValue] = set()
+        for op in self.ops:
+            light = not _is_product(op) and not isinstance(op.record, isa.Gather | isa.Concat)
+            if light and all(x in found or _size(x) < _size(op.result) for x in op.operands):
+                found.add(op.result)
+        return found
+
+    def _large(self) -> set[SSAValue]:
+        """Leaves out what is whole in any case: weights, their gradients, stacks and outputs."""
+        kept = {x for op in self.loops.ops if not operation_of(op) for x in op.operands}
+        for op in reversed(self.ops):
+            if op.result in kept and not _is_product(op):
+                kept.update(x for x in op.operands if _size(x) > self.most)
+        found: set[SSAValue] = set()
+        for op in self.ops:
+            if _size(op.result) > self.most and op.result not in kept:
+                others = [x for x in op.operands if _size(x) > self.most and x not in found]
+                if _is_product(op) or not others or not found.isdisjoint(op.operands):
+                    found.add(op.result)
+        return found
+
+    def _between(self) -> set[SSAValue]:
+        after = set(self.large)
+        for op in self.ops:
+            if not _is_product(op) and not after.isdisjoint(op.operands):
+                after.add(op.result)
+        before = set(self.large)
+        for op in reversed(self.ops):
+            if op.result in before:
+                before.update(after.intersection(op.operands))
+        return before
+
+    def _is_member(self, op: Operation) -> bool:
+        touches = not self.large.isdisjoint(op.operands)
+        return isinstance(op, nn.ComputeOp) and (touches or op.result in self.inner)
+
+    def _cone(self, result: SSAValue) -> set[SSAValue]:
+        """The inner values that lead to a result."""
+        found: set[SSAValue] = set()
+        waiting = [result]
+        while waiting:
+            op = waiting.pop().owner
+            assert isinstance(op, Operation)
+            waiting += (new := self.inner.intersection(op.operands) - found)
+            found |= new
+        return found
+
+    def _groups(self) -> list[dict[SSAValue, set[SSAValue]]]:
+        """Results with their cones. Those that need the same product share a loop, unless one
+        waits for another; results behind equally many others cannot."""
+        behind: dict[SSAValue, int] = {}
+        results: set[SSAValue] = set()
+        groups: dict[object, dict[SSAValue, set[SSAValue]]] = {}
+        for op in self.loops.ops:
+            member = self._is_member(op)
+            depth = max(
+                (
+                    behind[x] + (x in results and not (member and x in self.inner))
+                    for x in op.operands
+                ),
+                default=0,
+            )
+            behind |= dict.fromkeys(op.results, depth)
+            if not member or (result := op.results[0]) in self.large:
+                continue
+            if result in self.inner and all(self._is_member(x.operation) for x in result.uses):
+                continue
+            results.add(result)
+            cone = self._cone(result)
+            keys = [(x, depth, self.loops.nest(op)) for x in cone if _is_product(x.owner)]
+            shared = {id(groups[key]): groups[key] for key in keys if key in groups}
+            group = {x: found for other in shared.values() for x, found in other.items()}
+            group[result] = cone
+            groups = {key: group if id(old) in shared else old for key, old in groups.items()}
+            groups |= dict.fromkeys([*keys, result], group)
+        order = {x: number for number, x in enumerate(behind)}
+        distinct = {id(group): group for group in groups.values()}.values()
+        return [dict(sorted(group.items(), key=lambda x: order[x[0]])) for group in distinct]
+
+    def regions(self) -> Iterator[Region]:
+        for group in self._groups():
+            cone = set[SSAValue]().union(*group.values())
+            if self.large.isdisjoint(cone):
+                continue
+            needed = ceil_div(max(map(_size, cone)), self.most)
+            sizes = {n for x in cone & self.large for n in nn.spec_of(x).shape}
+            counts = sorted({d for n in sizes for d in divisors(n)} - {1})
+            enough = [n for n in counts if n >= needed]
+            found = [x for n in enough[:_MOST_COUNTS] for x in self._cuts(group, cone, n)]
+            for count in reversed([n for n in counts if n < needed]):
+                found = found or list(self._cuts(group, cone, count))
+            if found:
+                yield min(found, key=lambda entry: entry[0])[1]
+
+    def _cuts(
+        self, group: dict[SSAValue, set[SSAValue]], cone: set[SSAValue], count: int
+    ) -> Iterator[tuple[int, Region]]:
+        """Each way to cut a group in `count` chunks, and the elements that its turns go through."""
+        within = frozenset(self.loops.nest(_owner(next(iter(group)))))
+        inside = {x.owner for x in (*cone, *self.generated, *group)}
+
+        def region(choices: dict[SSAValue, _Choice]) -> Region:
+            terms = {_owner(x): c.operands for x, c in choices.items() if isinstance(c.result, str)}
+            forms = {x: choice.result for x, choice in choices.items()}
+            return Region(forms, terms, inside, Chunks(count), within)
+
+        def choices(result: SSAValue) -> Iterator[_Choice]:
+            for form, operands in self._result_forms(result, group[result], count):
+                choice = _Choice(form, operands, {}, set() if isinstance(form, Cut) else {result})
+                for value, wanted in demands(region({result: choice}), self.loops).items():
+                    if value in cone:
+                        (form, forms), *others = wanted.items()
+                        if others or forms is None:
+                            break
+                        choice.forms[value] = form
+                    elif list(wanted) == [None]:
+                        choice.whole.add(value)
+                else:
+                    yield choice
+
+        options = {result: list(choices(result)) for result in group}
+        for first in next(iter(options.values())):
+            chosen, forms = {}, dict(first.forms)
+            for result, others in options.items():
+                fits = (c for c in others if all(forms.get(x, f) == f for x, f in c.forms.items()))
+                if choice := next(fits, None):
+                    chosen[result] = choice
+                    forms |= choice.forms
+            if len(chosen) == len(group):
+                whole = {x for choice in chosen.values() for x in choice.whole}
+                yield count * (self.most + sum(map(_size, whole))), region(chosen)
+
+    def _result_forms(
+        self, result: SSAValue, cone: set[SSAValue], count: int
+    ) -> Iterator[tuple[Form, Forms]]:
+        op = result.owner
+        assert isinstance(op, nn.ComputeOp)
+        number, operand = next((n, x) for n, x in enumerate(op.operands) if x in cone)
+        outers = sorted({1, *(n for x in cone for n in nn.spec_of(x).shape)})
+        for axis, size in enumerate(nn.spec_of(operand).shape):
+            for outer in (n for n in outers if size % (n * count) == 0):
+                if split := split_by_operand(op, number, Cut(axis, outer), count):
+                    yield forms_of(op, split)
+
+
+def _owner(value: SSAValue) -> Operation:
+    assert isinstance(value.owner, Operation)
+    return value.owner

@@ -46,17 +46,18 @@ def _switch(meaning: str) -> bool:
     return _option(False, lambda value, _: bool(value), "", meaning)
 
 
-def _count(least: int, other: str = "") -> Parser:
-    """A whole number, or the word `other`."""
+def _count(least: int, *words: str, **other_spellings: str) -> Parser:
+    """A whole number, or one of `words`."""
+    others = {word: word for word in words} | other_spellings
 
     def parse(value: Any, place: str) -> int | str:
         word = str(value).strip().lower()
-        if other and word == other:
-            return other
+        if word in others:
+            return others[word]
         if isinstance(value, numbers.Real):
             word = word.removesuffix(".0")
         if not (word.isdecimal() and len(word) < 100 and int(word) >= least):
-            remedy = f"Use a whole number of {least} or more{f', or {other}' * bool(other)}."
+            remedy = f"Use a whole number of {least} or more{''.join(f', or {x}' for x in words)}."
             raise Error(f"{place}: {value!r} is no count. {remedy}")
         return int(word)
 
@@ -92,6 +93,16 @@ class CompileOptions:
     recompute: Literal["auto", "on", "off"] = _on_or_off(
         "Keep only each layer's input for the backward pass; auto does if memory is short."
     )
+    micro_batch: int | Literal["auto", "off"] = _option(
+        "auto",
+        # The vendor's compiler takes explore and None; YAML reads off as a boolean.
+        _count(1, "auto", "off", explore="auto", none="off", disable="off", false="off"),
+        "N|auto|off",
+        "The samples to run at a time; auto takes the most that fit.",
+    )
+    chunk: Literal["auto", "on", "off"] = _on_or_off(
+        "Compute attention's scores, logits and their like in chunks; auto does if memory is short."
+    )
     replicas: int | Literal["auto"] = _option(
         1, _count(1, "auto"), "N|auto", "Copies that share the batch."
     )
@@ -126,10 +137,11 @@ class CompileOptions:
                 "wafers: several wafers take neither replicas nor host ops. Use one wafer, or "
                 "leave those out."
             )
-        if "on" in (self.roll, self.recompute) and self.replicas != 1:
+        loops = "on" in (self.roll, self.recompute, self.chunk) or isinstance(self.micro_batch, int)
+        if loops and self.replicas != 1:
             raise Error(
-                "replicas: a model with loops is one kernel. Use one replica, or leave roll and "
-                "recompute out."
+                "replicas: a model with loops is one kernel. Use one replica, or leave roll, "
+                "recompute, micro_batch and chunk out."
             )
         if self.mode == "streaming" and self.least_replicas > 1:
             raise Error(

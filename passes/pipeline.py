@@ -12,7 +12,9 @@ from passes.lowering.lower import LowerPass
 from passes.manager import plugins
 from passes.manager.stages import Runner
 from passes.match import MatchPass
+from passes.partition.large_tensors import ChunkLargePass
 from passes.partition.long_axes import BlockAxesPass
+from passes.partition.micro_batches import MicroBatchPass
 from passes.partition.precision import MixedPrecisionPass
 from passes.partition.repeats.recompute import RecomputePass
 from passes.partition.repeats.roll import RollPass
@@ -41,6 +43,8 @@ OPTIONAL: tuple[ModulePass, ...] = (
     RecomputePass(),
     UnrollPass(),
     RecomputePositions(),
+    MicroBatchPass(),
+    ChunkLargePass(),
     MixedPrecisionPass(),
     NarrowStacksPass(),
     ReplicatePass(),

@@ -132,6 +132,8 @@ class Configuration(NamedTuple):
     half: str | None = None
     replicas: int = 1
     batch: int = 1
+    micro_batch: int | None = None
+    chunk: str = "off"
     short_sums: int = 0
     objective: str = "throughput"
     planned_cycles: int = 0
@@ -141,6 +143,8 @@ class Configuration(NamedTuple):
 
 
 ADDED_SINCE_FORMAT_1 = (
+    "micro_batch",
+    "chunk",
     "short_sums",
     "objective",
     "planned_cycles",

@@ -43,6 +43,9 @@ def manner_text(report: dict[str, Any]) -> str:
     precision += f" and 16-bit sums of {report['short_sums']}" if report.get("short_sums") else ""
     replicas = f", {report['replicas']} replicas" if report["replicas"] > 1 else ""
     replicas += f", {report['wafers']} wafers" if report.get("wafers", 1) > 1 else ""
+    if report.get("micro_batch"):
+        replicas += f", micro-batches of {report['micro_batch']}"
+    replicas += ", large tensors in chunks" * (report.get("chunk") == "on")
     aim = ", planned for latency" * (report.get("objective") == "latency")
     return f"{report['mode']}, {precision}{replicas}{aim}"
 

@@ -115,7 +115,8 @@ def run_in_chunks(
                 results[value] = b.concat(pair, form.axis + 1)
             else:
                 results[value] = b.map(str(form), *pair)
-    assert isinstance(scan := turn.ssa.owner, nn.ScanOp)
+    scan = turn.ssa.owner
+    assert isinstance(scan, nn.ScanOp)
     whole: dict[SSAValue, SSAValue] = {}
     for value, result in results.items():
         b.layer = _layer(value)
@@ -206,7 +207,9 @@ class _Body:
             x = sliced(b, x, axis + 1, range(self.count * length))
             part = _with_axis(shape, axis, outer * length)
             if math.prod(shape[:axis]) * outer > 1:
-                x = b.reshape(x, _with_axis(shape, axis, *[outer] * (outer > 1), self.count, length))
+                x = b.reshape(
+                    x, _with_axis(shape, axis, *[outer] * (outer > 1), self.count, length)
+                )
                 turns = axis + (outer > 1)
                 x = b.transpose(x, [turns, *range(turns), *range(turns + 1, x.rank)])
             x = b.item(b.reshape(x, (self.count, *part)), self.turn)

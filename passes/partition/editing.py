@@ -43,6 +43,10 @@ def operation_of(op: object) -> isa.Operation | None:
     return op.record if isinstance(op, nn.ComputeOp) else None
 
 
+def is_item(op: Operation) -> bool:
+    return operation_of(op) == isa.Gather(0) and not nn.spec_of(op.operands[1]).rank
+
+
 def last_of(carry: nn.CarryOp) -> nn.LastOp:
     users = (use.operation for use in carry.result.uses if use.index == 0)
     return next(op for op in users if isinstance(op, nn.LastOp))

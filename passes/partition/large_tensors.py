@@ -16,13 +16,21 @@ from xdsl.passes import ModulePass
 
 from dialects import nn
 from dialects.nn.loops import Loops
-from passes.partition.chunk_loop import Chunks, Form, Forms, Region, demands, forms_of, run_in_chunks
+from passes.partition.chunk_loop import (
+    Chunks,
+    Form,
+    Forms,
+    Region,
+    demands,
+    forms_of,
+    run_in_chunks,
+)
 from passes.partition.cutting import Cut, divisors, split_by_operand
 from passes.partition.editing import fed_values, operation_of, replace_values
 from wafer_model import isa
 from wafer_model.isa.operation import ceil_div
 
-LOOP_NAME = "chunks"
+CHUNK_LOOP = "chunks"
 # A large tensor has over so many times the elements of a layer's activations.
 _LEAST_RATIO = 3
 # Where one axis is too short, a loop over another goes inside: samples, heads and then queries.
@@ -41,7 +49,7 @@ class ChunkLargePass(ModulePass):
         for _ in range(_MOST_DEPTH):
             loops, replacements = Loops(op.ops), {}
             for region in list(_LargeTensors(loops, most).regions()):
-                replacements |= run_in_chunks(region, loops, LOOP_NAME)[1]
+                replacements |= run_in_chunks(region, loops, CHUNK_LOOP)[1]
             if not replacements:
                 return
             replace_values(op, replacements)

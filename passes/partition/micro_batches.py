@@ -21,7 +21,7 @@ from passes.partition.editing import Inserter, is_zeros, last_of, operation_of, 
 from passes.partition.replicas import batch_of
 from wafer_model import isa
 
-LOOP_NAME = "micro-batches"
+MICRO_BATCH_LOOP = "micro-batches"
 # A loss that needs a mean over the batch before its gradient costs one more forward pass.
 _MOST_LOOPS = 2
 # Work on labels and masks, which is cheap to do whole, stays within so many times an input's size.
@@ -55,7 +55,9 @@ class MicroBatchPass(ModulePass):
         split_batch(op, self.size, self.batch or batch_of(op))
 
 
-def split_batch(module: ModuleOp, size: int, batch: int, name: str = LOOP_NAME) -> list[nn.ScanOp]:
+def split_batch(
+    module: ModuleOp, size: int, batch: int, name: str = MICRO_BATCH_LOOP
+) -> list[nn.ScanOp]:
     """Runs `size` samples in each turn, and any remainder after the loop.
 
     Gives the scans, whose layer is `name`: one, or two if a sum must be known first, or none if
@@ -99,15 +101,16 @@ def _linear_forms(op: Operation, terms: list[bool]) -> Forms | None:
     operation, every = operation_of(op), [True] * len(terms)
     name = operation.name if operation else ""
     floats = all(nn.spec_of(x).dtype in isa.FLOATS for x in (*op.operands, *op.results))
+    moves = isinstance(op, nn.LastOp) or isinstance(
+        operation, isa.View | isa.Broadcast | isa.Concat
+    )
     if isinstance(op, nn.CarryOp):
         linear = [False, True]
     elif isinstance(operation, isa.Pad):
         linear = [operation.value == 0]
     elif isinstance(operation, isa.Reduce):
         linear = [operation.combine == "add"]
-    elif isinstance(op, nn.LastOp) or isinstance(operation, isa.View | isa.Broadcast | isa.Concat):
-        linear = every
-    elif name in ("add", "sub", "neg", "copy") or (name == "convert" and floats):
+    elif moves or name in ("add", "sub", "neg", "copy") or (name == "convert" and floats):
         linear = every
     elif name == "mul" or isinstance(operation, isa.Product):
         linear = [terms[0], not terms[0]]

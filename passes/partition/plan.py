@@ -1,20 +1,24 @@
 """From a simplified model to the phases that the backend compiles, in one mode."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
 
 from dialects import nn
 from dialects.kernel import Execution, ExecutionOp
 from passes.manager.stages import PLAN, Runner
 from passes.options import CompileOptions
+from passes.partition.large_tensors import CHUNK_LOOP, ChunkLargePass
 from passes.partition.long_axes import BlockAxesPass, has_long_axes, longest_axis
+from passes.partition.micro_batches import MICRO_BATCH_LOOP, MicroBatchPass
 from passes.partition.phases import HostWork, split_phases
 from passes.partition.precision import MixedPrecisionPass
 from passes.partition.repeats.choice import with_loops
-from passes.partition.repeats.stacks import NarrowStacksPass, gradient_rows, has_loops
-from passes.partition.replicas import ReplicatePass
+from passes.partition.repeats.stacks import gradient_rows
+from passes.partition.replicas import ReplicatePass, batch_of
 from passes.partition.streaming.chunks import ChunkPass, most_elements
 from passes.partition.streaming.sides import batch_split_ops, optimizer_ops, weight_ops
 from passes.partition.streaming.store import StoreSplit
@@ -23,12 +27,15 @@ from passes.partition.wafer_chain import cut_across
 from passes.pipeline import run_passes, with_plugins
 from passes.simplify import SIMPLIFY
 from passes.simplify.positions import RecomputePositions, has_cache
+from wafer_model.program.kernel import WORD_BYTES
 from wafer_model.runtime.store import CODE, OVERLAYS, StorePlan
 from wafer_model.target import Target
 
 # An overlay holds at least the longest loop, and the receive that brings it.
 _LEAST_OVERLAY, _MOST_OVERLAY, _OVERLAY_SHARE = 12, 128, 12
 _MOST_INSTRUCTIONS_AN_OP = 3
+# A backward pass holds some five large tensors at once. A chunk of each has this part of memory.
+_CHUNK_SHARE = 24
 
 
 class Partition(NamedTuple):
@@ -50,7 +57,8 @@ class Partition(NamedTuple):
 def partition(
     simplified: ModuleOp, target: Target, options: CompileOptions, runner: Runner | None = None
 ) -> Partition:
-    """`simplified` is left as it is. In `options`, auto stands for one pipelined replica."""
+    """`simplified` is left as it is. In `options`, auto stands for one pipelined replica, with
+    its whole batch."""
     streaming, replicas = options.mode == "streaming", options.least_replicas
     runner = runner or Runner()
     runner.way = "streaming" if streaming else f"{replicas} replicas" * (replicas > 1)
@@ -58,17 +66,35 @@ def partition(
     simplified = with_loops(simplified, target, options, runner)
     passes: list[Any] = [UnrollPass(), *SIMPLIFY] * must_unroll(simplified, options)
     passes += [RecomputePositions()] * has_cache(simplified)
+    passes += _in_chunks(target, options, options.batch or batch_of(simplified))
     passes += (
         [MixedPrecisionPass(half, options.short_sums)] if (half := options.mixed_format) else []
     )
-    passes += [NarrowStacksPass()] * bool(half and has_loops(simplified))
     passes += [ReplicatePass(replicas, options.batch or 0)] * (replicas > 1)
     longest = longest_axis(target)
     passes += [BlockAxesPass(longest)] * has_long_axes(simplified, longest)
     passes += [ChunkPass(most_elements(target))] * streaming
     module = simplified.clone() if passes else simplified
     run_passes(with_plugins(passes), module, runner)
-    return runner.stage(PLAN, module, lambda: _split(module, target, options))
+    return runner.stage(PLAN, module, lambda: _split(module, target, _as_applied(options, module)))
+
+
+def fabric_bytes(target: Target) -> int:
+    return target.usable_pes * (target.sram_bytes - target.runtime_bytes)
+
+
+def _in_chunks(target: Target, options: CompileOptions, batch: int) -> list[ModulePass]:
+    size = options.micro_batch if isinstance(options.micro_batch, int) else batch
+    most = fabric_bytes(target) // _CHUNK_SHARE // WORD_BYTES if options.chunk == "auto" else 1
+    passes: list[ModulePass] = [MicroBatchPass(size, batch)] * (size < batch)
+    return passes + [ChunkLargePass(most)] * (options.chunk != "off")
+
+
+def _as_applied(options: CompileOptions, module: ModuleOp) -> CompileOptions:
+    """A pass that finds nothing to split leaves its option off."""
+    loops = {op.layer for op in module.ops if isinstance(op, nn.ScanOp)}
+    size = options.micro_batch if MICRO_BATCH_LOOP in loops else "off"
+    return replace(options, micro_batch=size, chunk="on" if CHUNK_LOOP in loops else "off")
 
 
 def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partition:

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
+from dialects import nn
 from dialects.nn import Value
+from passes.partition.editing import Inserter, fed_values, is_item, operation_of, replace_values
 from passes.simplify.rewriter import Rewriter
 from wafer_model import isa
 from wafer_model.isa.halves import encode
@@ -61,3 +63,78 @@ class MixedPrecisionPass(ModulePass):
             return b.apply(self.halved(operation), *(narrowed(b, x) for x in operands))
 
         Rewriter(op).sweep(rule)
+        while any(isinstance(x, nn.ScanOp) for x in op.ops) and _Stacks(op, self.half).narrow():
+            pass
+
+
+def _only_narrowed(value: SSAValue) -> bool:
+    def narrows(op: Operation) -> bool:
+        passes_on = is_item(op) or isinstance(operation_of(op), isa.View)
+        return _only_narrowed(op.results[0]) if passes_on else op.name == "nn.narrow"
+
+    return all(narrows(use.operation) for use in value.uses)
+
+
+def _stacked_by(op: object) -> nn.ComputeOp | None:
+    """If this is the `last` of a stack that its loop only writes, the scatter that does."""
+    if isinstance(op, nn.LastOp) and operation_of(write := op.value.owner) == isa.Scatter(0, "set"):
+        assert isinstance(write, nn.ComputeOp)
+        alone = {use.operation for use in op.carry.uses} == {op, write}
+        return write if alone and write.result.has_one_use() else None
+    return None
+
+
+class _Stacks:
+    """Narrows stacks rather than their items, so that they are stored and moved in 16 bits."""
+
+    def __init__(self, module: ModuleOp, half: isa.Half) -> None:
+        self.module, self.narrowing, self.fed = module, isa.Narrow(half), fed_values(module)
+        self.known: dict[SSAValue, Value] = {}
+
+    def narrow(self) -> bool:
+        """Whether there was anything to do. Then there may be more, around what has changed."""
+        narrows = [op for op in self.module.ops if operation_of(op) == self.narrowing]
+        moved = [op for op in narrows if self._moves(op.operands[0])]
+        for op in narrows:
+            if op not in moved:
+                self.known[op.operands[0]] = Inserter(op).value(op.results[0])
+        found = {op.results[0]: self._narrowed(op.operands[0]).ssa for op in moved}
+        if found:
+            replace_values(self.module, found)
+        return bool(found)
+
+    def _moves(self, value: SSAValue) -> bool:
+        op = value.owner
+        if isinstance(op, nn.ComputeOp) and is_item(op):
+            source = table = op.operands[0]
+            while isinstance(operation_of(source.owner), isa.View):
+                source = source.owner.operands[0]  # pyright: ignore
+            weights = table not in self.fed and not isinstance(source.owner, nn.CarryOp)
+            # The host sends an input's items as they are.
+            return weights or (_only_narrowed(source) and not isinstance(source.owner, nn.InputOp))
+        return bool(_stacked_by(op)) and _only_narrowed(value)
+
+    def _narrowed(self, value: SSAValue) -> Value:
+        if value in self.known:
+            return self.known[value]
+        op = value.owner
+        assert isinstance(op, nn.NnOp)
+        assert op.next_op is not None
+        b, operation = Inserter(op.next_op), operation_of(op)
+        b.layer, half = op.layer, self.narrowing.half
+        if isinstance(operation, isa.View):
+            found = b.apply(narrowed_view(operation, half), self._narrowed(op.operands[0]))
+        elif isinstance(operation, isa.Broadcast):
+            found = b.apply(operation, self._narrowed(op.operands[0]))
+        elif not self._moves(value):
+            found = b.apply(self.narrowing, b.value(value))
+        elif write := _stacked_by(op):
+            carry, index, item = write.operands
+            assert isinstance(carry.owner, nn.CarryOp)
+            b.place = write
+            new = b.carry(b.value(carry.owner.turn), self._narrowed(carry.owner.first))
+            found = b.last(new, b.apply(write.record, new, b.value(index), self._narrowed(item)))
+        else:
+            found = b.item(self._narrowed(op.operands[0]), b.value(op.operands[1]))
+        self.known[value] = found
+        return found

@@ -19,7 +19,14 @@ from dialects import nn
 from dialects.diagnostics import Error
 from dialects.nn import Value
 from passes.analysis.graph import COPY
-from passes.partition.cutting import Cut, Split, apply_part, sliced, split_by_operand, split_by_result
+from passes.partition.cutting import (
+    Cut,
+    Split,
+    apply_part,
+    sliced,
+    split_by_operand,
+    split_by_result,
+)
 from wafer_model import isa
 
 

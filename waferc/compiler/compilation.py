@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ from passes.lowering.balance import BalancePass
 from passes.manager.retries import run_backend
 from passes.manager.stages import EMIT, REPORT, Runner
 from passes.options import CompileOptions
-from passes.partition.plan import Partition, has_weights, partition
+from passes.partition.fitting import partitions
+from passes.partition.plan import Partition, has_weights
 from passes.partition.replicas import batch_of
 from passes.pipeline import BACKEND, run_passes, with_plugins
 from passes.placement.place import PlacePass
@@ -72,6 +74,7 @@ def model_interface(module: ModuleOp, parts: Partition) -> Interface:
 def _configuration(options: CompileOptions, reason: str) -> Configuration:
     """A field of the report's that has an option's name shows that option."""
     shown = {name: x for name, x in vars(options).items() if name in Configuration._fields}
+    shown["micro_batch"] = None if options.micro_batch == "off" else options.micro_batch
     return Configuration(**shown)._replace(half=options.mixed_format, mode_reason=reason)
 
 
@@ -99,10 +102,11 @@ class Compilation:
         if problems:
             raise ValidationError(problems + _problems(self.verdicts()[1]))
 
-    def _partition(self, streaming: bool, replicas: int) -> Partition:
+    def _partitions(self, streaming: bool, replicas: int) -> Iterator[Partition]:
         mode = "streaming" if streaming else "pipelined"
         settled = dataclasses.replace(self.options, mode=mode, replicas=replicas, batch=self.batch)
-        return partition(self.module, self.target, settled, self._runner)
+        last_resort = streaming or not self._may_stream
+        return partitions(self.module, self.target, settled, self._runner, last_resort)
 
     def verdicts(self) -> tuple[Partition, list[Verdict]]:
         """The partition that a compile would take, and a verdict on each phase's memory."""
@@ -110,10 +114,14 @@ class Compilation:
         matching = list(itertools.takewhile(lambda step: not isinstance(step, PlacePass), backend))
 
         def judged(streaming: bool, replicas: int) -> tuple[Partition, list[Verdict]]:
-            parts = self._partition(streaming, replicas)
-            for self._runner.phase, module in enumerate(parts.modules):
-                run_passes(matching, module, self._runner)
-            return parts, [judge(Sizer(module)) for module in parts.modules]
+            tried = []
+            for parts in self._partitions(streaming, replicas):
+                for self._runner.phase, module in enumerate(parts.modules):
+                    run_passes(matching, module, self._runner)
+                tried.append((parts, [judge(Sizer(module)) for module in parts.modules]))
+                if not _problems(tried[-1][1]):
+                    break
+            return tried[-1]
 
         try:
             found = judged(self.options.mode == "streaming", self.options.least_replicas)
@@ -125,7 +133,13 @@ class Compilation:
 
     def program(self, cache_dir: Path | None) -> Program:
         def build(streaming: bool, replicas: int, reason: str = "") -> Program:
-            return self._build(self._partition(streaming, replicas), reason, cache_dir)
+            errors = []
+            for parts in self._partitions(streaming, replicas):
+                try:
+                    return self._build(parts, reason, cache_dir)
+                except _NO_ROOM as error:
+                    errors.append(error.with_traceback(None))
+            raise errors[-1]
 
         if self.options.mode == "streaming":
             return build(True, 1, "it was asked for")

@@ -29,7 +29,7 @@ class SmallGpt:
     length: int = 20
     width: int = 8
     heads: int = 2
-    layers: int = 2
+    layers: int = 5
     vocabulary: int = 37
     scanned: bool = False
     rate: float = 0.3

@@ -202,7 +202,7 @@ class _LargeTensors:
 
         def region(choices: dict[SSAValue, _Choice]) -> Region:
             terms = {_owner(x): c.operands for x, c in choices.items() if isinstance(c.result, str)}
-            forms = {x: choice.result for x, choice in choices.items()}
+            forms: dict[SSAValue, Form] = {x: choice.result for x, choice in choices.items()}
             return Region(forms, terms, inside, Chunks(count), within)
 
         def choices(result: SSAValue) -> Iterator[_Choice]:

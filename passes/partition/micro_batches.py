@@ -85,9 +85,12 @@ def split_batch(
 def _separate_scatters(module: ModuleOp) -> None:
     """A tied embedding's gradient becomes two sums, so that neither waits for the other."""
     loops = Loops(module.ops)
-    for op in loops.ops:
-        adds = isinstance(op, nn.ComputeOp) and op.record == isa.Scatter(0, "add")
-        if adds and not loops.varies[op] and not is_zeros(op.operands[0]):
+    for op in (op for op in loops.ops if isinstance(op, nn.ComputeOp)):
+        if (
+            op.record == isa.Scatter(0, "add")
+            and not loops.varies[op]
+            and not is_zeros(op.operands[0])
+        ):
             b = Inserter(op)
             b.layer = op.layer
             table, *rest = map(b.value, op.operands)
@@ -173,16 +176,17 @@ class _Batched:
 
     def _waits(self, value: SSAValue) -> tuple[Operation, ...]:
         waits, op = self.waits.get(value, ()), value.owner
-        ends = value in self.wanted and self._form(value) is None and isinstance(op, Operation)
-        return (*waits, op)[: _MOST_LOOPS + 1] if ends else waits
+        if value in self.wanted and self._form(value) is None and isinstance(op, Operation):
+            return (*waits, op)[: _MOST_LOOPS + 1]
+        return waits
 
     def _visit(self, op: Operation) -> None:
         sources = [*op.operands, *([last_of(op).value] if isinstance(op, nn.CarryOp) else [])]
-        given = list(map(self._form, sources))
+        given: list[Form] = list(map(self._form, sources))
         waits = max(map(self._waits, sources), key=len)
         heavy = [x for x, form in zip(sources, given) if form and x not in self.light]
         barrier = next((self.behind[x] for x in sources if x in self.behind), None)
-        form = self._follow(op, sources, given) if any(given) else None
+        form = self._follow(op, sources, given) if any(given) and not barrier else None
         cheap = not heavy and self._is_small(op)
         if any(given) and (form is None or (cheap and isinstance(form, str))):
             form = None

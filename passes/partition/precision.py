@@ -98,7 +98,9 @@ class _Stacks:
         for op in narrows:
             if op not in moved:
                 self.known[op.operands[0]] = Inserter(op).value(op.results[0])
-        found = {op.results[0]: self._narrowed(op.operands[0]).ssa for op in moved}
+        found: dict[SSAValue, SSAValue] = {
+            op.results[0]: self._narrowed(op.operands[0]).ssa for op in moved
+        }
         if found:
             replace_values(self.module, found)
         return bool(found)

@@ -110,10 +110,11 @@ class _Replicas(nn.Builder):
     def _made_alone(self, value: SSAValue, axis: int) -> Value:
         """Such as a dropout mask: each replica computes only its share."""
         op, span = value.owner, self._span(nn.spec_of(value).shape[axis])
-        alone = isinstance(op, nn.ComputeOp) and value not in self.fed
-        if alone and (axes := _axes(split_by_result(op, Cut(axis), self.count))):
-            operands = list(map(self._part, op.operands, axes[1:]))
-            return apply_part(self, op.record, operands, axis, span)
+        if isinstance(op, nn.ComputeOp) and value not in self.fed:
+            axes = _axes(split_by_result(op, Cut(axis), self.count))
+            if axes:
+                operands = list(map(self._part, op.operands, axes[1:]))
+                return apply_part(self, op.record, operands, axis, span)
         return sliced(self, self._part(value, None), axis, span)
 
     def _visit(self, op: nn.NnOp[Any]) -> None:

@@ -1,0 +1,170 @@
+"""Micro-batches and chunks change what a step holds at once, and not what it computes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import waferc
+from benchmarks.random_graphs import relative_error
+from benchmarks.small_gpt import SmallGpt
+from dialects import nn
+from dialects.nn.loops import Loops
+from frontends.jax.functions import lower_jax
+from frontends.stablehlo import Signature, import_stablehlo
+from passes.options import CompileOptions
+from passes.partition.fitting import micro_batch_within
+from passes.partition.large_tensors import ChunkLargePass
+from passes.partition.micro_batches import MicroBatchPass
+from passes.partition.peak import peak_bytes
+from passes.partition.precision import MixedPrecisionPass
+from passes.pipeline import run_passes
+from passes.simplify import SIMPLIFY
+from wafer_model.target import Target
+
+RANDOM = np.random.default_rng(0)
+GPT = SmallGpt(scanned=True)
+X, W = RANDOM.standard_normal((6, 5, 4), np.float32), RANDOM.standard_normal((4, 7), np.float32)
+
+
+@functools.cache
+def simplified_gpt():
+    run_passes(SIMPLIFY, module := GPT.module())
+    return module, jax.jit(GPT.step)(*GPT.feeds().values(), *GPT.weights.values())
+
+
+def rewritten_gpt(*passes):
+    module, expected = simplified_gpt()
+    run_passes(passes, module := module.clone())
+    module.verify()
+    outputs, state = nn.interpret(module, GPT.feeds())
+    found = [outputs["loss"], *(state[name] for name in GPT.weights)]
+    return module, max(map(relative_error, found, expected))
+
+
+def specs(module, kind=nn.NnOp):
+    return [nn.spec_of(x) for op in module.ops if isinstance(op, kind) for x in op.results]
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_micro_batches_go_around_the_layers_loops_and_leave_no_sample_out(size):
+    module, error = rewritten_gpt(MicroBatchPass(size))
+    assert error < 1e-5
+    assert max(map(len, map(Loops(module.ops).nest, module.ops))) == 2
+    assert not any(x.shape[:3] == (GPT.batch, GPT.length, GPT.width) for x in specs(module))
+
+
+@pytest.mark.parametrize("size", [2, 6])
+def test_no_scores_or_logits_are_ever_whole(size):
+    module, error = rewritten_gpt(MicroBatchPass(size), ChunkLargePass(1))
+    assert error < 1e-5
+    assert peak_bytes(module) < peak_bytes(rewritten_gpt(MicroBatchPass(size))[0])
+    tokens = size * GPT.length
+    wide = [x for x in specs(module) if x.shape[-1:] in ((GPT.length,), (GPT.vocabulary,))]
+    assert max(x.size for x in wide if x.dtype == "float32") <= 3 * tokens * GPT.width
+    # Attention, attention again, its gradient, and the loss with its gradient.
+    assert sum(op.layer == "chunks" for op in module.ops if isinstance(op, nn.ScanOp)) == 4
+
+
+def test_stacks_of_operands_are_held_in_16_bits():
+    passes = MicroBatchPass(3), ChunkLargePass(1), MixedPrecisionPass()
+    module, error = rewritten_gpt(*passes)
+    assert error == pytest.approx(rewritten_gpt(passes[-1])[1], rel=0.1)
+    narrows = [op for op in module.ops if op.name == "nn.narrow"]
+    assert not any(op.operands[0].owner.name == "nn.gather" for op in narrows)
+    assert {GPT.weights[name].shape for name in ("qkv", "up")} <= {
+        nn.spec_of(op.result).shape for op in narrows
+    }
+    assert sum(x.dtype == "uint16" for x in specs(module, nn.LastOp)) >= 2
+
+
+def gradient(loss):
+    return lambda x, w: list(jax.value_and_grad(lambda w: loss(x @ w))(w))
+
+
+def time_major(x, w):
+    h = jnp.tanh(x.swapaxes(0, 1).reshape(30, 4) @ w) + jnp.arange(30.0)[:, None]
+    return [h, h.max(0), (h > 3).all(0), (h / 16).prod(0)]
+
+
+def recurrent(x, w):
+    def loss(w):
+        def turn(h, row):
+            return jnp.tanh(row @ w + h @ w.T @ w / 9), (w * w).sum()
+
+        h, penalties = jax.lax.scan(turn, jnp.ones((6, 7)), x.swapaxes(0, 1))
+        return h.sum() + penalties.sum()
+
+    return list(jax.value_and_grad(loss)(w))
+
+
+def imported(function):
+    names = [f"y{n}" for n in range(len(function(X, W)))]
+    signature = Signature(["x"], names, {"w": W})
+    run_passes(SIMPLIFY, module := import_stablehlo(lower_jax(function, [X, W]), signature))
+    return module
+
+
+@pytest.mark.parametrize(
+    ("function", "loops"),
+    [
+        (time_major, 1),
+        (recurrent, 1),
+        (gradient(lambda y: jnp.sqrt((y * y).mean())), 2),
+        (lambda x, w: [jnp.sort((x @ w).sum(1), 0)], 1),
+        (lambda x, w: [(x - x.mean(0)) @ w], 1),
+    ],
+)
+@pytest.mark.parametrize("size", [2, 4])
+def test_the_batch_is_followed_or_waited_for(function, loops, size):
+    run_passes([MicroBatchPass(size)], module := imported(function))
+    module.verify()
+    scans = [op for op in module.ops if isinstance(op, nn.ScanOp) and op.layer == "micro-batches"]
+    assert [op.record.count for op in scans] == [6 // size] * loops
+    for found, expected in zip(nn.interpret(module, {"x": X}).outputs.values(), function(X, W)):
+        np.testing.assert_allclose(found, expected, rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y: jnp.tanh((y - y.mean(0)) / y.std(0)).sum(),
+        lambda y: jnp.tanh(y[:, 0] @ y[:, 1].T).sum(),
+    ],
+)
+def test_samples_that_depend_on_one_another_are_not_split(loss):
+    with pytest.raises(waferc.Error, match=r"micro_batch: .* needs the whole batch at once"):
+        waferc.compile(imported(gradient(loss)), "8x8", micro_batch=2)
+
+
+@pytest.mark.parametrize(
+    ("most", "batch", "size"), [(13, 99, 11), (30, 99, 25), (20, 112, 16), (16, 97, 14), (1, 7, 1)]
+)
+def test_a_divisor_is_preferred_unless_it_is_far_smaller(most, batch, size):
+    assert micro_batch_within(most, batch) == size
+
+
+def test_the_vendors_spellings_are_understood():
+    sizes = [CompileOptions(micro_batch=x).micro_batch for x in ("explore", None, False, "8", 8.0)]
+    assert sizes == ["auto", "off", "off", 8, 8]
+
+
+@pytest.mark.parametrize("mode", ["pipelined", "streaming"])
+def test_a_batch_that_does_not_fit_is_split_by_itself(mode):
+    def step(ids, table, w):
+        loss, slope = jax.value_and_grad(lambda w: (jnp.tanh(table[ids] @ w) ** 2).mean())(w)
+        return [loss, w - slope]
+
+    ids = RANDOM.integers(9, size=(99, 8)).astype(np.int32)
+    weights = {"table": X.reshape(-1)[:108].reshape(9, 12), "w": X.reshape(12, 10) / 3}
+    signature = Signature(["ids"], ["loss"], weights, ["w"], ["w"])
+    module = import_stablehlo(lower_jax(step, [ids, *weights.values()]), signature)
+    target = Target(width=3, height=3, sram_bytes=6000, runtime_bytes=0, instruction_bytes=4)
+    with pytest.raises(waferc.Error, match="smaller batch"):
+        waferc.compile(module.clone(), target, mode=mode, micro_batch="off")
+    program = waferc.compile(module, target, mode=mode)
+    assert 9 <= program.report["micro_batch"] < 50
+    found = program.run({"ids": ids})["loss"], program.get_state()["w"]
+    assert max(map(relative_error, found, step(ids, *weights.values()))) < 1e-5

@@ -18,7 +18,6 @@ from passes.partition.micro_batches import MicroBatchPass
 from passes.partition.precision import MixedPrecisionPass
 from passes.partition.repeats.recompute import RecomputePass
 from passes.partition.repeats.roll import RollPass
-from passes.partition.repeats.stacks import NarrowStacksPass
 from passes.partition.replicas import ReplicatePass
 from passes.partition.streaming.chunks import ChunkPass
 from passes.partition.unroll import UnrollPass
@@ -46,7 +45,6 @@ OPTIONAL: tuple[ModulePass, ...] = (
     MicroBatchPass(),
     ChunkLargePass(),
     MixedPrecisionPass(),
-    NarrowStacksPass(),
     ReplicatePass(),
     BlockAxesPass(),
     ChunkPass(),

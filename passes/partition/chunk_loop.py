@@ -15,6 +15,7 @@ from xdsl.ir import Operation, SSAValue
 from dialects import nn
 from dialects.nn import Value
 from dialects.nn.loops import Loops
+from dialects.nn.recomputed import recomputed
 from passes.partition.cutting import Cut, Split, apply_part, sliced, split_by_result
 from passes.partition.editing import Inserter, is_zeros, last_of
 from wafer_model import isa
@@ -35,13 +36,14 @@ class Chunks(NamedTuple):
 class Region:
     """`results` are the values to compute, and `terms` the operands' forms for each op that gives a
     term. Ops in `inside` are run on chunks, and other values are cut from their wholes. The new
-    loop lies in those of `within`."""
+    loop lies in those of `within`. The values in `again` have been computed by an earlier one."""
 
     results: Mapping[SSAValue, Form]
     terms: Mapping[Operation, Forms]
     inside: Container[object]
     chunks: Chunks
     within: frozenset[nn.ScanOp] = frozenset()
+    again: Container[SSAValue] = ()
 
 
 def forms_of(op: nn.ComputeOp, split: Split) -> tuple[Form, Forms]:
@@ -76,7 +78,7 @@ Demands = dict[SSAValue, dict[Form, Forms | None]]
 
 def demands(region: Region, loops: Loops) -> Demands:
     found: Demands = {}
-    waiting = list(region.results.items())
+    waiting: list[tuple[SSAValue, Form]] = list(region.results.items())
     while waiting:
         value, form = waiting.pop()
         if form in found.setdefault(value, {}):
@@ -152,7 +154,8 @@ class _Body:
         found: dict[SSAValue, Value] = {}
         for op in ops:
             value = op.results[0]
-            self.b.layer = _layer(value)
+            layer = _layer(value)
+            self.b.layer = recomputed(layer) if value in self.region.again else layer
             if isinstance(op, nn.LastOp):
                 for form, forms in self.needed[op.carry].items():
                     if forms is not None:

@@ -6,7 +6,7 @@ computes the scores again in the loop of their gradient, and keeps none from the
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from xdsl.context import Context
@@ -179,6 +179,7 @@ class _LargeTensors:
         return [dict(sorted(group.items(), key=lambda x: order[x[0]])) for group in distinct]
 
     def regions(self) -> Iterator[Region]:
+        computed: frozenset[SSAValue] = frozenset()
         for group in self._groups():
             cone = set[SSAValue]().union(*group.values())
             if self.large.isdisjoint(cone):
@@ -191,7 +192,8 @@ class _LargeTensors:
             for count in reversed([n for n in counts if n < needed]):
                 found = found or list(self._cuts(group, cone, count))
             if found:
-                yield min(found, key=lambda entry: entry[0])[1]
+                yield replace(min(found, key=lambda entry: entry[0])[1], again=computed)
+                computed |= cone
 
     def _cuts(
         self, group: dict[SSAValue, set[SSAValue]], cone: set[SSAValue], count: int

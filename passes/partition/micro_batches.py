@@ -15,7 +15,15 @@ from xdsl.passes import ModulePass
 from dialects import nn
 from dialects.diagnostics import Error
 from dialects.nn.loops import Loops
-from passes.partition.chunk_loop import Chunks, Form, Forms, Region, forms_of, run_in_chunks
+from passes.partition.chunk_loop import (
+    Chunks,
+    Form,
+    Forms,
+    Region,
+    demands,
+    forms_of,
+    run_in_chunks,
+)
 from passes.partition.cutting import Cut, split_by_operand
 from passes.partition.editing import Inserter, is_zeros, last_of, operation_of, replace_values
 from passes.partition.replicas import batch_of
@@ -72,10 +80,13 @@ def split_batch(
     inside = {op for op in loops.ops if op not in batched.terms and op not in batched.barriers}
     scans: list[nn.ScanOp] = []
     replacements: dict[SSAValue, SSAValue] = {}
+    computed: set[SSAValue] = set()
     for results in batched.results():
         earlier = {x.owner for x in replacements}
         terms = {op: forms for op, forms in batched.terms.items() if op not in earlier}
-        scan, made = run_in_chunks(Region(results, terms, inside, chunks), loops, name)
+        region = Region(results, terms, inside, chunks, again=computed)
+        scan, made = run_in_chunks(region, loops, name)
+        computed = set(demands(region, loops))
         scans.append(scan)
         replacements |= made
     replace_values(module, replacements)
@@ -182,7 +193,7 @@ class _Batched:
 
     def _visit(self, op: Operation) -> None:
         sources = [*op.operands, *([last_of(op).value] if isinstance(op, nn.CarryOp) else [])]
-        given: list[Form] = list(map(self._form, sources))
+        given: list[Form] = [self._form(x) for x in sources]
         waits = max(map(self._waits, sources), key=len)
         heavy = [x for x, form in zip(sources, given) if form and x not in self.light]
         barrier = next((self.behind[x] for x in sources if x in self.behind), None)

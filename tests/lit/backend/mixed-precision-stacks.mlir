@@ -1,4 +1,4 @@
-// RUN: waferc-opt %s -p mixed-precision,narrow-stacks | filecheck %s
+// RUN: waferc-opt %s -p mixed-precision | filecheck %s
 
 // CHECK: %[[NARROW:.*]] = nn.narrow %w {{.*}}: tensor<3x4x4x
 // CHECK: %[[ITEM:.*]] = nn.gather %[[NARROW]], %turn

@@ -88,7 +88,7 @@ def demands(region: Region, loops: Loops) -> Demands:
         if forms is None:
             waiting += [(value, None)]
         elif isinstance(op, Operation):
-            waiting += zip(op.operands, forms)
+            waiting.extend(zip(op.operands, forms))
             if isinstance(op, nn.CarryOp):
                 waiting += [(last_of(op).value, form)]
     return found

@@ -21,6 +21,10 @@ def percent(share: float) -> str:
     )
 
 
+def rate(per_second: float) -> str:
+    return f"{per_second:,.0f}" if per_second >= 100 else f"{float(f'{per_second:.3g}'):g}"
+
+
 def duration(seconds: float) -> str:
     unit, size = next(((u, x) for u, x in _UNITS.items() if seconds >= x), ("ns", 1e-9))
     return f"{float(f'{seconds / size:.3g}'):g} {unit}"

@@ -4,8 +4,15 @@ import textwrap
 from collections import Counter
 from typing import Any
 
-from codegen.report.findings import advice_note, bound_text, cycles_text, memory_text, step_parts
-from codegen.report.formatting import aligned, duration, percent, printable
+from codegen.report.findings import (
+    advice_note,
+    bound_text,
+    cycles_text,
+    fullest_kernel,
+    memory_text,
+    step_parts,
+)
+from codegen.report.formatting import aligned, duration, percent, printable, rate
 from codegen.report.system import system_text
 
 _WIDTH = 100
@@ -96,18 +103,30 @@ def _advice(report: dict[str, Any]) -> list[str]:
     return [*lines, *_paragraph(note or "", "  ", "  "), ""]
 
 
+def _first_token(report: dict[str, Any]) -> dict[str, str]:
+    seconds = report.get("seconds_to_first_token")
+    return {"Time to first token": duration(seconds)} if seconds else {}
+
+
 def _plan(report: dict[str, Any]) -> dict[str, str]:
     if "tokens_per_second" not in report:
         return {}
+    parts = kernel["bytes_by_part"] if (kernel := fullest_kernel(report)) else {}
+    weights = "streamed" if report["mode"] == "streaming" else "resident"
     return {
         "Model": f"{printable(report['architecture'])}, {report['parameters']:,} parameters",
+        "Verdict": f"It fits, with {weights} weights",
         "Step": f"{report['task']} on {report['batch']:,} x {report['sequence']:,} tokens",
-        "Tokens/s": f"{report['tokens_per_second']:,.0f}",
+        "Tokens/s": rate(report["tokens_per_second"]),
+        **_first_token(report),
         **{
             label: f"{report[key]:,.0f}{unit}"
             for key, (label, unit) in _DECODING.items()
             if report.get(key) is not None
         },
+        "Bytes of a PE": ", ".join(
+            f"{size:,} {part.replace('_', ' ')}" for part, size in parts.items() if size
+        ),
     }
 
 
@@ -130,11 +149,11 @@ def format_report(report: dict[str, Any]) -> str:
         **_plan(report),
         "Efficiency": f"{percent(report['efficiency'])} of the peak, with "
         f"{report['multiply_adds']:,} multiply-adds a step",
-        "Samples/s": f"{report['samples_per_second']:,.0f}",
+        "Samples/s": rate(report["samples_per_second"]),
         "Latency": f"{latency:,} cycles ({duration(latency / target['clock_hz'])}) until the first "
         f"step is out; the bound is {cycles_text(report['first_step_bound'])}",
-        "Compute Samples/s": f"{report['compute_samples_per_second']:,.0f}",
-        "Transmission Samples/s": f"{report['transmission_samples_per_second']:,.0f}",
+        "Compute Samples/s": rate(report["compute_samples_per_second"]),
+        "Transmission Samples/s": rate(report["transmission_samples_per_second"]),
         "Cycles per step": f"{report['cycles_per_step']:,} for a batch of {report['batch']:,}",
         **_state(report),
         "Active PEs": f"{active:,} of {pes:,} ({percent(active / pes)})",

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import re
+from fnmatch import fnmatch
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,8 @@ import pytest
 import waferc
 from codegen.fingerprint import fingerprint
 from dialects import nn
+from passes.pipeline import run_passes
+from passes.simplify import SIMPLIFY
 
 torch = pytest.importorskip("torch")
 slow = pytest.mark.slow
@@ -53,6 +57,60 @@ def test_the_training_step_is_pytorchs_adamw(written):
     for name, weight in eager.named_parameters():
         # Three steps move a weight by up to 3e-3.
         np.testing.assert_allclose(state[name], weight.detach(), atol=2e-5, err_msg=name)
+
+
+@slow
+@pytest.mark.parametrize("kinds", [["full"], ["sliding", "full"]])
+def test_a_step_stretched_from_a_few_layers_trains_all_as_pytorch_does(written, kinds):
+    from waferc.llm import layers, steps, stretching
+
+    types = [f"{kind}_attention" for kind in kinds * 11][:11]
+    config = SIZES | {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+    config |= {"num_hidden_layers": 11, "num_key_value_heads": 2, "layer_types": types}
+    config |= {"use_sliding_window": True, "sliding_window": 5, "max_position_embeddings": 33}
+    model = written(config)[1]
+    with (sample := layers.sample_of(model)).alone():
+        run_passes(SIMPLIFY, few := steps.gradient_step(model, 2, 33))
+    assert sample.period == len(kinds) and sample.traced < 11
+    step, tokens = stretching.stretched(few, sample), torch.randint(53, (2, 33))
+    (loss := model(tokens, labels=tokens).loss).backward()
+    weights = dict(model.named_parameters())
+    names = [op.record.name for op in step.ops if isinstance(op, nn.StateOp)]
+    # A stack has the layers that no other state has, in turn with the stacks of its name.
+    stacked = [name for name in weights if name not in names]
+
+    def rows(name, take):
+        found = [take(weights[x]).detach().numpy() for x in stacked if fnmatch(x, star(name))]
+        return np.stack(found[alike(name).index(name) :: len(kinds)])
+
+    def star(name):
+        return re.sub(r"\[.*\]", "*", name)
+
+    def alike(name):
+        return [x for x in names if star(x) == star(name)]
+
+    state = {name: rows(name, torch.clone) for name in names if name not in weights}
+    feeds = dict.fromkeys(("input_ids", "labels"), tokens.int().numpy())
+    outputs = nn.interpret(step, feeds, state).outputs
+    np.testing.assert_allclose(outputs["loss"], loss.item(), 1e-5)
+    for name in names:
+        expected = rows(name, lambda x: x.grad) if name in state else weights[name].grad
+        np.testing.assert_allclose(outputs[f"gradient:{name}"], expected, atol=1e-6, err_msg=name)
+    assert sum(outputs[f"gradient:{name}"].size for name in names) == model.num_parameters()
+
+
+@slow
+def test_a_sweep_and_the_page_give_tokens_a_second(written, run_line):
+    written(LLAMA | {"num_hidden_layers": 9})
+    flags = "--task prefill --sequence 7 --target 32x32 --precision mixed --json"
+    report = json.loads(run_line(f"waferc plan . --batch 3 {flags} -o out")[1])
+    per_token = 9 * (4 * 24 * 24 + 3 * 24 * 40 + 2 * 7 * 24)
+    assert report["multiply_adds"] == pytest.approx(3 * (7 * per_token + 24 * 53), rel=0.01)
+    assert report["seconds_to_first_token"] == report["first_step_cycles"] / 850e6
+    rows = json.loads(run_line(f"waferc sweep . --batch 1,3 {flags} --no-smallest")[1])["rows"]
+    assert rows[1]["outcome"]["tokens_per_second"] == report["tokens_per_second"]
+    run_line("waferc report out --html page.html")
+    assert "Tokens/s" in Path("page.html").read_text()
 
 
 @slow

@@ -98,6 +98,12 @@ def sweep(
     dim: Dims = None,
     shape: Shapes = None,
     bind: Bindings = None,
+    task: Annotated[
+        str | None, typer.Option(metavar="train|prefill", help="MODEL is a config, as for plan.")
+    ] = None,
+    sequence: Annotated[
+        int | None, typer.Option(metavar="N", help="With --task: tokens in a sequence.")
+    ] = None,
     **_: Any,
 ) -> None:
     """Compile a model for each batch, precision, mode, replicas and target, and compare."""
@@ -110,7 +116,7 @@ def sweep(
     lists = {"batches": batch, "precisions": precision, "modes": mode, "targets": target}
     lists["replicas"] = replicas
     options: dict[str, Any] = {key: _values(given) for key, given in lists.items() if given}
-    options |= given_options(context, *_SWEPT)
+    options |= given_options(context, *_SWEPT) | {"task": task, "sequence": sequence}
     if sys.stderr.isatty():
         options["progress"] = lambda doing: print(doing, file=sys.stderr)
     found = waferc.sweep(model, try_replicas=try_replicas, smallest=smallest, **options)

@@ -8,25 +8,25 @@ import torch
 
 from passes.partition.repeats.periods import LEAST_TURNS
 
+# The first layers may be unlike the others.
+_MOST_ODD_LAYERS = 3
+
 
 class Sample(NamedTuple):
-    """The layers after the first `traced` repeat those, with a period that divides their number."""
+    """The first `traced` of `layers`. The `rest` repeat those, in whole periods."""
 
     layers: torch.nn.ModuleList
+    period: int
     traced: int
-
-    @property
-    def omitted(self) -> int:
-        return len(self.layers) - self.traced
+    rest: list[torch.nn.Module]
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        rest = list(self.layers)[self.traced :]
         del self.layers[self.traced :]
         try:
             yield
         finally:
-            self.layers.extend(rest)
+            self.layers.extend(self.rest)
 
 
 def _facts(layer: torch.nn.Module) -> dict[str, Hashable]:
@@ -65,8 +65,9 @@ def sample_of(module: Any) -> Sample | None:
         return None
     kinds = _kinds(lists[0], config)
     for period in range(1, count // LEAST_TURNS + 1):
-        if kinds[period:] == kinds[:-period]:
-            # One more lets an end layer differ, as one without an input gradient does.
-            traced = LEAST_TURNS * period + (period == 1) + count % period
-            return Sample(lists[0], traced) if traced <= count else None
+        for odd in range(_MOST_ODD_LAYERS + 1):
+            # One more period lets an end layer differ, as one without an input gradient does.
+            traced = odd + (LEAST_TURNS + 1) * period + (count - odd) % period
+            if traced <= count and kinds[odd + period :] == kinds[odd:-period]:
+                return Sample(lists[0], period, traced, list(lists[0])[traced:])
     return None

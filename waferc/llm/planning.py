@@ -1,9 +1,11 @@
-"""Whether a language model fits and how fast it runs, from a compile of all its layers."""
+"""Whether a language model fits and how fast it runs, from a compile of its step."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
-from frontends.extras import require
+from xdsl.dialects.builtin import ModuleOp
+
 from wafer_model.errors import Error
 from wafer_model.spelling import chosen_word
 from wafer_model.target import resolve_target
@@ -28,33 +30,55 @@ def plan(
 ) -> Program:
     """Compiles one step of a Hugging Face config without weights. docs/planning.md has more."""
     task = chosen_word(task, _TASKS, "task")
-    for name, count in (("batch", batch), ("sequence", sequence)):
-        if type(count) is not int or count < 1:
-            raise Error(f"{name} is {count!r}. Give a whole number of 1 or more.")
+    _check_count("batch", batch)
     # A mistake in the options should not wait for the tracing.
     Job(resolve_target(target)).updated({name: options[name] for name in options.keys() - {"half"}})
-    require("transformers")
-    from waferc.llm import steps
+    module = _module(model, sequence)
+    if task == "decode":
+        from waferc.llm.decode_plan import plan_decoding
 
+        return plan_decoding(module, target, batch, sequence, options)
+    program = compile(_step(module, task, batch, sequence), target, batch=batch, **options)
+    report = program.report
+    facts = {
+        "task": task,
+        "architecture": type(module).__name__,
+        "parameters": sum(x.numel() for x in module.parameters()),
+        "sequence": sequence,
+        "tokens_per_second": report["samples_per_second"] * sequence,
+    }
+    if task == "prefill":
+        facts["seconds_to_first_token"] = report["first_step_cycles"] / program.target.clock_hz
+    program._set_report(report | facts)
+    return program
+
+
+def steps_by_batch(model: Any, task: Any, sequence: Any) -> Callable[[int | None], ModuleOp]:
+    """For a sweep. Without a batch, a step has one sequence."""
+    if task is None or sequence is None:
+        raise Error("a sweep of a language model needs both task and sequence. Give the two.")
+    task = chosen_word(task, {name: name for name in ("train", "prefill")}, "task")
+    module = _module(model, sequence)
+    return lambda batch: _step(module, task, batch or 1, sequence)
+
+
+def _check_count(name: str, count: object) -> None:
+    if type(count) is not int or count < 1:
+        raise Error(f"{name} is {count!r}. Give a whole number of 1 or more.")
+
+
+def _module(model: str | os.PathLike[str], sequence: int) -> Any:
+    _check_count("sequence", sequence)
     config = read_config(model)
     if sequence > (most := getattr(config, "max_position_embeddings", None) or sequence):
         raise Error(
             f"sequence {sequence:,}: {model} has positions for {most:,} tokens. Shorten the "
             "sequence, or raise that limit in the config."
         )
-    module = build_module(config, model)
-    if task == "decode":
-        from waferc.llm.decode_plan import plan_decoding
+    return build_module(config, model)
 
-        return plan_decoding(module, target, batch, sequence, options)
-    step = steps.training_step if task == "train" else steps.prefill_step
-    program = compile(step(module, batch, sequence), target, batch=batch, **options)
-    facts = {
-        "task": task,
-        "architecture": type(module).__name__,
-        "parameters": sum(x.numel() for x in module.parameters()),
-        "sequence": sequence,
-        "tokens_per_second": program.report["samples_per_second"] * sequence,
-    }
-    program._set_report(program.report | facts)
-    return program
+
+def _step(module: Any, task: str, batch: int, sequence: int) -> ModuleOp:
+    from waferc.llm import steps
+
+    return (steps.training_step if task == "train" else steps.prefill_step)(module, batch, sequence)

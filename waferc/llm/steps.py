@@ -43,13 +43,12 @@ def _accepted(module: Any, **keywords: Any) -> dict[str, Any]:
 def _whole_step(module: Any, trace: Callable[[], ModuleOp]) -> ModuleOp:
     """Without weights, a few layers are traced if they prove to repeat. Otherwise all are."""
     if module.device.type == "meta" and (sample := sample_of(module)):
-        omitted = sample.omitted
         # A model that counts its layers by its config fails with fewer.
         with sample.alone(), contextlib.suppress(Error):
             few = trace()
             if not any(isinstance(op, nn.ProblemOp) for op in few.ops):
                 run_passes(SIMPLIFY, few)
-                if whole := stretched(few, omitted):
+                if whole := stretched(few, sample):
                     return whole
     return trace()
 

@@ -12,6 +12,7 @@ from dialects import nn
 from dialects.nn import TensorSpec, Value, isa
 from passes.partition.repeats.periods import Column, Run, find_runs, moving_axes
 from passes.partition.repeats.roll import Loop, Roller, common_name
+from waferc.llm.layers import Sample
 
 # An output with this before a state's name is that state's gradient.
 GRADIENT = "gradient:"
@@ -21,16 +22,20 @@ class _Irregular(Exception):
     """Something in the step depends on how many layers were traced."""
 
 
-def stretched(module: ModuleOp, more_layers: int) -> ModuleOp | None:
-    """A simplified step with further layers like its own, or None if those do not repeat.
+def stretched(module: ModuleOp, sample: Sample) -> ModuleOp | None:
+    """From the simplified step of a sample, that of all layers. None if its layers do not repeat.
 
     The layers' weights become stacks without values, and so do the outputs that are gradients.
     """
-    strides = {run: stride for run in find_runs(module) if (stride := _layers_in_a_turn(run))}
-    moves = any(moving_axes(ops) for run in strides for ops in run.slots())
-    if not strides or moves or any(more_layers % stride for stride in strides.values()):
+
+    def covers_sample(run: Run) -> bool:
+        most = 2 * len(run.turns) * sample.period > sample.traced
+        return most and _layers_in_a_turn(run) == sample.period
+
+    runs = find_runs(module, covers_sample)
+    if not runs or any(moving_axes(ops) for run in runs for ops in run.slots()):
         return None
-    counts = {run: len(run.turns) + more_layers // stride for run, stride in strides.items()}
+    counts = {run: len(run.turns) + len(sample.rest) // sample.period for run in runs}
     try:
         return _Stretcher(module, counts).rolled()
     except _Irregular:
@@ -44,6 +49,15 @@ def _layers_in_a_turn(run: Run) -> int:
         numbers = (map(int, re.findall(r"\d+", op.layer)) for op in ops[1:3])
         steps[sum(abs(one - other) for one, other in zip(*numbers))] += 1
     return steps.most_common(1)[0][0]
+
+
+def _stack_name(names: list[str]) -> str:
+    """Such as layers.[1::2].weight, where two kinds of layer take turns."""
+    first, second = (re.split(r"(\d+)", name) for name in names[:2])
+    if first[::2] != second[::2]:
+        raise _Irregular
+    parts = (x if x == y else f"[{x}::{int(y) - int(x)}]" for x, y in zip(first, second))
+    return "".join(parts)
 
 
 class _Stretcher(Roller):
@@ -87,7 +101,7 @@ class _Stretcher(Roller):
             if not self._stacked.keys().isdisjoint(names):
                 raise _Irregular
             self._stacked |= dict.fromkeys(names, names)
-            return self.b.state(common_name(names), spec)
+            return self.b.state(_stack_name(names), spec)
 
     def rows(self, loop: Loop, slot: int, turns: range) -> Value:
         """Only the first and the last turn are the same ones in the longer loop."""
@@ -102,7 +116,7 @@ class _Stretcher(Roller):
             super().copy(op)
         elif name == names[0]:
             column = tuple(self._outputs.get(GRADIENT + name) for name in names)
-            self.b.output(GRADIENT + common_name(names), self._gradients(column))
+            self.b.output(GRADIENT + _stack_name(names), self._gradients(column))
 
     def _gradients(self, column: tuple[Any, ...]) -> Value:
         for loop in self._loops.values():

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from codegen.report.findings import fullest_kernel
-from codegen.report.formatting import duration, percent
+from codegen.report.formatting import duration, percent, rate
 from codegen.report.text import manner_text
 
 DISCLAIMER = "Speeds are estimates for this model of the wafer, not measurements of hardware."
@@ -24,6 +24,13 @@ def setting_text(report: dict[str, Any]) -> str:
     return f"{manner_text(report)}, batch {report['batch']:,}, on {fabric}"
 
 
+def _tokens(report: dict[str, Any]) -> list[Figure]:
+    if "tokens_per_second" not in report:
+        return []
+    note = f"{report['task']}, sequence {report['sequence']:,}"
+    return [Figure("Tokens/s", rate(report["tokens_per_second"]), note)]
+
+
 def key_figures(report: dict[str, Any]) -> list[Figure]:
     if "fault" in report:
         return []
@@ -37,10 +44,11 @@ def key_figures(report: dict[str, Any]) -> list[Figure]:
         *(Figure("Efficiency", value, "of the fabric's peak") for value in efficiency),
         Figure(
             "Samples/s",
-            f"{report['samples_per_second']:,.0f}",
+            rate(report["samples_per_second"]),
             f"at {target['clock_hz'] / 1e6:g} MHz"
             + ", without host ops" * bool(report["host_ops"]),
         ),
+        *_tokens(report),
         Figure("Latency", duration(latency / target["clock_hz"]), f"{latency:,} cycles"),
         Figure(
             "Cycles a step", f"{report['cycles_per_step']:,}", f"a batch of {report['batch']:,}"

@@ -7,7 +7,7 @@ products alone suggest the periods, because what all blocks share has been merge
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -101,7 +101,8 @@ def _stretches(marks: np.ndarray, period: int) -> list[range]:
 
 
 class _Finder:
-    def __init__(self, module: ModuleOp) -> None:
+    def __init__(self, module: ModuleOp, suits: Callable[[Run], bool]) -> None:
+        self._suits = suits
         passive = nn.DataOp | nn.InputOp | nn.OutputOp | nn.UpdateOp
         loops, numbers = Loops(module.ops), {}
         self._ops: list[Any] = [op for op in module.ops if not isinstance(op, passive)]
@@ -143,7 +144,8 @@ class _Finder:
             ops = [self._ops[kept[place]] for place in span]
             starts = range(self._best_cut(ops, period), len(ops) - period + 1, period)
             for run in _alike_runs([ops[start : start + period] for start in starts]):
-                if _is_loop(run) and not any(x in run.places for op in shared for x in op.operands):
+                feeds_shared = any(x in run.places for op in shared for x in op.operands)
+                if _is_loop(run) and not feeds_shared and self._suits(run):
                     first, last = run.turns[0][0], run.turns[-1][-1]
                     self._taken[self._positions[first] : self._positions[last] + 1] = True
                     self.runs.append(run)
@@ -257,8 +259,8 @@ def _in_step(first: Run, second: Run) -> tuple[Run, Run]:
     )
 
 
-def find_runs(module: ModuleOp) -> list[Run]:
-    finder = _Finder(module)
+def find_runs(module: ModuleOp, suits: Callable[[Run], bool] = lambda _: True) -> list[Run]:
+    finder = _Finder(module, suits)
     finder.search()
     runs = finder.runs
     for one, other in itertools.combinations(range(len(runs)), 2):

@@ -14,6 +14,7 @@ from wafer_model.target import Target, resolve_target
 from waferc.compiler import driver
 from waferc.compiler.driver import TargetLike
 from waferc.compiler.job import Job
+from waferc.llm.planning import steps_by_batch
 from waferc.signatures import with_compile_options
 from waferc.tools.sweeps.batches import Source
 from waferc.tools.sweeps.results import Outcome, Row, Sweep
@@ -31,6 +32,7 @@ class _Trials:
     module: ModuleOp
     options: dict[str, Any]
     progress: Callable[[str], None]
+    sequence: int | None
 
     def _attempt(self, entry: Callable[..., Any], target: Target, **keywords: Any) -> Any:
         """The result, or the Error that refuses it. A Fault is our mistake, and no refusal."""
@@ -52,7 +54,7 @@ class _Trials:
         found = self._attempt(driver.compile, target, **chosen)
         if isinstance(found, Error):
             return replace(row, reason=str(found))
-        return replace(row, outcome=Outcome.of(found.report))
+        return replace(row, outcome=Outcome.of(found.report, self.sequence))
 
     def replicated(self, row: Row, target: Target) -> list[Row]:
         """The same setting with the replicas that `auto` takes, if it takes several."""
@@ -80,7 +82,7 @@ class _Trials:
             return None if isinstance(found, Error) else found.report
 
         if report := smallest_fabric(wafer, may_fit, compiled):
-            return replace(row, outcome=Outcome.of(report))
+            return replace(row, outcome=Outcome.of(report, self.sequence))
         return replace(row, reason=f"it does not fit on all {wafer.width}x{wafer.height} PEs")
 
 
@@ -123,6 +125,8 @@ def sweep(
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     bind: Mapping[str, Any] | None = None,
+    task: str | None = None,
+    sequence: int | None = None,
     progress: Callable[[str], None] = lambda doing: None,
     **options: Any,
 ) -> Sweep:
@@ -130,7 +134,8 @@ def sweep(
 
     A combination that does not fit is a row with its reason. With `smallest`, each is also
     compiled for the smallest fabric that fits it. With `try_replicas`, and no count but 1, each is
-    also compiled with as many replicas as gain. The other keywords are those of `compile`.
+    also compiled with as many replicas as gain. With `task` and `sequence`, the model is a config, as
+    for `plan`. The other keywords are those of `compile`.
     """
     fabrics = list(dict.fromkeys(map(resolve_target, _listed("targets", targets))))
     for name in options.keys() & SWEPT:
@@ -146,6 +151,10 @@ def sweep(
         job.updated({"mode": mode, "replicas": count})
     sizes = _parsed("batch", batches, "batches")
     source = Source(model, example_inputs, dims or {}, shapes or {}, job.allow_host, bind)
+    imported = source.imported
+    if task is not None or sequence is not None:
+        # Replicas would unroll the layers.
+        imported, try_replicas = steps_by_batch(model, task, sequence), False
     rows: list[Row] = []
     least: list[Row] = []
     replicated: list[Row] = []
@@ -153,7 +162,7 @@ def sweep(
     settings = list(itertools.product(ways, fabrics))
     for batch in sizes:
         try:
-            trials = _Trials(source.imported(batch), options, progress)
+            trials = _Trials(imported(batch), options, progress, sequence)
         except Error as refusal:
             refusals.append(refusal)
             rows += [

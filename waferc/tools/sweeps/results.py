@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from codegen.report.formatting import aligned, percent, printable
+from codegen.report.formatting import aligned, percent, printable, rate
 from codegen.report.page.summary import DISCLAIMER
 from wafer_model.errors import Error
 from wafer_model.files import write_atomically
@@ -32,9 +32,10 @@ class Outcome:
     host_ops: int
     efficiency: float = 0
     replicas: int = 1
+    tokens_per_second: float | None = None
 
     @staticmethod
-    def of(report: dict[str, Any]) -> "Outcome":
+    def of(report: dict[str, Any], sequence: int | None = None) -> "Outcome":
         target = report["target"]
         fullest = max((kernel["bytes_per_pe"] for kernel in report["kernels"]), default=0)
         speeds = ("efficiency", "samples_per_second", "cycles_per_step", "first_step_cycles")
@@ -48,6 +49,7 @@ class Outcome:
             memory=fullest / target["sram_bytes"],
             bottleneck=report["bottleneck"]["kind"],
             host_ops=len(report["host_ops"]),
+            tokens_per_second=sequence and sequence * report["samples_per_second"],
         )
 
 
@@ -141,7 +143,7 @@ class Sweep:
                     "replicas",
                     "target",
                     "efficiency",
-                    "samples/s",
+                    "tokens/s" if best and best.tokens_per_second else "samples/s",
                     "",
                 ),
                 *("latency", "cycles/step", "PEs", "util.", "memory", "limit"),
@@ -152,7 +154,7 @@ class Sweep:
                 length = _BAR_CHARACTERS * found.samples_per_second / best.samples_per_second
                 figures = (
                     percent(found.efficiency),
-                    f"{found.samples_per_second:,.0f}",
+                    rate(found.tokens_per_second or found.samples_per_second),
                     "#" * max(round(length), 1),
                     f"{found.first_step_cycles:,}",
                     f"{found.cycles_per_step:,}",
@@ -180,7 +182,7 @@ class Sweep:
             found, figures = row.outcome, ("none", "-", "-")
             if found:
                 size, pes = f"{found.width}x{found.height}", f"{found.width * found.height:,}"
-                figures = (size, pes, f"{found.samples_per_second:,.0f}")
+                figures = (size, pes, rate(found.samples_per_second))
             setting = row.precision, row.mode, row.replicas_text, row.target
             table.append((f"{row.batch:,}", *setting, *figures))
         heading = "The smallest fabric that fits, each confirmed by a compile:"

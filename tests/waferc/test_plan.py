@@ -67,12 +67,12 @@ def test_a_step_stretched_from_a_few_layers_trains_all_as_pytorch_does(written, 
     types = [f"{kind}_attention" for kind in kinds * 11][:11]
     config = SIZES | {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
     config |= {"num_hidden_layers": 11, "num_key_value_heads": 2, "layer_types": types}
-    config |= {"use_sliding_window": True, "sliding_window": 5, "max_position_embeddings": 33}
+    config |= {"use_sliding_window": True, "sliding_window": 5, "max_position_embeddings": 350}
     model = written(config)[1]
     with (sample := layers.sample_of(model)).alone():
-        run_passes(SIMPLIFY, few := steps.gradient_step(model, 2, 33))
+        run_passes(SIMPLIFY, few := steps.gradient_step(model, 1, 350))
     assert sample.period == len(kinds) and sample.traced < 11
-    step, tokens = stretching.stretched(few, sample), torch.randint(53, (2, 33))
+    step, tokens = stretching.stretched(few, sample), torch.randint(53, (1, 350))
     (loss := model(tokens, labels=tokens).loss).backward()
     weights = dict(model.named_parameters())
     names = [op.record.name for op in step.ops if isinstance(op, nn.StateOp)]

@@ -35,7 +35,7 @@ def _facts(layer: torch.nn.Module) -> dict[str, Hashable]:
     for path, part in layer.named_modules():
         found[path] = type(part)
         settings = ((k, x) for k, x in vars(part).items() if isinstance(x, int | str | None))
-        found |= {f"{path}:{key}": value for key, value in settings}
+        found |= {f"{path}:{key}": value for key, value in settings if key != "training"}
     tensors = (*layer.named_parameters(), *layer.named_buffers())
     return found | {name: (x.shape, x.dtype, x.requires_grad) for name, x in tensors}
 

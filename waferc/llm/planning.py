@@ -32,13 +32,14 @@ def plan(
     task = chosen_word(task, _TASKS, "task")
     _check_count("batch", batch)
     # A mistake in the options should not wait for the tracing.
-    Job(resolve_target(target)).updated({name: options[name] for name in options.keys() - {"half"}})
+    quiet = {name: options[name] for name in options.keys() - {"half"}}
+    job = Job(resolve_target(target)).updated(quiet)
     module = _module(model, sequence)
     if task == "decode":
         from waferc.llm.decode_plan import plan_decoding
 
         return plan_decoding(module, target, batch, sequence, options)
-    program = compile(_step(module, task, batch, sequence), target, batch=batch, **options)
+    program = compile(_step(module, task, batch, sequence, job), target, batch=batch, **options)
     report = program.report
     facts = {
         "task": task,
@@ -53,13 +54,15 @@ def plan(
     return program
 
 
-def steps_by_batch(model: Any, task: Any, sequence: Any) -> Callable[[int | None], ModuleOp]:
+def steps_by_batch(
+    model: Any, task: Any, sequence: Any, job: Job
+) -> Callable[[int | None], ModuleOp]:
     """For a sweep. Without a batch, a step has one sequence."""
     if task is None or sequence is None:
         raise Error("a sweep of a language model needs both task and sequence. Give the two.")
     task = chosen_word(task, {name: name for name in ("train", "prefill")}, "task")
     module = _module(model, sequence)
-    return lambda batch: _step(module, task, batch or 1, sequence)
+    return lambda batch: _step(module, task, batch or 1, sequence, job)
 
 
 def _check_count(name: str, count: object) -> None:
@@ -78,7 +81,8 @@ def _module(model: str | os.PathLike[str], sequence: int) -> Any:
     return build_module(config, model)
 
 
-def _step(module: Any, task: str, batch: int, sequence: int) -> ModuleOp:
+def _step(module: Any, task: str, batch: int, sequence: int, job: Job) -> ModuleOp:
     from waferc.llm import steps
 
-    return (steps.training_step if task == "train" else steps.prefill_step)(module, batch, sequence)
+    step = steps.training_step if task == "train" else steps.prefill_step
+    return step(module, batch, sequence, as_loops=job.roll != "off")

@@ -40,9 +40,9 @@ def _accepted(module: Any, **keywords: Any) -> dict[str, Any]:
 
 # While it is traced, transformers would build a mask for each sequence, in case it packs several.
 @mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda _: None)
-def _whole_step(module: Any, trace: Callable[[], ModuleOp]) -> ModuleOp:
+def _whole_step(module: Any, trace: Callable[[], ModuleOp], as_loops: bool) -> ModuleOp:
     """Without weights, a few layers are traced if they prove to repeat. Otherwise all are."""
-    if module.device.type == "meta" and (sample := sample_of(module)):
+    if as_loops and module.device.type == "meta" and (sample := sample_of(module)):
         # A model that counts its layers by its config fails with fewer.
         with sample.alone(), contextlib.suppress(Error):
             few = trace()
@@ -53,7 +53,7 @@ def _whole_step(module: Any, trace: Callable[[], ModuleOp]) -> ModuleOp:
     return trace()
 
 
-def prefill_step(module: Any, batch: int, sequence: int) -> ModuleOp:
+def prefill_step(module: Any, batch: int, sequence: int, as_loops: bool = True) -> ModuleOp:
     """A causal model gives the logits of the last position alone, and keeps no cache."""
 
     def step(recorder: Recorder) -> dict[str, torch.Tensor]:
@@ -65,7 +65,7 @@ def prefill_step(module: Any, batch: int, sequence: int) -> ModuleOp:
     def trace() -> ModuleOp:
         return import_graph(capture(type(module).__name__, step, slots_of(module.eval())))
 
-    return _whole_step(module, trace)
+    return _whole_step(module, trace, as_loops)
 
 
 def gradient_step(module: Any, batch: int, sequence: int) -> ModuleOp:
@@ -85,14 +85,14 @@ def gradient_step(module: Any, batch: int, sequence: int) -> ModuleOp:
     return import_graph(graph, state=parameters)
 
 
-def training_step(module: Any, batch: int, sequence: int) -> ModuleOp:
+def training_step(module: Any, batch: int, sequence: int, as_loops: bool = True) -> ModuleOp:
     """The loss, its gradients, and one update of every parameter."""
     if (title := type(module).__name__) not in _LANGUAGE_MODELS:
         raise Error(
             f"{title}: it has no loss over tokens to train on. In `architectures`, name a causal "
             "or masked language model, such as LlamaForCausalLM or BertForMaskedLM."
         )
-    step = _whole_step(module, lambda: gradient_step(module, batch, sequence))
+    step = _whole_step(module, lambda: gradient_step(module, batch, sequence), as_loops)
     add_adamw(step)
     return step
 

@@ -134,8 +134,8 @@ def sweep(
 
     A combination that does not fit is a row with its reason. With `smallest`, each is also
     compiled for the smallest fabric that fits it. With `try_replicas`, and no count but 1, each is
-    also compiled with as many replicas as gain. With `task` and `sequence`, the model is a config, as
-    for `plan`. The other keywords are those of `compile`.
+    also compiled with as many replicas as gain. With `task` and `sequence`, the model is a config,
+    as for `plan`. The other keywords are those of `compile`.
     """
     fabrics = list(dict.fromkeys(map(resolve_target, _listed("targets", targets))))
     for name in options.keys() & SWEPT:
@@ -154,7 +154,7 @@ def sweep(
     imported = source.imported
     if task is not None or sequence is not None:
         # Replicas would unroll the layers.
-        imported, try_replicas = steps_by_batch(model, task, sequence), False
+        imported, try_replicas = steps_by_batch(model, task, sequence, job), False
     rows: list[Row] = []
     least: list[Row] = []
     replicated: list[Row] = []

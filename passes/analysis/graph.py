@@ -296,6 +296,16 @@ def repeated_for(nodes: list[Node]) -> list[Node]:
     return sorted(found, key=lambda node: node.position)
 
 
+def decodes(nodes: list[Node]) -> bool:
+    """Whether a resident step writes rows of a cache, and trains no weight."""
+    products = (node for node in nodes if isinstance(node.operation, isa.Product))
+    return (
+        any(node.overwrites and getattr(node.operation, "combine", "") == "set" for node in nodes)
+        and not any(node.execution.streaming or node.nest or node.op.replica for node in nodes)
+        and not any(edge.root.weight.is_state for node in products for edge in node.edges)
+    )
+
+
 def steps_overlap(nodes: list[Node]) -> bool:
     """Whether a step may begin before the last has ended: not with updates, streaming or loops."""
     return not any(

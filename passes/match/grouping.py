@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from passes.analysis.graph import COPY, Edge, Node, steps_overlap
+from passes.analysis.graph import COPY, Edge, Node, decodes, steps_overlap
+from passes.match.segments import segments
 from wafer_model import isa
 from wafer_model.isa.operation import Access
 
@@ -206,6 +207,8 @@ def _gradients(nodes: list[Node]) -> dict[Node, list[Node]]:
 
 def fuse(nodes: list[Node]) -> list[list[Node]]:
     """The groups, in the order in which a step first reaches them."""
+    if decodes(nodes):
+        return segments(nodes, set(filter(is_heavy, nodes)), MOST_OPS)
     groups = sorted(_Grouper(nodes).groups, key=lambda group: group.rank)
     if not steps_overlap(nodes):
         # Only neighbours share a kernel, so each replica's groups stay together.

@@ -128,7 +128,11 @@ def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partiti
 def _is_long_training_step(module: ModuleOp, target: Target) -> bool:
     ops = list(module.ops)
     long = _MOST_INSTRUCTIONS_AN_OP * len(ops) * target.instruction_bytes > target.sram_bytes
-    return long and any(isinstance(op, nn.UpdateOp | nn.ScanOp) for op in ops)
+    return (
+        long
+        and not has_cache(module)
+        and any(isinstance(op, nn.UpdateOp | nn.ScanOp) for op in ops)
+    )
 
 
 def has_weights(module: ModuleOp) -> bool:

@@ -50,7 +50,7 @@ class Planner:
         alone = not (
             sizer.policy.overlap or sizer.target.unusable or sizer.replicas(sizer.everything) > 1
         )
-        alone = alone and sizer.code_fits(sizer.everything)
+        alone = alone and sizer.code_fits(sizer.everything) and not sizer.policy.decodes
         alone = alone or sizer.has_loops
         free = set() if sizer.execution.streaming or alone else set(range(count)) - set(joined)
         self._root = run_tree(sizer, sorted({0, count, *free}), serial)
@@ -63,7 +63,7 @@ class Planner:
         # What each run costs as one kernel, if that has been priced, and at best.
         self._own: dict[Run, _Curve] = {}
         self._best: dict[Run, _Curve] = {}
-        if serial:
+        if serial and not sizer.policy.decodes:
             self._search_downwards()
         else:
             self._search_upwards()
@@ -73,9 +73,15 @@ class Planner:
         for height in range(self._root.height + 1):
             pace = self._pace() if height else None
             for run in (run for run in self._runs if run.height == height):
-                if pace is None or any(self._promising(half, pace) for half in run.halves):
+                if pace is None or self._worth_joining(run, pace):
                     self._price(run)
             self._choose()
+
+    def _worth_joining(self, run: Run, pace: int) -> bool:
+        if self.sizer.policy.decodes:
+            # Longer lines slow every sum down, so joining stops as soon as it loses.
+            return all(self._chosen(half, pace) == [half] for half in run.halves)
+        return any(self._promising(half, pace) for half in run.halves)
 
     def _search_downwards(self) -> None:
         """In turn, large kernels tend to win. A run is halved while halving has paid."""

@@ -27,7 +27,8 @@ THRIFTS = (
 class Policy(NamedTuple):
     """`budget` is the bytes for code and buffers. If steps `overlap`, a stage receives first
     and sends last. A `frugal` stage saves colors: its collectives are chains on whole lines.
-    Code that does not fit may come `overlay` instructions at a time.
+    Code that does not fit may come `overlay` instructions at a time. A step that `decodes` is
+    all short products, one after another.
     """
 
     budget: int
@@ -36,3 +37,4 @@ class Policy(NamedTuple):
     frugal: bool = False
     hides_flows: bool = True
     overlay: int = 0
+    decodes: bool = False

@@ -40,7 +40,7 @@ def reduced(
     lengths: np.ndarray,
     hint: Sharding | None,
     trees: Count,
-    follows: float,
+    follows: Count,
 ) -> Result:
     """Along x and then y. A result is scattered unless it is a statistic, or so small that the
     ops that follow, at so many cycles an element, would save less than gathering it again takes."""

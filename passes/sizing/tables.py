@@ -9,7 +9,8 @@ from xdsl.dialects.builtin import ModuleOp
 
 from dialects.fabric import target_of
 from dialects.kernel import Tiling, execution_of
-from passes.analysis.graph import Node, read_graph, read_groups, steps_overlap
+from passes.analysis.graph import Node, decodes, read_graph, read_groups, steps_overlap
+from passes.sizing.decoding import placed_tiler
 from passes.sizing.policy import THRIFTS, Dataflow, Policy
 from passes.sizing.rectangles import Rectangles
 from passes.sizing.stage import Stage
@@ -19,6 +20,8 @@ from passes.sizing.tiler import Tiler
 _LEAST_SHARE = 0.3
 # First-fit allocation leaves gaps, and index tables take a little too.
 _USABLE_MEMORY = 0.97
+# Under so many cycles of work for each byte of weights, a step's time is its collectives' latency.
+_THIN = 2
 
 
 class Row(NamedTuple):
@@ -73,6 +76,7 @@ class Sizer:
             dataflow,
             frugal,
             not (for_latency or self.execution.streaming),
+            decodes=decodes(nodes),
         )
         self.has_loops = any(node.nest for node in nodes)
         self.budget, self.everything = budget, range(len(self.groups))
@@ -115,6 +119,12 @@ class Sizer:
         leanest, whole = None, self.stage(self.everything)
         due = stage.work / max(whole.work, 1) * self.target.usable_pes
         least = max(stage.weight_bytes, *(node.spec.nbytes for node in stage.nodes)) / self.budget
+        placed = policy.decodes and len(rectangles) and placed_tiler(stage, rectangles, policy)
+        if placed:
+            rows += [Row(placed, n) for n in np.flatnonzero(placed.bytes <= self.budget).tolist()]
+            leanest = Row(placed, int(placed.bytes.argmin()))
+            if rows and stage.work < _THIN * stage.weight_bytes:
+                return Table(rows, leanest)
         for thrift in THRIFTS:
             if not len(rectangles):
                 break

@@ -244,6 +244,19 @@ class Tiler:
             Result._make(pick(x, best) if isinstance(x, np.ndarray) else x for x in result),
         )
 
+    def _work_after(self, node: Node) -> Count:
+        """The cycles that each element of a result costs in the pointwise ops that follow."""
+        return self.stage.family_cycles[self.stage.family[node]]
+
+    def _hint(self, node: Node) -> Sharding | None:
+        """The layout in which a result should end."""
+        return self._family_layout.get(self.stage.family[node])
+
+    @property
+    def _least_dealt_bytes(self) -> int:
+        """A constant's tile of this size is copied, and never shared out and gathered again."""
+        return self.target.instruction_bytes
+
     def _has_routes(self, lengths: Count) -> Count:
         return (
             (lengths == 1)
@@ -355,7 +368,7 @@ class Tiler:
         follows = stage.family_cycles[stage.family[root]] if root in self._waiting else 0
         if root.is_constant or root in self._waiting:
             latency = 2 * lengths.max(0) + target.loop_start_cycles
-            deal = (size > np.maximum(share, target.instruction_bytes)) | (
+            deal = (size > np.maximum(share, self._least_dealt_bytes)) | (
                 elements * (follows - 1) > latency
             )
         else:
@@ -406,7 +419,7 @@ class Tiler:
         sharding = loops.renamed([dim_of.get(loop) for loop in range(len(rule.loops))])
         extents = tile_extents(rule.result, spec.shape, steps, rule)
         family = self.stage.family[node]
-        hint, found = self._family_layout.get(family), Result(sharding, volume(extents))
+        hint, found = self._hint(node), Result(sharding, volume(extents))
         if rule.reduced:
             found = reduced(
                 target,
@@ -416,7 +429,7 @@ class Tiler:
                 loops.lengths(loops.among(rule.reduced)),
                 hint,
                 self._trees,
-                self.stage.family_cycles[family],
+                self._work_after(node),
             )
         if loops.dim.shape[1] == 1 or is_pointwise(node):
             return found

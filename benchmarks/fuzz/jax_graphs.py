@@ -68,6 +68,15 @@ def _tamed(x: Any) -> Any:
     return lax.rem(x, np.float32(MODULUS))
 
 
+@jax.custom_vjp
+def _tamed_both_ways(x: Any) -> Any:
+    """In a loop, a gradient would grow with every turn."""
+    return _tamed(x)
+
+
+_tamed_both_ways.defvjp(lambda x: (_tamed(x), None), lambda _, slope: (_tamed(slope),))
+
+
 def _unary(g: Graph, shape: Shape, axis: int) -> Step:
     return g.dice.pick((jax.nn.relu, jnp.abs, jnp.negative, lambda x: _tamed(x * x))), ()
 
@@ -246,18 +255,23 @@ def _scan(g: Graph, shape: Shape, axis: int) -> Step:
 
 def _long_scan(g: Graph, shape: Shape, axis: int) -> Step:
     """Layers in turn, forwards or backwards, perhaps around an inner loop and with rows stacked."""
-    turns, inner = g.dice.between(5, 9), g.dice.pick((0, 0, 2, 5, 6))
+    turns, inner = g.dice.between(5, 7), g.dice.pick((0, 0, 0, 2, 5))
     backwards, stacks, width = g.dice.chance(0.4), g.dice.chance(), shape[-1]
     multiplies = width <= 31 and g.dice.chance()
     each = g.floats((turns, *((width, width) if multiplies else g.dice.stretchable(shape))))
 
     def function(x: Any, ys: Any, z: Any) -> Any:
         def turn(carried: tuple[Any, Any], y: Any) -> tuple[tuple[Any, Any], Any]:
-            new, old = _tamed(carried[0] @ y if multiplies else carried[0] * y + 1), carried[0]
-            new = lax.fori_loop(0, inner, lambda i, v: _tamed(jnp.flip(v, axis) + i * z), new)
-            return (_tamed(new + carried[1]), old), new
+            new, old = (
+                _tamed_both_ways(carried[0] @ y if multiplies else carried[0] * y + 1),
+                carried[0],
+            )
+            new = lax.fori_loop(
+                0, inner, lambda i, v: _tamed_both_ways(jnp.flip(v, axis) + i * z), new
+            )
+            return (_tamed_both_ways(new + carried[1]), old), new
 
-        (last, _), rows = lax.scan(turn, (x, jnp.zeros_like(x)), ys, reverse=backwards)
+        (last, _), rows = lax.scan(turn, (_tamed(x), 0 * x), ys, reverse=backwards)
         return rows if stacks else last
 
     return function, [each, g.partner(shape)]
@@ -269,7 +283,9 @@ def _along(g: Graph, shape: Shape, axis: int) -> Step:
 
     def function(x: Any) -> Any:
         rows = jnp.moveaxis(x, axis, 0)
-        found = lax.scan(lambda h, row: (_tamed(row - h),) * 2, rows[0], rows, reverse=backwards)
+        found = lax.scan(
+            lambda h, row: (_tamed_both_ways(row - h),) * 2, rows[0], rows, reverse=backwards
+        )
         return jnp.moveaxis(found[1], 0, axis)
 
     return function, ()

@@ -4,6 +4,7 @@ a flag of the commands that compile, a key of an estimator's `cs_config`, and pa
 This module stays light, because `waferc --help` reads it.
 """
 
+import contextlib
 import dataclasses
 import numbers
 from collections.abc import Callable, Mapping
@@ -64,6 +65,14 @@ def _count(least: int, *words: str, **other_spellings: str) -> Parser:
     return parse
 
 
+def _share(value: Any, place: str) -> float:
+    text = str(value).strip()
+    with contextlib.suppress(ValueError):
+        if 0 <= (share := float(text.removesuffix("%")) / (100 if "%" in text else 1)) < 1:
+            return share
+    raise Error(f"{place}: {value!r} is no share. Use 0 or more and under 1, such as 0.75 or 75%.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class CompileOptions:
     """Any accepted spelling may be given. The fields then hold the plain one."""
@@ -109,6 +118,9 @@ class CompileOptions:
     wafers: int = _option(
         1, _count(1), "N", "Wafers that share the layers, or the batch if the weights stream."
     )
+    assumed_sparsity: float = _option(
+        0.0, _share, "SHARE", "The share of zeros in streamed weights that have no values."
+    )
     objective: Literal["throughput", "latency"] = _choice(
         "latency: the soonest result of one step.", "throughput", "latency"
     )
@@ -129,6 +141,11 @@ class CompileOptions:
             raise Error(
                 f"short_sums: 16-bit sums need precision mixed, and runs of at most {MOST_RUN}. "
                 "Set that, or leave short_sums out."
+            )
+        if self.assumed_sparsity and (self.mode != "streaming" or self.short_sums):
+            raise Error(
+                "assumed_sparsity: only streamed products without 16-bit sums skip zeros. Use "
+                "mode streaming, and leave short_sums out."
             )
         if self.wafers > MOST_WAFERS:
             raise Error(f"wafers: {self.wafers} is past the limit of {MOST_WAFERS}. Use fewer.")
@@ -153,6 +170,11 @@ class CompileOptions:
     def mixed_format(self) -> "Half | None":
         """`half`, or None in fp32."""
         return cast("Half", self.half) if self.precision == "mixed" else None
+
+    @property
+    def sharers(self) -> int:
+        """The wafers that share the batch."""
+        return self.wafers if self.mode == "streaming" else 1
 
     @property
     def least_replicas(self) -> int:

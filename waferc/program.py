@@ -50,7 +50,8 @@ class Program(Machine):
         if not self.streams:
             return self.phases, {}
         if not self.has_weights:
-            return [loaded.fed({}) for loaded in self.phases], {}
+            sparsity = self._artifact.interface.assumed_sparsity
+            return [loaded.fed({}, sparsity) for loaded in self.phases], {}
         memory = self._store.begin(
             {port.name: np.zeros(port.shape, DTYPES[port.dtype]) for port in self.inputs}
         )
@@ -176,7 +177,8 @@ class Program(Machine):
         def run_phase(number: int, inputs: Tensors) -> Tensors:
             loaded, outputs = self.phases[number].fed(inputs), {}
             fed[number] = loaded
-            engines.append(engine := CycleEngine(loaded))
+            # Wafers that share a batch run at once, and each takes as long as the others.
+            engines[number:] = [engine := CycleEngine(loaded)]
             with progress_bar(rounds) as show:
                 engine.run(rounds, limit, lambda at, done: show(f"cycle {at:,}", done), rounds > 1)
                 # Serial steps all move their words alike, so one is simulated.

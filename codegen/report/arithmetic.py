@@ -122,8 +122,10 @@ class Arithmetic:
         for k, index in loaded.order:
             step = loaded.kernels[k].program[index]
             if send := send_of(step):
-                source = loaded.kernels[k].by_name[send.buffer].source if send.sparse else ""
-                sent[k, index] = self._read(k, send.buffer)._replace(sparse=source)
+                sent[k, index] = self._read(k, send.buffer)
+                if send.sparse:
+                    source = loaded.kernels[k].by_name[send.buffer].source
+                    sent[k, index] = sent[k, index]._replace(sparse=source)
             if isinstance(step, Loop | End):
                 turns[k] = step.turns if isinstance(step, Loop) else 1
             elif isinstance(step, Recv):
@@ -192,7 +194,7 @@ class Arithmetic:
 
     def _nonzeros(self, source: str, size: int) -> float:
         if source not in self._inputs:
-            return math.inf
+            return round(size * (1 - self._loaded.assumed_sparsity)) if source else math.inf
         stack = np.asarray(self._inputs[source])
         return int(np.count_nonzero(nonzero(stack))) * size // max(stack.size, 1)
 

@@ -138,6 +138,7 @@ class Configuration(NamedTuple):
     objective: str = "throughput"
     planned_cycles: int = 0
     wafers: int = 1
+    assumed_sparsity: float = 0.0
     serial: bool = False
     state_roles: dict[str, str] = {}  # noqa: RUF012
 
@@ -149,6 +150,7 @@ ADDED_SINCE_FORMAT_1 = (
     "objective",
     "planned_cycles",
     "wafers",
+    "assumed_sparsity",
     "serial",
     "state_roles",
 )

@@ -53,6 +53,8 @@ def manner_text(report: dict[str, Any]) -> str:
     if report.get("micro_batch"):
         replicas += f", micro-batches of {report['micro_batch']}"
     replicas += ", large tensors in chunks" * (report.get("chunk") == "on")
+    if share := report.get("assumed_sparsity"):
+        precision += f", {share * 100:g}% of the weights assumed zero"
     aim = ", planned for latency" * (report.get("objective") == "latency")
     return f"{report['mode']}, {precision}{replicas}{aim}"
 

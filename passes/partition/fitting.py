@@ -73,7 +73,7 @@ def partitions(
     def peak(size: int) -> int:
         return _peak(made(Runner(), micro_batch=size))
 
-    memory, batch = fabric_bytes(target), options.batch or 1
+    memory, batch = fabric_bytes(target), max((options.batch or 1) // options.sharers, 1)
     plain = made(runner, chunk="on" if options.chunk == "on" else "off")
     # A loop lies in one kernel, which neither replicas nor a chain of wafers can share.
     if options.least_replicas > 1 or (options.wafers > 1 and options.mode != "streaming"):

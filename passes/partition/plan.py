@@ -13,7 +13,7 @@ from passes.manager.stages import PLAN, Runner
 from passes.options import CompileOptions
 from passes.partition.large_tensors import CHUNK_LOOP, ChunkLargePass
 from passes.partition.long_axes import BlockAxesPass, has_long_axes, longest_axis
-from passes.partition.micro_batches import MICRO_BATCH_LOOP, MicroBatchPass
+from passes.partition.micro_batches import MICRO_BATCH_LOOP, BatchIsWhole, MicroBatchPass
 from passes.partition.phases import HostWork, split_phases
 from passes.partition.precision import MixedPrecisionPass
 from passes.partition.repeats.choice import with_loops
@@ -24,6 +24,7 @@ from passes.partition.streaming.sides import batch_split_ops, optimizer_ops, wei
 from passes.partition.streaming.store import StoreSplit
 from passes.partition.unroll import UnrollPass, must_unroll
 from passes.partition.wafer_chain import cut_across
+from passes.partition.wafer_shares import Shares, cannot_share, size_on_each
 from passes.pipeline import run_passes, with_plugins
 from passes.simplify import SIMPLIFY
 from passes.simplify.positions import RecomputePositions, has_cache
@@ -66,7 +67,11 @@ def partition(
     simplified = with_loops(simplified, target, options, runner)
     passes: list[Any] = [UnrollPass(), *SIMPLIFY] * must_unroll(simplified, options)
     passes += [RecomputePositions()] * has_cache(simplified)
-    passes += _in_chunks(target, options, options.batch or batch_of(simplified))
+    batch = options.batch or batch_of(simplified)
+    if options.sharers > 1:
+        most = options.micro_batch if isinstance(options.micro_batch, int) else batch
+        options = replace(options, micro_batch=size_on_each(batch, options.wafers, most))
+    passes += _in_chunks(target, options, batch)
     passes += (
         [MixedPrecisionPass(half, options.short_sums)] if (half := options.mixed_format) else []
     )
@@ -75,7 +80,10 @@ def partition(
     passes += [BlockAxesPass(longest)] * has_long_axes(simplified, longest)
     passes += [ChunkPass(most_elements(target))] * streaming
     module = simplified.clone() if passes else simplified
-    run_passes(with_plugins(passes), module, runner)
+    try:
+        run_passes(with_plugins(passes), module, runner)
+    except BatchIsWhole as whole:
+        raise cannot_share(options.wafers, whole.cause) if options.sharers > 1 else whole from None
     return runner.stage(PLAN, module, lambda: _split(module, target, _as_applied(options, module)))
 
 
@@ -100,8 +108,9 @@ def _as_applied(options: CompileOptions, module: ModuleOp) -> CompileOptions:
 def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partition:
     streaming, half = options.mode == "streaming", options.mixed_format
     hosted = batch_split_ops(module) if options.least_replicas > 1 else set()
+    shares = Shares(module := module.clone(), options.wafers) if options.sharers > 1 else None
     if streaming:
-        hosted = weight_ops(module) | optimizer_ops(module)
+        hosted = weight_ops(module) | optimizer_ops(module) | (shares.hosted if shares else set())
         hosted |= gradient_rows(module, hosted)
     split = StoreSplit(module, hosted, streaming)
     on_wafers, wafer_of = split.wafer, None
@@ -109,6 +118,8 @@ def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partiti
         on_wafers, wafer_of = cut_across(on_wafers, target, options.wafers)
     phases = split_phases(on_wafers, target, wafer_of)
     store, stored, results = split.store(phases.results)
+    if shares:
+        store, results = shares.joined(store, results)
     execution = Execution(half)
     overlay = target.sram_bytes // _OVERLAY_SHARE // max(target.instruction_bytes, 1)
     overlay = min(max(overlay, _LEAST_OVERLAY), _MOST_OVERLAY)

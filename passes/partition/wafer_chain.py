@@ -31,6 +31,10 @@ class _Unit:
     local: set[Operation] = field(default_factory=set)
 
 
+def _is_product(op: Operation) -> bool:
+    return isinstance(op, nn.ComputeOp) and isinstance(op.record, isa.Product)
+
+
 class _Chain:
     """A cut at `n` lies before unit n."""
 
@@ -128,15 +132,20 @@ class _Chain:
 
         return np.cumsum([0, *(sum(map(cycles, unit.ops)) for unit in self.units)])
 
+    def products_before(self) -> np.ndarray:
+        return np.cumsum([0, *(sum(map(_is_product, unit.ops)) for unit in self.units)])
+
     def held_bytes(self) -> Iterable[np.ndarray]:
-        """For each end in turn: the bytes of weights and state from each start up to it."""
+        """For each end in turn: the bytes of weights and state from each start up to it. They are
+        infinite for a run without a product, which is not worth a wafer."""
         held, last = np.zeros(len(self.units)), dict[Operation, int]()
+        products = self.products_before()
         for n, unit in enumerate(self.units):
             for op in unit.local:
                 if isinstance(op, nn.DataOp):
                     held[last.get(op, -1) + 1 : n + 1] += op.weight.spec.nbytes
                     last[op] = n
-            yield held[: n + 1]
+            yield np.where(products[: n + 1] < products[n + 1], held[: n + 1], np.inf)
 
 
 def _least_fill(chain: _Chain, allowed: np.ndarray, wafers: int) -> np.ndarray:
@@ -152,10 +161,10 @@ def _least_fill(chain: _Chain, allowed: np.ndarray, wafers: int) -> np.ndarray:
 def _cuts(chain: _Chain, target: Target, wafers: int) -> list[int]:
     """Where each wafer's run begins: with times as even and as short as the memory allows."""
     allowed, memory = chain.allowed(), target.usable_pes * target.sram_bytes
-    if (runs := int(allowed.sum()) - 1) < wafers:
+    if (runs := len(set(chain.products_before()[allowed])) - 1) < wafers:
         cause = (
-            f"the model can be cut into only {runs} run(s) of ops, for a loop stays on one wafer, "
-            "and so does a state with all that reads it, such as a weight in training"
+            f"the model can be cut into only {runs} run(s) of layers, for a loop stays on one "
+            "wafer, and so does a state with all that reads it, as weights do in training"
         )
         raise _refusal(wafers, cause, "Use fewer --wafers, or --mode streaming to share the batch")
     if (fill := _least_fill(chain, allowed, wafers)[-1]) > memory:

@@ -103,3 +103,27 @@ def test_a_sparse_message_unpacks_to_what_was_packed(dtype, size, density):
     assert len(words) == wire.sparse_word_count(array) <= 1 + wire.word_count(size, dtype)
     assert len(words) <= 1.5 * np.count_nonzero(array) + 8
     np.testing.assert_array_equal(wire.from_sparse_words(words, dtype, size)[:size], array)
+
+
+def test_zeros_speed_up_both_uses_of_a_loops_weights_as_assumed_zeros_do():
+    rng = np.random.default_rng(0)
+    x, dense = (rng.standard_normal(shape, np.float32) / 9 for shape in [(48, 64), (5, 64, 64)])
+    pruned = dense * (rng.random(dense.shape) < 0.2)
+
+    def twice(ws, x):
+        return jax.lax.scan(lambda h, w: (jax.numpy.tanh(h @ w) @ w.T, None), x, ws)[0]
+
+    def compiled(ws, **options):
+        options |= {"example_inputs": (ws, x), "weights": ["ws"], "mode": "streaming"}
+        return waferc.compile(twice, "4x2", **options)
+
+    whole, real = compiled(dense).report, (program := compiled(pruned)).report
+    assumed = compiled(dense, no_weights=True, assumed_sparsity="80%").report
+    assert real["multiply_adds"] == pytest.approx(0.2 * whole["multiply_adds"], rel=0.05)
+    for key in ("multiply_adds", "cycles_per_step"):
+        assert assumed[key] == pytest.approx(real[key], rel=0.05)
+    simulation = program.simulate({"x": x})
+    assert relative_error(simulation.outputs["output"], twice(pruned, x)) < 1e-5
+    assert simulation.cycles_per_step == pytest.approx(real["cycles_per_step"], rel=0.05)
+    with pytest.raises(waferc.Error, match="their own zeros count"):
+        compiled(dense, assumed_sparsity=0.8)

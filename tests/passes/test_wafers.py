@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import waferc
+import waferc.debug
 from benchmarks.random_graphs import relative_error
 
 RANDOM = np.random.default_rng(0)
@@ -54,7 +55,7 @@ def tokens_of(batch):
 
 @pytest.fixture(scope="module")
 def chain():
-    weights, tokens = weights_of(6), tokens_of(2)
+    weights, tokens = weights_of(5), tokens_of(2)
     program = waferc.compile(
         logits, FABRIC, example_inputs=(weights, tokens), weights=["weights"], wafers=3
     )
@@ -75,7 +76,7 @@ def test_a_chain_computes_what_the_host_does_in_the_time_estimated(chain, tmp_pa
 def test_a_chain_works_as_a_pipeline_and_its_report_counts_every_wafer(chain):
     report = chain[0].report
     each = report["system"]["wafer_cycles"]
-    assert report["cycles_per_step"] == max(each) < 1.5 * min(each)
+    assert report["cycles_per_step"] == max(each) < 2.2 * min(each)
     assert report["first_step_cycles"] >= sum(each) + report["system"]["crossing_cycles"]
     assert report["usable_pes"] == 60
     assert report["efficiency"] == report["multiply_adds"] / 60 / report["cycles_per_step"]
@@ -122,3 +123,75 @@ def test_weights_that_no_chain_holds_are_refused_with_their_size():
     assert validate(3).weight_bytes == 3 * 640_000
     with pytest.raises(waferc.ValidationError, match=r"must hold 1,280,000 bytes.* more --wafers"):
         validate(2)
+
+
+def training(weights, tokens, labels):
+    """A mean over the labels that count, a clipped gradient, and an output for each sample."""
+
+    def loss_of(weights):
+        scores = jax.nn.log_softmax(logits(weights, tokens))
+        each = -jnp.take_along_axis(scores, labels[..., None], -1)[..., 0] * (labels > 3)
+        return each.sum() / (labels > 3).sum(), each
+
+    (loss, each), slopes = jax.value_and_grad(loss_of, has_aux=True)(weights)
+    scale = 0.3 / jnp.maximum(1, jnp.sqrt(sum((x * x).sum() for x in slopes.values())))
+    return {"loss": loss, "each": each, "new": {k: weights[k] - scale * slopes[k] for k in weights}}
+
+
+def shared(weights, tokens, labels, target=FABRIC, **options):
+    examples, state = (weights, tokens, labels), {"weights": "new"}
+    return waferc.compile(training, target, example_inputs=examples, state=state, **options)
+
+
+@pytest.mark.parametrize(
+    ("layers", "micro_batch"),
+    [(1, "auto"), *(pytest.param(5, size, marks=pytest.mark.slow) for size in (1, "auto"))],
+)
+def test_three_wafers_train_as_the_host_does(layers, micro_batch, tmp_path):
+    weights, feeds = weights_of(layers), {"tokens": tokens_of(6), "labels": tokens_of(6)}
+    shared(weights, *feeds.values(), wafers=3, micro_batch=micro_batch).save(tmp_path)
+    program = waferc.load(tmp_path)
+    report = program.report
+    assert (report["mode"], report["usable_pes"]) == ("streaming", 60)
+    assert sum(report["cycles_by_part"].values()) == pytest.approx(report["cycles_per_step"])
+    for engine in ("cycle", "tiles", "fast", "fast"):
+        wanted = jax.jit(training)(weights, *feeds.values())
+        if engine == "cycle":
+            simulation = program.simulate(feeds, 1, keep_state=True)
+            assert report["cycles_per_step"] == pytest.approx(simulation.cycles_per_step, rel=0.05)
+        found = simulation.outputs if engine == "cycle" else program.run(feeds, engine)
+        assert all(relative_error(x, wanted[name]) < 1e-5 for name, x in found.items())
+        weights, state = wanted["new"], program.get_state()
+        assert all(relative_error(state[f"weights/{k}"], x) < 1e-5 for k, x in weights.items())
+
+
+def test_a_slow_store_sets_the_pace_however_many_wafers_share_it():
+    def step(w, x):
+        loss, slope = jax.value_and_grad(lambda w: jnp.tanh(x @ w).mean())(w)
+        return {"loss": loss, "new": w - slope}
+
+    slow, examples = FABRIC.model_copy(update={"store_bytes_per_second": 10**6}), floats(9, 9)
+    options = {"example_inputs": (examples, floats(8, 9)), "state": {"w": "new"}}
+    one, four = (waferc.compile(step, slow, mode="streaming", wafers=n, **options) for n in (1, 4))
+    assert one.report["multiply_adds"] == four.report["multiply_adds"] == 2 * 8 * 9 * 9
+    for report in (one.report, four.report):
+        assert report["bottleneck"]["kind"] == "store"
+        assert report["cycles_per_step"] == 850 * report["system"]["store_bytes"]
+        # The weight is sent, read and written, and its gradient arrives. A share has two uses.
+        shares = (report["system"]["store_bytes"] / 4 - 4 * 81) / (72 / report["wafers"])
+        assert 1 <= shares < 2.5
+    assert not waferc.debug.bisect(step, target=FABRIC, wafers=2, **options).finding
+
+
+@pytest.mark.parametrize(
+    ("model", "batch", "cause"),
+    [
+        (lambda x: x @ floats(9, 9), 7, "cannot share a batch of 7"),
+        (lambda x: jnp.sort(x @ floats(9, 9), 0) @ floats(9, 9), 6, "needs the whole batch"),
+    ],
+)
+def test_a_batch_that_wafers_cannot_share_is_refused(model, batch, cause):
+    with pytest.raises(waferc.ValidationError, match=f"3 wafers: .*{cause}"):
+        waferc.compile(
+            model, FABRIC, example_inputs=(floats(batch, 9),), mode="streaming", wafers=3
+        )

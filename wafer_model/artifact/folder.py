@@ -73,7 +73,8 @@ class HostStep:
 class Interface:
     """`results` names the tensor in the host's memory that each output is read from.
 
-    `absent` are the store's tensors that were compiled from their shapes alone.
+    `absent` are the store's tensors that were compiled from their shapes alone. The report takes
+    the share `assumed_sparsity` of them for zeros.
     """
 
     inputs: tuple[Port, ...] = ()
@@ -83,11 +84,17 @@ class Interface:
     store: StorePlan = NO_STORE
     absent: tuple[Port, ...] = ()
     wafers: Annotated[int, pydantic.Field(ge=1, le=MOST_WAFERS)] = 1
+    assumed_sparsity: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
 
     @property
     def chained(self) -> bool:
         """Whether each phase has a wafer of its own."""
-        return self.wafers > 1
+        return self.wafers > 1 and not self.store.joins
+
+    @property
+    def sharers(self) -> int:
+        """How many wafers run each phase, each on its share of the batch."""
+        return 1 if self.chained else self.wafers
 
 
 @dataclass(frozen=True)

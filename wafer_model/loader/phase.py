@@ -93,7 +93,7 @@ class LoadedPhase:
             self._check_tiles(key, buffer)
         self.network = traced[0] if traced else Network(phase.routes, target)
         self.relays = check_routers(self.network)
-        self._zeros = [Zeros({}, {}) for _ in self.kernels]
+        self._zeros, self.assumed_sparsity = [Zeros({}, {}) for _ in self.kernels], 0.0
         # For each receive: the runs of words that a PE keeps, and the words of its second leg.
         self.runs: dict[StepKey, int] = {}
         self.shares: dict[StepKey, Shares] = {}
@@ -149,17 +149,14 @@ class LoadedPhase:
                     self.shares[k, index] = shares_of(kernel, step, found)
                     delivery.check_shares(kernel, index, step, self.shares[k, index])
 
-    def fed(self, inputs: Mapping[str, Any]) -> "LoadedPhase":
-        """The phase with the word counts and times that these streamed weights' zeros give it."""
-        zeros = [Zeros({}, {}) for _ in self.kernels]
-        for (source, sent), (sink, received), _ in self.transfers:
-            if getattr(self.kernels[source].program[sent], "sparse", False):
-                ends = (self.kernels[source], sent), (self.kernels[sink], received)
-                count_zeros((zeros[source], zeros[sink]), ends, inputs)
-        if not any(found.most_nonzeros for found in zeros):
+    def fed(self, inputs: Mapping[str, Any], sparsity: float = 0) -> "LoadedPhase":
+        """The phase with the word counts and times that these streamed weights' zeros give it.
+        Of any other weight, the share `sparsity` is taken for zeros."""
+        zeros = count_zeros(self.kernels, self.transfers, inputs, 1 - sparsity)
+        if not any(found.words for found in zeros):
             return self
         fed = copy.copy(self)
-        fed._zeros = zeros
+        fed._zeros, fed.assumed_sparsity = zeros, sparsity
         return fed
 
     def sent_words(self, transfer: Transfer) -> np.ndarray:

@@ -6,6 +6,7 @@ import numpy as np
 
 from wafer_model.isa import Shape
 from wafer_model.program.layout import (
+    TIME,
     Layout,
     Split,
     all_levels,
@@ -42,11 +43,11 @@ def _elements(size: int, split: Split | None) -> np.ndarray:
     """The element at each place of the parts, end to end. Filling is numbered `size`."""
     found = levels(split)
     parts = np.indices([level.parts for level in found]).reshape(len(found), -1)
-    x, y = (
+    x, y, turn = (
         sum(part * s.stride for part, s in zip(parts, found) if s.axis == axis) + 0 * parts[0]
-        for axis in "xy"
+        for axis in ("x", "y", TIME)
     )
-    low, high = bounds(size, split, x, y)
+    low, high = bounds(size, split, x, y, turn)
     places = low[:, None] + np.arange(extent(size, split))
     return np.where(places < high[:, None], places, size).ravel()
 

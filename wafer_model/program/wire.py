@@ -54,9 +54,12 @@ def _sparse_words(entries: int, dtype: str) -> int:
     return word_count(entries, dtype) + word_count(entries, "uint16")
 
 
+def words_for_entries(entries: int, size: int, dtype: str) -> int:
+    return 1 + min(_sparse_words(entries, dtype), word_count(size, dtype))
+
+
 def sparse_word_count(array: np.ndarray) -> int:
-    dtype, entries = array.dtype.name, len(_entries(array.reshape(-1)))
-    return 1 + min(_sparse_words(entries, dtype), word_count(array.size, dtype))
+    return words_for_entries(len(_entries(array.reshape(-1))), array.size, array.dtype.name)
 
 
 def to_sparse_words(array: np.ndarray) -> np.ndarray:

@@ -108,16 +108,22 @@ class Machine:
         self, feeds: Mapping[str, Any], run_phase: Callable[[int, Tensors], Tensors]
     ) -> Tensors:
         self.require_weights()
-        interface = self._artifact.interface
-        memory = self._store.begin(checked_feeds(feeds, interface.inputs))
+        interface, store = self._artifact.interface, self._store
+        feeds, memory, parts = checked_feeds(feeds, interface.inputs), {}, []
+        for wafer in range(interface.sharers):
+            memory = self._on_phases(store.begin(feeds, wafer), run_phase)
+            parts.append(store.parts(memory))
+        results = store.finish(memory | store.joined(parts), interface.results)
+        return passed({port.name: value for port, value in zip(interface.outputs, results)})
+
+    def _on_phases(self, memory: Tensors, run_phase: Callable[[int, Tensors], Tensors]) -> Tensors:
         for number in range(len(self.phases) + 1):
-            for step in interface.host_steps:
+            for step in self._artifact.interface.host_steps:
                 if step.before == number:
                     memory |= self._run_on_host(step, memory)
             if number < len(self.phases):
                 memory |= run_phase(number, {name: memory[name] for name in self._fed[number]})
-        results = self._store.finish(memory, interface.results)
-        return passed({port.name: value for port, value in zip(interface.outputs, results)})
+        return memory
 
     def _as_declared(self, outputs: Tensors) -> dict[str, np.ndarray]:
         return {port.name: to_model_dtype(outputs[port.name], port) for port in self.outputs}

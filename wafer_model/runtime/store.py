@@ -7,7 +7,7 @@ times it by the bytes that it moves.
 
 import functools
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,8 @@ STATE_PREFIX = "state:"
 # The words that stand for a streamed model's code. No other model's store has them.
 # Code that comes with streamed weights, and code that comes alone for a step too long for a PE.
 CODE, OVERLAYS = "store:code", "store:overlays"
+# The number of the wafer that the store is serving, where several share a batch.
+WAFER = "store:wafer"
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,30 @@ class StoreProgram:
     steps: tuple[TaggedCompute, ...] = ()
     results: tuple[str, ...] = ()
 
+    def only(self, wanted: Iterable[str]) -> "StoreProgram":
+        """The part that computes these tensors."""
+        needed, steps = set(wanted := list(wanted)), []
+        for step in reversed(self.steps):
+            if step.output in needed:
+                needed.update(step.inputs)
+                steps.append(step)
+        made = {step.output for step in steps}
+        return StoreProgram(tuple(reversed(steps)), tuple(x for x in wanted if x in made))
+
 
 @dataclass(frozen=True)
 class StorePlan:
-    """`updates` pairs each stored state with the tensor that is its next value."""
+    """`updates` pairs each stored state with the tensor that is its next value.
+
+    Where wafers share a batch, `before`, the phase and `collect` run for each of them. `joins` then
+    pairs each wafer's part with the stack of all those parts, which `after` sums.
+    """
 
     before: StoreProgram = StoreProgram()
     after: StoreProgram = StoreProgram()
     updates: tuple[tuple[str, str], ...] = ()
+    collect: StoreProgram = StoreProgram()
+    joins: tuple[tuple[str, str], ...] = ()
 
 
 NO_STORE = StorePlan()
@@ -87,10 +105,18 @@ class Store:
         }
         self.tensors = dict(stored) | {STATE_PREFIX + name: x for name, x in self.state.items()}
 
-    def begin(self, feeds: Tensors) -> Tensors:
+    def begin(self, feeds: Tensors, wafer: int = 0) -> Tensors:
         """The host's memory as the first phase finds it."""
-        memory = self.tensors | feeds
+        memory = self.tensors | feeds | {WAFER: np.int32(wafer)}
         return memory | run_program(self.plan.before, memory)
+
+    def parts(self, memory: Tensors) -> list[np.ndarray]:
+        """What one wafer adds to the step."""
+        memory = memory | run_program(self.plan.collect, memory)
+        return [np.asarray(memory[part]) for part, _ in self.plan.joins]
+
+    def joined(self, parts: list[list[np.ndarray]]) -> Tensors:
+        return {name: np.stack(each) for (_, name), *each in zip(self.plan.joins, *parts)}
 
     def finish(self, memory: Tensors, results: tuple[str, ...]) -> list[Any]:
         """Updates the states, and returns the step's results."""

@@ -18,6 +18,7 @@ from wafer_model.isa import TensorSpec, spec_of_array
 from wafer_model.program.instructions import Recv
 from wafer_model.program.kernel import WORD_BYTES
 from wafer_model.runtime.machine import Machine
+from wafer_model.runtime.store import WAFER
 from wafer_model.target import Target
 
 FILE_NAMES = (artifact.MANIFEST, *artifact.FILES)
@@ -122,8 +123,14 @@ def _store_bytes(compiled: Artifact) -> Iterator[int]:
     specs |= {name: spec_of_array(array) for name, array in compiled.stored.items()}
     received = (buffer for phase in compiled.phases for _, buffer in phase.host_buffers(Recv))
     plan = compiled.interface.store
-    for program, arrived in ((plan.before, ()), (plan.after, received)):
-        known = (specs := specs | {buffer.source: buffer.spec for buffer in arrived}).copy()
+    specs |= {buffer.source: buffer.source_spec for buffer in received}
+    specs[WAFER] = TensorSpec((), "int32")
+    for program, joins in ((plan.before, ()), (plan.collect, ()), (plan.after, plan.joins)):
+        for part, stack in joins:
+            shape = (compiled.interface.wafers, *specs[part].shape)
+            specs[stack] = TensorSpec(shape, specs[part].dtype)
+            yield _elements(shape) * WORD_BYTES
+        known = specs.copy()
         for step in program.steps:
             known[step.output] = step.operation.infer(*(known[name] for name in step.inputs))
             yield _elements(known[step.output].shape) * WORD_BYTES

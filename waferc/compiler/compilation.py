@@ -14,7 +14,7 @@ from codegen.emit import emit_phase
 from codegen.report.data import Configuration
 from codegen.report.one_copy import one_copy
 from dialects import nn
-from dialects.diagnostics import Problem, ValidationError
+from dialects.diagnostics import Error, Problem, ValidationError
 from dialects.kernel import Price
 from passes.analysis.state import feeds_on_itself, state_roles
 from passes.analysis.validate import ValidatePass, model_problems
@@ -65,9 +65,15 @@ def model_interface(module: ModuleOp, parts: Partition) -> Interface:
         for name, x in parts.weights.items()
         if not x.has_values
     )
+    if parts.options.assumed_sparsity and not absent:
+        raise Error(
+            "assumed_sparsity: the model's weights have values, and their own zeros count. Leave "
+            "it out, or add --no-weights."
+        )
     return Interface(
         *(ports(nn.InputOp), ports(nn.OutputOp), parts.results, tuple(steps), parts.store, absent),
         parts.options.wafers,
+        parts.options.assumed_sparsity,
     )
 
 
@@ -211,7 +217,11 @@ class Compilation:
         settled = configuration._replace(
             planned_cycles=(max if interface.chained else sum)(planned)
         )
-        most = one_copy(self.module, self.target) if settled.replicas > 1 else None
+        most = (
+            one_copy(self.module, self.target)
+            if settled.replicas > 1 or parts.store.joins
+            else None
+        )
         report = functools.partial(
             reported, self.target, interface, loaded, parts.stored, settled, most
         )

@@ -22,7 +22,7 @@ from wafer_model.program.instructions import Compute, Exchange, Recv, Repeat, Se
 from wafer_model.program.kernel import Kernel
 from wafer_model.program.lifetimes import lifetimes
 from wafer_model.program.tiles import from_tiles
-from wafer_model.runtime.store import STATE_PREFIX, StoreProgram
+from wafer_model.runtime.store import STATE_PREFIX, WAFER, StoreProgram
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -306,9 +306,27 @@ class WholeStep:
             else:
                 work = Work("streamed weight")
             memory[key] = arithmetic.made(work, array)
-        run_store(interface.store.before)
+        parts: list[list[Tensor]] = []
+        for wafer in range(interface.sharers):
+            memory[WAFER] = arithmetic.made(Work("a wafer's number"), np.int32(wafer))
+            run_store(interface.store.before)
+            self._run_phases(arithmetic, memory, state, outcome)
+            run_store(interface.store.collect)
+            parts.append([memory[part] for part, _ in interface.store.joins])
+        for (_, name), *each in zip(interface.store.joins, *parts):
+            memory[name] = _Turns(arithmetic).stacked(each, [len(each)])
+        run_store(interface.store.after)
+        newest = dict(interface.store.updates)
+        outcome.state |= {name: [memory[newest.get(key, key)]] for key, name in states.items()}
+        for port, name in zip(interface.outputs, interface.results):
+            outcome.outputs[port.name] = memory[name]
+        return outcome
+
+    def _run_phases(
+        self, arithmetic: Arithmetic, memory: Tensors, state: Arrays, outcome: Outcome
+    ) -> None:
         for number in range(len(self.phases) + 1):
-            for step in (step for step in interface.host_steps if step.before == number):
+            for step in (step for step in self.interface.host_steps if step.before == number):
                 call = nn.HostCall(step.op_type, step.reason, step.model)
                 results = arithmetic.on_host(call, step.layer, [memory[x] for x in step.inputs])
                 memory |= zip((port.name for port in step.outputs), results)
@@ -317,9 +335,3 @@ class WholeStep:
                 memory |= done.outputs
                 for name, copies in done.state.items():
                     outcome.state.setdefault(name, []).extend(copies)
-        run_store(interface.store.after)
-        newest = dict(interface.store.updates)
-        outcome.state |= {name: [memory[newest.get(key, key)]] for key, name in states.items()}
-        for port, name in zip(interface.outputs, interface.results):
-            outcome.outputs[port.name] = memory[name]
-        return outcome

@@ -11,17 +11,20 @@ from dialects import nn
 from dialects.nn.loops import Nest
 from passes.partition.streaming.turns import TurnByTurn, serve_loops
 from passes.simplify.cleanup import RemoveDeadCode
-from wafer_model import isa
 from wafer_model.program.instructions import Compute
 from wafer_model.runtime.store import STATE_PREFIX, StorePlan, StoreProgram
 
 
 def _is_from_input(value: SSAValue) -> bool:
-    """Whether the store takes this from one of the model's inputs."""
-    op = value.owner
-    if isinstance(op, nn.ComputeOp) and isinstance(op.record, isa.Gather):
-        return isinstance(op.operands[0].owner, nn.InputOp)
-    return isinstance(op, nn.InputOp)
+    """Whether the store makes this from the model's inputs, and so it is no weight."""
+    waiting, seen = [value], {value}
+    while waiting:
+        if isinstance(op := waiting.pop().owner, nn.InputOp):
+            return True
+        if isinstance(op, nn.ComputeOp):
+            waiting += [x for x in op.operands if x not in seen]
+            seen.update(op.operands)
+    return False
 
 
 class StoreSplit:

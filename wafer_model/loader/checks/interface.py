@@ -4,7 +4,7 @@ from wafer_model.artifact.folder import Artifact
 from wafer_model.errors import Fault
 from wafer_model.isa import DTYPES, TensorSpec, spec_of_array
 from wafer_model.program.instructions import Recv, Send
-from wafer_model.runtime.store import STATE_PREFIX, StoreProgram, result_specs
+from wafer_model.runtime.store import STATE_PREFIX, WAFER, StoreProgram, result_specs
 
 _DECLARED = {None, "int64", "uint64", "float64", *DTYPES}
 
@@ -25,6 +25,7 @@ def check_interface(artifact: Artifact) -> None:
     memory = {port.name: TensorSpec(port.shape, port.dtype) for port in interface.inputs}
     memory |= {name: spec_of_array(array) for name, array in artifact.stored.items()}
     memory |= {port.name: TensorSpec(port.shape, port.dtype) for port in interface.absent}
+    memory[WAFER] = TensorSpec((), "int32")
     memory |= _stored_results(interface.store.before, memory)
 
     def need(name: str, spec: TensorSpec | None, place: str) -> None:
@@ -41,6 +42,10 @@ def check_interface(artifact: Artifact) -> None:
             for (k, _), buffer in phase.host_buffers(Send):
                 need(buffer.source, buffer.source_spec, f"host port {phase.kernels[k].name!r}")
             memory |= {buffer.source: buffer.source_spec for _, buffer in phase.host_buffers(Recv)}
+    memory |= _stored_results(interface.store.collect, memory)
+    for part, stack in interface.store.joins:
+        need(part, None, f"the store's {stack!r}")
+        memory[stack] = TensorSpec((interface.wafers, *memory[part].shape), memory[part].dtype)
     memory |= _stored_results(interface.store.after, memory)
     held = {*artifact.stored, *(port.name for port in interface.absent)}
     for state, value in interface.store.updates:

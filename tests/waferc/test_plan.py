@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-from fnmatch import fnmatch
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ import pytest
 
 import waferc
 from codegen.fingerprint import fingerprint
+from codegen.report.page.summary import key_figures
 from dialects import nn
 from passes.pipeline import run_passes
 from passes.simplify import SIMPLIFY
@@ -74,29 +74,24 @@ def test_a_step_stretched_from_a_few_layers_trains_all_as_pytorch_does(written, 
     assert sample.period == len(kinds) and sample.traced < 11
     step, tokens = stretching.stretched(few, sample), torch.randint(53, (1, 350))
     (loss := model(tokens, labels=tokens).loss).backward()
-    weights = dict(model.named_parameters())
-    names = [op.record.name for op in step.ops if isinstance(op, nn.StateOp)]
-    # A stack has the layers that no other state has, in turn with the stacks of its name.
-    stacked = [name for name in weights if name not in names]
+    states = {op.record.name: op.weight for op in step.ops if isinstance(op, nn.StateOp)}
+    parameters = dict(model.named_parameters())
 
-    def rows(name, take):
-        found = [take(weights[x]).detach().numpy() for x in stacked if fnmatch(x, star(name))]
-        return np.stack(found[alike(name).index(name) :: len(kinds)])
+    def whole(name, take):
+        """A state's place in the whole model. A traced layer after the loop is one of the last."""
+        if found := re.fullmatch(r"(.*)\[(\d+)::(\d+)\](.*)", name):
+            numbers = range(int(found[2]), 11, int(found[3]))[: states[name].spec.shape[0]]
+            return np.stack([take(parameters[f"{found[1]}{n}{found[4]}"]) for n in numbers])
+        last = re.sub(r"[2-9]", lambda number: str(int(number[0]) + len(sample.rest)), name)
+        return np.asarray(take(parameters[last]))
 
-    def star(name):
-        return re.sub(r"\[.*\]", "*", name)
-
-    def alike(name):
-        return [x for x in names if star(x) == star(name)]
-
-    state = {name: rows(name, torch.clone) for name in names if name not in weights}
     feeds = dict.fromkeys(("input_ids", "labels"), tokens.int().numpy())
-    outputs = nn.interpret(step, feeds, state).outputs
+    outputs = nn.interpret(step, feeds, {x: whole(x, torch.detach) for x in states}).outputs
     np.testing.assert_allclose(outputs["loss"], loss.item(), 1e-5)
-    for name in names:
-        expected = rows(name, lambda x: x.grad) if name in state else weights[name].grad
+    for name in states:
+        expected = whole(name, lambda x: x.grad)
         np.testing.assert_allclose(outputs[f"gradient:{name}"], expected, atol=1e-6, err_msg=name)
-    assert sum(outputs[f"gradient:{name}"].size for name in names) == model.num_parameters()
+    assert sum(x.spec.size for x in states.values()) == model.num_parameters()
 
 
 @slow
@@ -110,7 +105,7 @@ def test_a_sweep_and_the_page_give_tokens_a_second(written, run_line):
     rows = json.loads(run_line(f"waferc sweep . --batch 1,3 {flags} --no-smallest")[1])["rows"]
     assert rows[1]["outcome"]["tokens_per_second"] == report["tokens_per_second"]
     run_line("waferc report out --html page.html")
-    assert "Tokens/s" in Path("page.html").read_text()
+    assert "Tokens/s" in [figure.label for figure in key_figures(report)]
 
 
 @slow

@@ -93,11 +93,18 @@ def _sum_type(x: Array) -> Any:
 def _contract(op: isa.Contract, x: Array, y: Array) -> Array:
     # XLA copies operands to move even a dimension of size 1, so those are left out.
     sizes = dict(zip(op.terms[0] + op.terms[1], x.shape + y.shape))
-    left, right, out = ("".join(c for c in term if sizes[c] != 1) for term in op.terms)
+    terms, joined = ["".join(c for c in term if sizes[c] != 1) for term in op.terms], dict(sizes)
+    # It also copies a matrix whose rows span several dimensions, so those become one.
+    for inner, outer in [x for term in terms for x in itertools.pairwise(term[::-1])]:
+        pair = outer + inner
+        if any(pair in t for t in terms) and all(pair in t or not {*pair} & {*t} for t in terms):
+            terms = [term.replace(pair, outer) for term in terms]
+            joined[outer] *= joined[inner]
+    left, right, out = terms
     product = jnp.einsum(
         f"{left},{right}->{out}",
-        x.squeeze(),
-        y.squeeze(),
+        x.reshape([joined[c] for c in left]),
+        y.reshape([joined[c] for c in right]),
         precision=_EXACT,
         preferred_element_type=_sum_type(x),
     )

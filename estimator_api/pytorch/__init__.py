@@ -7,7 +7,7 @@ require("torch")
 
 from torch import full, full_like, ones, ones_like, zeros, zeros_like
 
-from estimator_api.pytorch import amp, distributed, metrics, optim, sparse, utils
+from estimator_api.pytorch import amp, backends, distributed, metrics, optim, sparse, utils
 from estimator_api.pytorch.closures import checkpoint_closure, step_closure
 from estimator_api.pytorch.context import (
     backend,
@@ -21,8 +21,8 @@ from estimator_api.pytorch.tracing import compile, trace
 from frontends.torch.tensors import from_numpy, to_numpy
 
 __all__ = [
-    "amp", "backend", "checkpoint_closure", "compile", "current_backend", "current_executor",
-    "current_torch_device", "distributed", "from_numpy", "full", "full_like", "load", "metrics",
-    "ones", "ones_like", "optim", "save", "sparse", "step_closure", "to_numpy", "trace", "use_cs",
-    "utils", "zeros", "zeros_like",
+    "amp", "backend", "backends", "checkpoint_closure", "compile", "current_backend",
+    "current_executor", "current_torch_device", "distributed", "from_numpy", "full", "full_like",
+    "load", "metrics", "ones", "ones_like", "optim", "save", "sparse", "step_closure", "to_numpy",
+    "trace", "use_cs", "utils", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -25,7 +25,7 @@ def trace(step_fn: Callable[..., Any]) -> Callable[..., Any]:
             return step_fn(*args, **kwargs)
         if backend.executors:
             return backend.executors[-1].programs.call(step_fn, args, kwargs)
-        with contextlib.closing(Programs(backend)) as programs:
+        with contextlib.closing(Programs(backend, {})) as programs:
             return programs.call(step_fn, args, kwargs)
 
     return step

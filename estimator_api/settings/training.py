@@ -1,4 +1,4 @@
-"""Precision, loss scaling, sparsity and replicas, from a config, a call and the params."""
+"""How a step is compiled and its update is made, from a config, a call and the params."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +10,12 @@ from estimator_api.config import CSRunConfig
 from estimator_api.settings.compiling import read_precision, replicas_for
 from estimator_api.spec import ModeKeys
 from passes.options import parse_option
+
+_INPUT_SECTIONS = {
+    ModeKeys.TRAIN: "train_input",
+    ModeKeys.EVAL: "eval_input",
+    ModeKeys.PREDICT: "predict_input",
+}
 
 
 def _section(params: Any, name: str) -> Any:
@@ -33,7 +39,11 @@ def step_options(
     config: CSRunConfig, params: Any, mode: str, batch_size: int, first_batch: bool
 ) -> dict[str, Any]:
     """What one step's compile takes beyond the config's options."""
-    from_params = read_precision(_section(params, "model"))
+    from_params: dict[str, Any] = read_precision(_section(params, "model"))
+    section = _INPUT_SECTIONS[mode]
+    if isinstance(given := _section(params, section), Mapping) and "micro_batch_size" in given:
+        place = f"{section}: micro_batch_size"
+        from_params["micro_batch"] = parse_option("micro_batch", given["micro_batch_size"], place)
     options: dict[str, Any] = {
         name: value for name, value in from_params.items() if name not in config.compile_options
     }

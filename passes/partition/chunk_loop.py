@@ -90,7 +90,7 @@ def demands(region: Region, loops: Loops) -> Demands:
         elif isinstance(op, Operation):
             waiting.extend(zip(op.operands, forms))
             if isinstance(op, nn.CarryOp):
-                waiting += [(last_of(op).value, form)]
+                waiting.append((last_of(op).value, form))
     return found
 
 

@@ -20,7 +20,12 @@ from passes.partition.repeats.choice import with_loops
 from passes.partition.repeats.stacks import gradient_rows
 from passes.partition.replicas import ReplicatePass, batch_of
 from passes.partition.streaming.chunks import ChunkPass, most_elements
-from passes.partition.streaming.sides import batch_split_ops, optimizer_ops, weight_ops
+from passes.partition.streaming.sides import (
+    batch_split_ops,
+    input_stack_ops,
+    optimizer_ops,
+    weight_ops,
+)
 from passes.partition.streaming.store import StoreSplit
 from passes.partition.unroll import UnrollPass, must_unroll
 from passes.partition.wafer_chain import cut_across
@@ -110,7 +115,8 @@ def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partiti
     hosted = batch_split_ops(module) if options.least_replicas > 1 else set()
     shares = Shares(module := module.clone(), options.wafers) if options.sharers > 1 else None
     if streaming:
-        hosted = weight_ops(module) | optimizer_ops(module) | (shares.hosted if shares else set())
+        hosted = weight_ops(module) | optimizer_ops(module) | input_stack_ops(module)
+        hosted |= shares.hosted if shares else set()
         hosted |= gradient_rows(module, hosted)
     split = StoreSplit(module, hosted, streaming)
     on_wafers, wafer_of = split.wafer, None

@@ -1,7 +1,7 @@
 """The programs of one executor: it finds or compiles the one for each call, and runs it."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import waferc
@@ -23,9 +23,11 @@ _TRACES_BEFORE_A_WARNING = 8
 
 
 class Programs:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, options: Mapping[str, Any]) -> None:
+        """The backend's own options win over `options`."""
         self._backend, config = backend, backend.config
         self._wafer = choose_wafer(config, backend.compile_dir or backend.artifact_dir)
+        self._options = {**options, **self._wafer.options}
         self._remote = None
         if backend.is_e2e_execution and not is_in_process(config.address):
             self._remote = RemoteWafer(waferc.connect(str(config.address)), self._compile)
@@ -73,7 +75,7 @@ class Programs:
             )
         if len(self._steps) == _MOST_KEPT:
             self._drop(self._steps[0])
-        step = LoadedStep(self._backend, call, amp.compile_options() | dict(self._wafer.options))
+        step = LoadedStep(self._backend, call, amp.compile_options() | self._options)
         if self._backend.validate_only:
             self._backend.programs[step.mode] = verdict = self._wafer.validate(step, {})
             log.info("%s: %s", step.mode, verdict)

@@ -6,6 +6,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from dialects import nn
+from passes.partition.editing import is_item, operation_of
 from wafer_model import isa
 
 # A constant this small stays on the wafer.
@@ -65,6 +66,24 @@ def optimizer_ops(module: ModuleOp) -> set[Operation]:
                 and (largest <= nn.spec_of(op.result).size or largest in sizes)
             ):
                 found.add(op)
+    return found
+
+
+def input_stack_ops(module: ModuleOp) -> set[Operation]:
+    """The views that deal an input out among a loop's turns, so that each is sent its own part."""
+    views: list[Operation] = []
+    for op in module.ops:
+        if isinstance(operation_of(op), isa.View):
+            source = op.operands[0].owner
+            views += [op] * (isinstance(source, nn.InputOp) or source in views)
+    found: set[Operation] = set()
+    for op in reversed(views):
+        uses = op.results[0].uses
+        if all(x.operation in found or (is_item(x.operation) and not x.index) for x in uses):
+            found.add(op)
+    for op in views:
+        if not isinstance(source := op.operands[0].owner, nn.InputOp) and source not in found:
+            found.discard(op)
     return found
 
 

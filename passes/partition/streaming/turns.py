@@ -9,6 +9,7 @@ from xdsl.ir import Operation, SSAValue
 
 from dialects import nn
 from dialects.nn.loops import Loops, Nest, scan_of
+from passes.partition.large_tensors import CHUNK_LOOP
 from wafer_model import isa
 
 
@@ -86,7 +87,8 @@ def _collector(last: nn.LastOp, loops: Loops) -> _Collector | None:
     if not others or loops.changes_with(others[-1].owner).isdisjoint([scan]):
         return None
     if update.record == isa.Map("add") and nn.spec_of(others[0]) == nn.spec_of(last.result):
-        return _Collector(update, others[0], first, None)
+        # The store would be sent a whole gradient for each small chunk.
+        return None if scan.layer == CHUNK_LOOP else _Collector(update, others[0], first, None)
     if update.record == isa.Scatter(0, "set") and update.operands[0] is carry.result:
         index, turns = _counted(others[0], (scan,)), np.arange(nn.spec_of(last.result).shape[0])
         for order in (1, -1):

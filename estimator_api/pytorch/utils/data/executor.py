@@ -7,11 +7,13 @@ import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from estimator_api.pytorch.backends import csx
 from estimator_api.pytorch.context import Backend, current_backend
 from estimator_api.pytorch.utils.data import workers
 from estimator_api.pytorch.utils.data.loader import DataLoader
 from estimator_api.pytorch.wafer.programs import Programs
 from frontends.torch.nesting import map_leaves
+from passes.options import parse_option
 from wafer_model.errors import Error
 
 
@@ -34,6 +36,7 @@ class DataExecutor:
         checkpoint_steps: int | None = None,
         activation_steps: int | None = None,
         profiler_activities: Any = None,
+        micro_batch_size: int | str | None = "auto",
     ) -> None:
         if not isinstance(dataloader, DataLoader):
             raise Error(
@@ -53,6 +56,11 @@ class DataExecutor:
         self.num_steps = _count("num_steps", num_steps, 1)
         self._checkpoint_steps = _count("checkpoint_steps", checkpoint_steps or 0, 0)
         self._activation_steps = _count("activation_steps", activation_steps or 1, 1)
+        sizes = (
+            parse_option("micro_batch", micro_batch_size, "DataExecutor: micro_batch_size"),
+            parse_option("micro_batch", csx.performance.micro_batch_size, "micro_batch_size"),
+        )
+        self._options = next(({"micro_batch": x} for x in sizes if x != "auto"), {})
         self.artifact_dir = self.backend.artifact_dir
         self.closures: collections.deque[Callable[[], Any]] = collections.deque()
         self.iteration = 0
@@ -81,7 +89,7 @@ class DataExecutor:
 
     @functools.cached_property
     def programs(self) -> Programs:
-        return Programs(self.backend)
+        return Programs(self.backend, self._options)
 
     def __iter__(self) -> Iterator[Any]:
         workers.begin()

@@ -142,3 +142,12 @@ def test_the_model_section_sets_the_precision():
     assert read_precision(section) == {"precision": "mixed", "half": "fp16"}
     with pytest.raises(Error, match="Did you mean 'mixed_precision'"):
         read_precision({"mixed_precison": True})
+
+
+def test_micro_batch_size_is_read_from_the_input_section(make, assert_matches):
+    params = {"sizes": [9], "train_input": {"micro_batch_size": 4}}
+    wafer, host = make("wafer", params, "3x3", cs_ip="local"), make("host", params)
+    for estimator in (wafer, host):
+        estimator.train(batches([11] * 3))
+    assert wafer.programs["train"].report["micro_batch"] == 4
+    assert_matches(wafer, {name: host.get_variable_value(name) for name in ("layer0/w", "head")})

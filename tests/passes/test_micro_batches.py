@@ -168,3 +168,21 @@ def test_a_batch_that_does_not_fit_is_split_by_itself(mode):
     assert 9 <= program.report["micro_batch"] < 50
     found = program.run({"ids": ids})["loss"], program.get_state()["w"]
     assert max(map(relative_error, found, step(ids, *weights.values()))) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "size"), [("streaming", 2), ("streaming", 4), ("pipelined", 3)])
+def test_a_gpt_trains_as_jax_does_on_every_engine(mode, size):
+    program = waferc.compile(GPT.module(), "5x4", mode=mode, micro_batch=size, chunk="on")
+    weights, step = list(GPT.weights.values()), jax.jit(GPT.step)
+    for number, engine in enumerate(["cycle", "tiles", *["fast"] * 18]):
+        feeds, old = GPT.feeds(number), weights
+        loss, *weights = step(*feeds.values(), *old)
+        assert relative_error(program.run(feeds, engine)["loss"], loss) < 1e-4
+        for name, before, after in zip(GPT.weights, old, weights):
+            found = program.get_state()[name]
+            assert relative_error(found, after) < 1e-4
+            # The first step's change is its gradient.
+            assert number or relative_error(found - before, after - before) < 1e-4
+    measured = program.simulate(GPT.feeds(), steps=1).cycles_per_step
+    assert program.report["first_step_cycles"] == pytest.approx(measured, rel=0.05)

@@ -90,3 +90,34 @@ def test_bert_learns_under_dropout(cstorch, use, executor):
         losses.append(step(each).item())
         optimizer.param_groups[0]["lr"] = 0.02 * (len(losses) >= 3)
     assert len(set(losses[:3])) == 3 and losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize(("name", "size"), [("gpt2", 2), ("llama", 3), ("bert", 2)])
+def test_twenty_streamed_steps_in_micro_batches(cstorch, use, executor, name, size):
+    """Layers are rolled and recomputed, attention and loss are chunked, and a sample is left."""
+    library, sizes = pytest.importorskip("transformers"), {"vocab_size": 61, "num_hidden_layers": 4}
+    sizes = SIZES | sizes | {"max_position_embeddings": 26}
+    if name == "gpt2":
+        sizes |= dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+        model = library.GPT2LMHeadModel(library.GPT2Config(**sizes))
+    elif name == "llama":
+        model = library.LlamaForCausalLM(library.LlamaConfig(**sizes, num_key_value_heads=1))
+    else:
+        sizes |= dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob"), 0.0)
+        model = library.BertForMaskedLM(library.BertConfig(**sizes))
+
+    def draw():
+        tokens, mask = torch.randint(61, (7, 26)), torch.arange(26) < torch.randint(9, 27, (7, 1))
+        labels = tokens.masked_fill(~mask, -100)
+        return {"input_ids": tokens, "attention_mask": mask.long(), "labels": labels}
+
+    backend = use(target="5x4", mode="streaming", recompute="on", chunk="on")
+    eager, batches = copy.deepcopy(model), [draw() for _ in range(20)]
+    step = step_of(eager, torch.optim.SGD(eager.parameters(), 0.05, 0.9))
+    wanted = torch.stack([step(batch) for batch in batches])
+    optimizer = cstorch.optim.SGD(model.parameters(), 0.05, 0.9)
+    step = cstorch.trace(step_of(cstorch.compile(model), optimizer))
+    found = torch.stack([step(batch) for batch in executor(batches, micro_batch_size=size)])
+    assert_within_scale(model.state_dict() | {"": found}, eager.state_dict() | {"": wanted})
+    report = backend.programs["step"].report
+    assert (report["micro_batch"], report["chunk"]) == (size, "on")

@@ -12,6 +12,7 @@ from dialects.diagnostics import Error
 from dialects.nn import TensorSpec, isa
 from dialects.nn.types import WeightAttr
 from dialects.nn.weights import is_data
+from frontends.caches import growing_axis, write_in_place
 from frontends.extras import comes_from
 
 # An input's first value. A type alone gives a weight without values.
@@ -65,8 +66,9 @@ def keep_as_state(module: ModuleOp, results: Mapping[str, str], first: Mapping[s
 
 def _under(root: str, names: Iterable[str], keyword: str, kind: str) -> list[str]:
     """The leaves of a nested argument or result."""
-    if found := [name for name in names if name == root or name.startswith(f"{root}/")]:
-        return found
+    for inside in f"{root}/", f"{root}.":
+        if found := [name for name in names if name == root or name.startswith(inside)]:
+            return found
     roots = ", ".join(dict.fromkeys(name.partition("/")[0] for name in names))
     raise Error(f"{keyword}: the model has no {kind} {root!r}. Name one of {roots}.")
 
@@ -97,7 +99,7 @@ def hold_arguments(
 ) -> None:
     """`weights` become constants and `state` state, with the values of their examples.
 
-    State that has no example starts as zeros.
+    State that has no example starts as zeros, and so does a decoder's `past`.
     """
     if _has_problems(module):
         return
@@ -116,9 +118,18 @@ def hold_arguments(
     if len(set(results.values())) == len(outputs):
         raise Error("state: it takes every result of the model. Return an output as well.")
 
+    growing = {
+        name: axis
+        for name, result in results.items()
+        if (axis := growing_axis(inputs[name].result, outputs[result].value)) is not None
+    }
+    for name, axis in growing.items():
+        write_in_place(module, inputs[name], outputs[results[name]].value, axis)
+    inputs = _inputs(module)
+
     def first(name: str) -> First:
         spec = nn.spec_of(inputs[name].result)
-        if name in examples:
+        if name in examples and name not in growing:
             return _first_value(name, spec, examples[name])
         if name not in results:
             raise Error(f"weights: {name} has no value. Give it in example_inputs.")

@@ -18,7 +18,7 @@ from codegen.report.system import system_text
 _WIDTH = 100
 _DECODING = {
     "tokens_per_second_per_user": ("Tokens/s per user", ""),
-    "longest_context": ("Longest context", " tokens"),
+    "longest_context": ("Longest context", " tokens, estimated"),
     "fewest_wafers": ("Fewest wafers", ""),
 }
 _COLUMNS = (

@@ -53,6 +53,8 @@ class MixedPrecisionPass(ModulePass):
                 view, operands = x.producer
                 if isinstance(view, isa.View):
                     known[x.ssa] = b.apply(narrowed_view(view, self.half), narrowed(b, operands[0]))
+                elif view == isa.Widen(self.half):
+                    known[x.ssa] = operands[0]
                 else:
                     known[x.ssa] = b.apply(isa.Narrow(self.half), x)
             return known[x.ssa]

@@ -191,3 +191,78 @@ def test_the_command_continues_a_text_as_transformers_does(name, run_line):
     found = json.loads(out)
     assert (found["token_ids"], found["text"]) == (wanted, tokenizer.decode(wanted))
     assert found["report"]["task"] == "decode"
+
+
+@slow
+def test_a_cache_of_16_bits_changes_no_token_of_mixed_precision(model):
+    from waferc.llm.decoding import RESIDENT, decoding_step
+
+    wide = waferc.compile(decoding_step(model, 1, 13), "12x10", precision="mixed", **RESIDENT)
+    narrow = waferc.Generator(model, "12x10", context=13, precision="mixed").program
+    for token in np.arange(3, 16).reshape(-1, 1, 1):
+        assert wide.run({"token": token}) == narrow.run({"token": token})
+    keys = narrow.get_state()["cache.0.keys"].view(np.float16)
+    np.testing.assert_array_equal(keys, wide.get_state()["cache.0.keys"].astype(np.float16))
+
+
+@slow
+def test_a_plan_takes_the_fewest_wafers_and_its_longest_context_fits(tmp_path):
+    sizes = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4}
+    config = SIZES | GROUPED | sizes | {"max_position_embeddings": 10**6}
+    config |= {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+
+    def plan(target, sequence=16, **options):
+        return waferc.plan(
+            path, target, task="decode", batch=2, sequence=sequence, **options
+        ).report
+
+    roomy = plan("24x24")
+    assert (roomy["fewest_wafers"], roomy["context_limit"]) == (1, "memory")
+    assert plan("24x24", roomy["longest_context"])["fewest_wafers"] == 1
+    with pytest.raises(waferc.Error):
+        plan("24x24", 3 * roomy["longest_context"], wafers=1)
+    several = plan("9x9")
+    assert several["fewest_wafers"] == several["wafers"] > 1
+    assert several["cycles_per_step"] > sum(several["system"]["wafer_cycles"])
+    with pytest.raises(waferc.Error):
+        plan("9x9", wafers=several["wafers"] - 1)
+
+
+class Exported(torch.nn.Module):
+    """A model as exporters write it: the cache goes in as `past`, and comes out one longer."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids, mask, positions, *past):
+        cache = transformers.DynamicCache()
+        for layer in range(len(past) // 2):
+            cache.update(*past[2 * layer : 2 * layer + 2], layer)
+        hidden = (1.0 - mask[:, None, None]) * -1e30
+        logits = self.model(ids, hidden, positions, cache).logits
+        return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+
+@slow
+@pytest.mark.filterwarnings("ignore")
+def test_an_onnx_decoder_keeps_past_on_the_wafer(model, tmp_path):
+    names = [f"{layer}.{part}" for layer in range(2) for part in ("key", "value")]
+    ids, past = torch.randint(3, 97, (2, 7)), [torch.zeros(2, 2, 6, 8) for _ in names]
+    torch.onnx.export(
+        Exported(model), (ids[:, :1], torch.ones(2, 7), ids[:, :1].clone(), *past),
+        path := tmp_path / "decoder.onnx", dynamo=False,
+        input_names=["ids", "mask", "position_ids", *(f"past_key_values.{x}" for x in names)],
+        output_names=["logits", *(f"present.{x}" for x in names)],
+    )  # fmt: skip
+    handed_back = waferc.compile(path, "12x10").report
+    assert handed_back["serial"]
+    assert handed_back["cycles_per_step"] == handed_back["first_step_cycles"]
+    program = waferc.compile(path, "12x10", state={"past_key_values": "present"})
+    assert list(program.report["state_roles"].values()) == ["cache"] * 4
+    wanted = model(ids).logits.detach().numpy()
+    for at in range(7):
+        mask = np.tile(np.float32(np.arange(7) <= at), (2, 1))
+        feeds = {"ids": ids[:, [at]].numpy(), "mask": mask, "position_ids": np.full((2, 1), at)}
+        np.testing.assert_allclose(program.run(feeds)["logits"][:, 0], wanted[:, at], atol=1e-4)

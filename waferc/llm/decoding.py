@@ -12,6 +12,7 @@ from transformers.cache_utils import Cache
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from xdsl.dialects.builtin import ModuleOp
 
+from dialects import nn
 from frontends.arguments import keep_as_state
 from frontends.torch.capture import capture
 from frontends.torch.importer import RANDOM_SEED, RANDOM_STEP, import_graph
@@ -20,7 +21,9 @@ from frontends.torch.recorder import Recorder
 from frontends.torch.tensors import spec_of
 from passes.pipeline import run_passes
 from passes.simplify import DECODING, SIMPLIFY
+from passes.simplify.caches import NarrowCaches
 from wafer_model.errors import Error
+from wafer_model.isa import Half
 from waferc.compiler.driver import TargetLike, compile
 from waferc.program import Program
 
@@ -28,6 +31,7 @@ TOKEN, NEXT_TOKEN = "token", "next_token"
 # State besides the cache. Every kernel keeps its own copy, so no flow has to bring them.
 POSITION, TEMPERATURE = "position", "temperature"
 RESIDENT = {"mode": "pipelined", "objective": "latency"}
+_CACHE = "cache."
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
@@ -53,8 +57,8 @@ class _TracedCache(Cache):
     def update(
         self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        keys = self._write(f"cache.{layer_idx}.keys", key_states)
-        return keys, self._write(f"cache.{layer_idx}.values", value_states)
+        keys = self._write(f"{_CACHE}{layer_idx}.keys", key_states)
+        return keys, self._write(f"{_CACHE}{layer_idx}.values", value_states)
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return self._position
@@ -114,11 +118,17 @@ def _penalized(scores: torch.Tensor, seen: torch.Tensor, penalty: float) -> torc
 
 
 def decoding_step(
-    module: Any, batch: int, length: int, sampling: bool = False, repetition_penalty: float = 1.0
+    module: Any,
+    batch: int,
+    length: int,
+    sampling: bool = False,
+    repetition_penalty: float = 1.0,
+    half: Half | None = None,
 ) -> ModuleOp:
     """From TOKEN to NEXT_TOKEN, for `batch` sequences that all stand at POSITION.
 
-    The cache holds `length` tokens. Without `sampling` the likeliest token is chosen.
+    The cache holds `length` tokens, in the format `half` for mixed precision. Without `sampling`
+    the likeliest token is chosen.
     """
     keyword, known = _cache_keyword(module, length), inspect.signature(module.forward).parameters
     place = {"device": module.device}
@@ -166,21 +176,16 @@ def decoding_step(
     weightless = module.device.type == "meta"
     first = {name: x if weightless else np.zeros(x.shape, x.dtype) for name, x in specs.items()}
     keep_as_state(found, {name: f"next.{name}" for name in specs}, first)
-    run_passes([*SIMPLIFY, *DECODING], found)
+    run_passes([*SIMPLIFY, *DECODING, *([NarrowCaches(half)] if half else [])], found)
     return found
 
 
 def compile_decoder(
-    module: Any,
-    target: TargetLike,
-    batch: int,
-    length: int,
-    options: Mapping[str, Any],
-    sampling: bool = False,
-    repetition_penalty: float = 1.0,
+    module: Any, step: ModuleOp, target: TargetLike, batch: int, options: Mapping[str, Any]
 ) -> Program:
     """Unless `options` say otherwise, the weights stay and the step is planned for latency."""
-    step = decoding_step(module, batch, length, sampling, repetition_penalty)
+    states = (op for op in step.ops if isinstance(op, nn.StateOp))
+    length = next(op.weight.spec.shape[0] for op in states if op.record.name.startswith(_CACHE))
     program = compile(step, target, batch=batch, **{**RESIDENT, **options})
     report = program.report
     facts = {

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from passes.options import OPTIONS
 from wafer_model.errors import Error
 from wafer_model.target import resolve_target
 from waferc.compiler.driver import TargetLike
@@ -106,21 +107,22 @@ class Generator:
         _require_count("context", context)
         _require_count("batch", batch)
         # A mistake in the options should not wait for the weights.
-        given = {name: x for name, x in options.items() if name not in ("half", "cache_dir")}
-        Job(resolve_target(target)).updated(given)
+        given = {name: x for name, x in options.items() if name in OPTIONS}
+        job = Job(resolve_target(target), **given)
         checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model, tokenizer)
         if context > (most := checkpoint.positions or context):
             raise Error(
                 f"context {context:,}: {checkpoint.name} has positions for {most:,} tokens. "
                 "Give a shorter context."
             )
-        from waferc.llm.decoding import compile_decoder
+        from waferc.llm.decoding import compile_decoder, decoding_step
 
         module = checkpoint.module()
         settings = getattr(module, "generation_config", None)
         warn_of_unsupported(checkpoint.name, settings, sampling)
         penalty = getattr(settings, "repetition_penalty", None) or 1.0
-        self.program = compile_decoder(module, target, batch, context, options, sampling, penalty)
+        step = decoding_step(module, batch, context, sampling, penalty, job.mixed_format)
+        self.program = compile_decoder(module, step, target, batch, options)
         self.context, self.batch, self.sampling = context, batch, sampling
         self._checkpoint, self._ends = checkpoint, getattr(settings, "eos_token_id", None)
 

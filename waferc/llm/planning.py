@@ -38,7 +38,7 @@ def plan(
     if task == "decode":
         from waferc.llm.decode_plan import plan_decoding
 
-        return plan_decoding(module, target, batch, sequence, options)
+        return plan_decoding(module, job, batch, sequence, options)
     program = compile(_step(module, task, batch, sequence, job), target, batch=batch, **options)
     report = program.report
     facts = {

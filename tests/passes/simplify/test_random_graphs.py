@@ -8,7 +8,7 @@ from xdsl.context import Context
 
 from dialects import nn
 from dialects.nn import Builder, TensorSpec, interpret, isa
-from passes.simplify import SIMPLIFY
+from passes.simplify import DECODING, SIMPLIFY
 
 
 class RandomGraph:
@@ -153,3 +153,19 @@ def test_structure_is_the_same_whatever_the_floats(fill):
         varied = RandomGraph(seed, normal_floats(seed))
         uniform = RandomGraph(seed, lambda shape: np.full(tuple(shape), fill, np.float32))
         assert structure(simplified(varied.b.module)) == structure(simplified(uniform.b.module))
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(60), pytest.param(range(60, 1500), marks=pytest.mark.slow)]
+)
+def test_the_rewrites_for_decoding_keep_the_values(seeds):
+    for seed in seeds:
+        graph = RandomGraph(seed, normal_floats(seed))
+        before = interpret(graph.b.module, graph.feeds).outputs
+        module = simplified(graph.b.module) if seed % 2 else graph.b.module
+        for step in DECODING:
+            step.apply(Context(), module)
+        module.verify()
+        for name, found in interpret(module, graph.feeds).outputs.items():
+            bound = 1e-5 * max(1, np.abs(before[name]).max())
+            np.testing.assert_allclose(found, before[name], 0, bound, err_msg=seed, strict=True)

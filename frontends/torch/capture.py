@@ -25,7 +25,7 @@ from frontends.jax.functions import first_lines
 from frontends.torch.graph import Graph, ancestors
 from frontends.torch.nesting import leaves
 from frontends.torch.ops import decompositions
-from frontends.torch.ops.composites import written_out
+from frontends.torch.ops.composites import grouped_attention, written_out
 from frontends.torch.recorder import Recorder, is_traced, users_line
 from frontends.torch.slots import Rebinding, Slots
 
@@ -127,6 +127,8 @@ class _Rewrites(TorchFunctionMode):
             dict(kwargs or {}),
             _FACTORS.get(getattr(func, "__name__", "").rstrip("_")),
         )
+        if func is torch.nn.functional.scaled_dot_product_attention and kwargs.get("enable_gqa"):
+            return grouped_attention(*args, **kwargs)
         if len(args) > 1 and torch.is_tensor(kwargs.get(keyword)):
             # An optimizer passes a learning rate there, which PyTorch would read into Python.
             args = args[0], args[1] * kwargs.pop(keyword), *args[2:]

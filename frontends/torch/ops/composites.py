@@ -76,6 +76,24 @@ def _add_batch_product(x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: An
     return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
 
 
+def grouped_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *more: Any,
+    **named: Any,
+) -> Tensor:
+    """Gives the heads that share their keys an axis of their own, so that no key is repeated."""
+    attend, groups = torch.nn.functional.scaled_dot_product_attention, key.shape[-3]
+    if groups != value.shape[-3] or query.shape[-3] % groups:
+        return attend(query, key, value, attn_mask, *more, **named)
+    if attn_mask is not None and attn_mask.dim() > 2:
+        attn_mask = attn_mask.unflatten(-3, (groups if attn_mask.shape[-3] > 1 else 1, -1))
+    parts = query.unflatten(-3, (groups, -1)), key.unsqueeze(-3), value.unsqueeze(-3)
+    return attend(*parts, attn_mask, *more, **named | {"enable_gqa": False}).flatten(-4, -3)
+
+
 _PYTORCHS_OWN = ("grid_sampler_2d", "replication_pad1d", "replication_pad2d", "replication_pad3d")
 COMPOSITES: dict[Any, Callable[..., Any]] = {
     **{

@@ -9,6 +9,8 @@ import pytest
 import waferc
 from dialects import nn as ir
 from frontends.functions import import_function
+from passes.pipeline import run_passes
+from passes.simplify import SIMPLIFY
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -211,3 +213,15 @@ def test_an_int64_result_past_32_bits_stops_the_step(compute):
     np.testing.assert_array_equal(interpreted(module, x=small)["output"], compute(small))
     with pytest.raises(waferc.Error, match="needs more than the 32 bits"):
         interpreted(module, x=torch.tensor([60_000, 70_000]))
+
+
+@pytest.mark.parametrize("mask", [None, (5, 7), (2, 1, 5, 7), (6, 5, 7)])
+def test_heads_that_share_keys_do_not_repeat_them(mask):
+    def forward(self, q, k, v):
+        return nn.functional.scaled_dot_product_attention(q, k, v, self.mask, enable_gqa=True)
+
+    module = module_of(forward, mask=mask and torch.randn(mask))
+    inputs = {"q": torch.randn(2, 6, 5, 4)} | {name: torch.randn(2, 2, 7, 4) for name in "kv"}
+    assert_close(interpreted(module, **inputs)["output"], module(**inputs))
+    run_passes(SIMPLIFY, imported := import_function(module, inputs))
+    assert "nn.broadcast" not in str(imported)

@@ -13,11 +13,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+INDEX = ROOT / "docs/README.md"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run: .*\n)?```(\w*)\n((?s:.*?))^```\n", re.MULTILINE)
 # These install, or have targets of their own in the Makefile.
 LEFT_OUT = re.compile(r"^(make|source|pip|python (-m )?benchmarks)\b.*\n", re.MULTILINE)
-CONTINUES = {"sparsity.md": ROOT / "docs/estimator.md"}
+CONTINUES = {"sparsity.md": ROOT / "docs/using/estimator.md"}
 
 
 def prose(page):
@@ -46,8 +47,8 @@ def test_links_resolve():
     assert not broken
 
 
-def test_the_readme_lists_every_page():
-    assert set(PAGES[1:]) <= {path for path, _ in links(PAGES[0])}
+def test_the_index_lists_every_page():
+    assert set(PAGES[1:]) - {INDEX} <= {path for path, _ in links(INDEX)}
 
 
 def script(page):

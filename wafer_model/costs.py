@@ -1,4 +1,4 @@
-"""What instructions, transfers and collectives cost, in cycles. docs/timing.md gives the reasons.
+"""What instructions, transfers and collectives cost, in cycles. See docs/internals/timing.md.
 
 The planner, the router and the estimate price with all of this. The cycle engine takes from here
 only what a core does alone, and finds the rest by moving wavelets. Sizes may be arrays of

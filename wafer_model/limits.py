@@ -1,4 +1,4 @@
-"""The limits on the size and nesting of all that waferc reads. docs/limits.md states them."""
+"""The limits on the size and nesting of all that waferc reads. docs/using/limits.md states them."""
 
 import math
 from collections.abc import Sequence

@@ -1,5 +1,5 @@
 """A system is wafers, their links and a weight store. Given the wafers' own times, this adds what
-the others take, for the estimate and the cycle engine alike. docs/wafers.md describes it."""
+the others take, for the estimate and the cycle engine alike. docs/using/wafers.md describes it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -50,7 +50,7 @@ class Region(_Description, frozen=True):
 
 
 class Target(_Description, frozen=True):
-    """A wafer. The defaults describe a WSE-2; docs/targets.md gives the sources."""
+    """A wafer. The defaults describe a WSE-2; docs/using/targets.md gives the sources."""
 
     name: str = "wse2"
     width: int = _constant(750, "published", "PEs from west to east", most=MOST_FABRIC_SIDE)
@@ -222,7 +222,7 @@ def _checked(fields: dict[str, Any], place: str) -> Target:
             if key == "unusable":
                 causes.append(_bad_region(detail["loc"], detail["type"], detail["msg"]))
             elif detail["type"] == "extra_forbidden":
-                hint = suggestion(key, Target.model_fields, "See docs/targets.md")
+                hint = suggestion(key, Target.model_fields, "See docs/using/targets.md")
                 causes.append(f"unknown key {key!r} ({hint})")
             else:
                 causes.append(f"{key} is {detail['input']!r}: {detail['msg'].lower()}")

@@ -1,1 +1,1 @@
-"""Differential fuzzing of the compiler, and damage to its files. docs/fuzzing.md describes both."""
+"""Differential fuzzing of the compiler, and damage to its files. See docs/internals/fuzzing.md."""

@@ -1,4 +1,4 @@
-"""The analytic estimate of a phase's speed. docs/timing.md gives the model and its checks."""
+"""The analytic estimate of a phase's speed. docs/internals/timing.md gives its model."""
 
 from dataclasses import dataclass
 

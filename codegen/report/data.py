@@ -1,4 +1,4 @@
-"""The compile report, as plain data. docs/usage.md explains each field."""
+"""The compile report, as plain data. docs/using/usage.md explains each field."""
 
 import math
 from collections.abc import Mapping, Sequence

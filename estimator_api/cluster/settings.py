@@ -160,7 +160,7 @@ def site_defaults() -> dict[str, Any]:
             if value != SITE_FORMAT:
                 raise Error(f"{path}: format version {value!r} is unknown. Upgrade waferc.")
         elif key not in _READERS:
-            hint = suggestion(key, _READERS, "See docs/administration.md.")
+            hint = suggestion(key, _READERS, "See docs/using/administration.md.")
             raise Error(f"{path}: the key {spelling!r} is unknown. {hint}")
         elif value not in ("", "~", "null", "None"):
             defaults[key] = _read(key, value, f"{path}: {spelling}")

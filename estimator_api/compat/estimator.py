@@ -75,5 +75,5 @@ def __getattr__(name: str) -> Any:
         return getattr(require("tensorflow").compat.v1.train, name)
     raise AttributeError(
         f"waferc does not supply tf.estimator.{name}. It runs an Estimator that has a model_fn of "
-        "your own; see docs/porting.md."
+        "your own; see docs/using/porting.md."
     )

@@ -1,4 +1,4 @@
-"""Passes of other packages, found by entry point. docs/tutorial-pass.md shows how to write one."""
+"""Passes of other packages, found by entry point. See docs/internals/tutorial-pass.md."""
 
 import functools
 import hashlib

@@ -71,7 +71,7 @@ def _offered():
         for name, thing in vars(importlib.import_module(module)).items():
             if not name.startswith("_") and getattr(thing, "__module__", "") == module:
                 found[module, name] = True
-    pages = [Path("README.md"), *Path("docs").glob("*.md"), *Path("examples").rglob("*.py")]
+    pages = [Path("README.md"), *Path("docs").rglob("*.md"), *Path("examples").rglob("*.py")]
     for module, listed in (x for page in pages for x in _IMPORT.findall(page.read_text())):
         for alias in ast.parse(f"from x import {listed}").body[0].names:
             found[module, alias.name] = True

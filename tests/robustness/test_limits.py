@@ -1,4 +1,4 @@
-"""The limits are those that docs/limits.md states, and what is past them is refused cheaply."""
+"""The limits are those of docs/using/limits.md, and what is past them is refused cheaply."""
 
 import json
 import os
@@ -36,7 +36,7 @@ def test_oversized_inputs_are_refused_under_caps_on_memory_and_time(tmp_path):
 def test_the_page_states_every_limit():
     units = {"": 1, " MiB": limits.MIB, " GiB": limits.GIB}
     rows = re.findall(
-        r"\| ([\d,]+)( [MG]iB)? \| `(MOST_\w+)` \|", (ROOT / "docs/limits.md").read_text()
+        r"\| ([\d,]+)( [MG]iB)? \| `(MOST_\w+)` \|", (ROOT / "docs/using/limits.md").read_text()
     )
     stated = {name: int(number.replace(",", "")) * units[unit] for number, unit, name in rows}
     assert stated == {name: x for name, x in vars(limits).items() if name.startswith("MOST_")}

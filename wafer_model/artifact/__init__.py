@@ -1,1 +1,1 @@
-"""The artifact's files. docs/artifact.md describes them."""
+"""The artifact's files. docs/internals/artifact.md describes them."""

@@ -1,4 +1,4 @@
-"""The artifact: a folder that holds all that the wafer needs. docs/artifact.md describes it."""
+"""The artifact: a folder that holds all that the wafer needs. See docs/internals/artifact.md."""
 
 import hashlib
 import io

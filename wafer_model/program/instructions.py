@@ -1,4 +1,4 @@
-"""The instructions of a PE program. docs/artifact.md describes them."""
+"""The instructions of a PE program. docs/internals/artifact.md describes them."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal

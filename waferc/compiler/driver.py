@@ -111,7 +111,7 @@ def compile(
 ) -> Program:
     """Compiles an ONNX model or file, a JAX or TensorFlow function, or a Keras or torch model.
 
-    docs/usage.md describes the options. With `cache_dir`, a model of the same structure is placed
+    docs/using/usage.md has the options. With `cache_dir`, a model of the same structure is placed
     only once, whatever its floats. `instruments`, such as those of `waferc.debug`, watch every
     stage, so with them the cache is not used. With `advice`, further compiles try other options,
     and the report states what each gains; "auto" tries the likeliest, and only on a small model.

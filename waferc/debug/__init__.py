@@ -1,4 +1,4 @@
-"""Tools that show what each pass did, and which one broke a model. See docs/debugging.md."""
+"""Shows what each pass did, and which one broke a model. See docs/internals/debugging.md."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

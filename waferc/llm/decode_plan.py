@@ -55,7 +55,7 @@ def _on_fewest_wafers(
 
 
 def _longest_context(step: ModuleOp, job: Job, wafers: int, length: int) -> int:
-    """From the memory that the weights leave. docs/generating.md says how that was checked."""
+    """From the memory that the weights leave. docs/using/generating.md says how it was checked."""
     target, (weights, cache) = job.target, _held_bytes(step, bool(job.mixed_format))
     free = target.sram_bytes - target.runtime_bytes - _BUFFER_BYTES
     room = _PACKING * wafers * target.usable_pes * free - weights

@@ -187,7 +187,7 @@ def generate(
 ) -> Any:
     """Compiles a Hugging Face causal model, and continues a prompt or a list of them.
 
-    By default the cache is just long enough. docs/generating.md has more.
+    By default the cache is just long enough. docs/using/generating.md has more.
     """
     _check_settings(max_new_tokens, temperature, seed)
     checkpoint = Checkpoint(model, tokenizer)

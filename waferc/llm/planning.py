@@ -28,7 +28,7 @@ def plan(
     sequence: int,
     **options: Any,
 ) -> Program:
-    """Compiles one step of a Hugging Face config without weights. docs/planning.md has more."""
+    """Compiles one step of a Hugging Face config without weights. See docs/using/planning.md."""
     task = chosen_word(task, _TASKS, "task")
     _check_count("batch", batch)
     # A mistake in the options should not wait for the tracing.

@@ -1,4 +1,4 @@
-"""The table of ONNX ops that `waferc ops` prints and docs/ops.md holds."""
+"""The table of ONNX ops that `waferc ops` prints and docs/using/ops.md holds."""
 
 from collections import defaultdict
 

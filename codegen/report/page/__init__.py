@@ -1,1 +1,1 @@
-"""The report as a page and as a picture. docs/reports.md describes both."""
+"""The report as a page and as a picture. docs/using/reports.md describes both."""

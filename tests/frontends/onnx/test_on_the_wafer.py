@@ -105,8 +105,8 @@ def test_the_example_leaves_padding_out_of_its_embeddings():
 
 
 def test_the_page_of_ops_is_current():
-    page = (ROOT / "docs/ops.md").read_text()
-    assert page == support_table() + "\n", "run: waferc ops > docs/ops.md"
+    page = (ROOT / "docs/using/ops.md").read_text()
+    assert page == support_table() + "\n", "run: waferc ops > docs/using/ops.md"
 
 
 BY_RATE = """g (float[1, n] x, int64 sr, bool[1] flip) => (float[1, 2] y) {

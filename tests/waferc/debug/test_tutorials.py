@@ -46,7 +46,7 @@ def test_writing_a_pass(tmp_path, shell, install):
         install(project["name"], source, project["entry-points"])
         return "" if command.startswith("pip ") else shell(command)[1]
 
-    assert len(follow("docs/tutorial-pass.md", tmp_path, run)) == 6
+    assert len(follow("docs/internals/tutorial-pass.md", tmp_path, run)) == 6
 
 
 def test_adding_an_op(tmp_path):
@@ -60,4 +60,4 @@ def test_adding_an_op(tmp_path):
         done = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, text=True)
         return done.stdout + done.stderr
 
-    assert len(follow("docs/tutorial-op.md", tmp_path, run)) == 2
+    assert len(follow("docs/internals/tutorial-op.md", tmp_path, run)) == 2

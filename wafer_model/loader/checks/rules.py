@@ -1,4 +1,4 @@
-"""What the target's routers and queues allow. docs/targets.md lists the rules."""
+"""What the target's routers and queues allow. docs/using/targets.md lists the rules."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

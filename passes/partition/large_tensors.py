@@ -27,6 +27,7 @@ from passes.partition.chunk_loop import (
 )
 from passes.partition.cutting import Cut, divisors, split_by_operand
 from passes.partition.editing import fed_values, operation_of, replace_values
+from passes.partition.streaming.sides import optimizer_ops, weight_ops
 from wafer_model import isa
 from wafer_model.isa.operation import ceil_div
 
@@ -48,7 +49,7 @@ class ChunkLargePass(ModulePass):
         most = max(self.most_elements, _LEAST_RATIO * _activation_size(op))
         for _ in range(_MOST_DEPTH):
             loops, replacements = Loops(op.ops), {}
-            for region in list(_LargeTensors(loops, most).regions()):
+            for region in list(_LargeTensors(op, loops, most).regions()):
                 replacements |= run_in_chunks(region, loops, CHUNK_LOOP)[1]
             if not replacements:
                 return
@@ -90,9 +91,10 @@ class _Choice(NamedTuple):
 class _LargeTensors:
     """`inner` are the large tensors and the small ones between them, such as a row's maximum."""
 
-    def __init__(self, loops: Loops, most: int) -> None:
+    def __init__(self, module: ModuleOp, loops: Loops, most: int) -> None:
         self.loops, self.most = loops, most
-        self.ops = [op for op in loops.ops if isinstance(op, nn.ComputeOp)]
+        stored = weight_ops(module) | optimizer_ops(module)
+        self.ops = [op for op in loops.ops if isinstance(op, nn.ComputeOp) and op not in stored]
         self.generated = self._generated()
         self.large = self._large()
         self.inner = self.large | self._between()
@@ -108,7 +110,7 @@ class _LargeTensors:
 
     def _large(self) -> set[SSAValue]:
         """Leaves out what is whole in any case: weights, their gradients, stacks and outputs."""
-        kept = {x for op in self.loops.ops if not operation_of(op) for x in op.operands}
+        kept = {x for op in set(self.loops.ops).difference(self.ops) for x in op.operands}
         for op in reversed(self.ops):
             if op.result in kept and not _is_product(op):
                 kept.update(x for x in op.operands if _size(x) > self.most)

@@ -17,7 +17,6 @@ from passes.partition.micro_batches import MICRO_BATCH_LOOP, BatchIsWhole, Micro
 from passes.partition.phases import HostWork, split_phases
 from passes.partition.precision import MixedPrecisionPass
 from passes.partition.repeats.choice import with_loops
-from passes.partition.repeats.stacks import gradient_rows
 from passes.partition.replicas import ReplicatePass, batch_of
 from passes.partition.streaming.chunks import ChunkPass, most_elements
 from passes.partition.streaming.sides import (
@@ -117,7 +116,6 @@ def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partiti
     if streaming:
         hosted = weight_ops(module) | optimizer_ops(module) | input_stack_ops(module)
         hosted |= shares.hosted if shares else set()
-        hosted |= gradient_rows(module, hosted)
     split = StoreSplit(module, hosted, streaming)
     on_wafers, wafer_of = split.wafer, None
     if options.wafers > 1 and not streaming:

@@ -176,6 +176,17 @@ def test_a_pytorch_script_learns_on_the_wafer(name, least, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_streamed_gpt_learns_a_text(tmp_path):
+    pytest.importorskip("transformers")
+    command = [sys.executable, EXAMPLES / "pytorch/gpt.py", "--steps=60", "--model_dir", tmp_path]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    losses = [float(x) for x in re.findall(r"held-out loss ([\d.]+)", output)]
+    assert losses == sorted(losses, reverse=True)
+    assert losses[-1] < 3
+    assert int(re.search(r"micro-batches of (\d+)", output)[1]) < 16
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["flax_module", "keras_model", "onnx_file", "torch_module"])
 def test_an_adapter_example_learns(name):
     pytest.importorskip(name.partition("_")[0])

@@ -1,9 +1,10 @@
 """Which ops belong to the host's store rather than to the wafer."""
 
+import math
 from collections.abc import Iterable
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue
 
 from dialects import nn
 from passes.partition.editing import is_item, operation_of
@@ -45,27 +46,57 @@ def weight_ops(module: ModuleOp) -> set[Operation]:
     return found
 
 
+def _gradient_like(module: ModuleOp) -> set[SSAValue]:
+    """What has a state's size, a loop's stack of such, and what light ops make of those alone."""
+    found: set[SSAValue] = set()
+    sizes = state_sizes(module)
+    for op in module.ops:
+        for result in op.results:
+            spec = nn.spec_of(result)
+            stacks = isinstance(op, nn.LastOp) and math.prod(spec.shape[1:]) in sizes
+            light = isinstance(op, nn.ComputeOp) and not is_layer_work(op)
+            alone = all(x in found or isinstance(x.owner, nn.ConstantOp) for x in op.operands)
+            small = spec.size <= sum(_sizes(op.operands))
+            if spec.size in sizes or stacks or (light and alone and small):
+                found.add(result)
+    return found
+
+
+def _gradient_norms(module: ModuleOp, optimizer: set[Operation]) -> set[Operation]:
+    """The ops that end in one number made of the gradients alone, as for a log."""
+    gradients = {
+        x
+        for op in optimizer
+        for x in op.operands
+        if isinstance(x.owner, nn.LastOp) and nn.spec_of(x).size > MOST_RESIDENT_ELEMENTS
+    }
+    for op in module.ops:
+        operands = {x for x in op.operands if not isinstance(x.owner, nn.DataOp)}
+        if operation_of(op) and not is_layer_work(op) and operands and operands <= gradients:
+            gradients.update(op.results)
+    ends = (op.operands[0] for op in module.ops if isinstance(op, nn.OutputOp))
+    return {x.op for x in ends if isinstance(x, OpResult) and x in gradients and _sizes([x]) == [1]}
+
+
 def optimizer_ops(module: ModuleOp) -> set[Operation]:
     """The light ops from the gradients to the updates, which nothing on the wafer waits for."""
-    found: set[Operation] = set()
-    sizes = state_sizes(module)
-    for op in reversed(module.ops):
-        if isinstance(op, nn.UpdateOp):
-            found.add(op)
-        elif isinstance(op, nn.ComputeOp) and not is_layer_work(op):
-            users = [
-                use.operation
-                for use in op.result.uses
-                if not isinstance(use.operation, nn.OutputOp)
-            ]
-            largest = max(_sizes(op.operands), default=0)
-            # A sum over the batch is the wafer's work; a sum over a gradient is the optimizer's.
-            if (
-                users
-                and found.issuperset(users)
-                and (largest <= nn.spec_of(op.result).size or largest in sizes)
-            ):
-                found.add(op)
+    found: set[Operation] = {op for op in module.ops if isinstance(op, nn.UpdateOp)}
+    gradients = _gradient_like(module)
+
+    def extend(ends: set[Operation]) -> None:
+        for op in reversed(module.ops):
+            if isinstance(op, nn.ComputeOp) and not is_layer_work(op):
+                users = [x.operation for x in op.result.uses]
+                users = [x for x in users if not isinstance(x, nn.OutputOp)]
+                size = nn.spec_of(op.result).size
+                # A sum over the batch is the wafer's work, and one over a gradient is not.
+                light = all(x in gradients or nn.spec_of(x).size <= size for x in op.operands)
+                if (users or op in ends) and found.issuperset(users) and light:
+                    found.add(op)
+
+    extend(set())
+    if norms := _gradient_norms(module, found):
+        extend(norms)
     return found
 
 

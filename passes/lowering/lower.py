@@ -20,6 +20,7 @@ from passes.lowering.allocate import spare_bytes
 from passes.lowering.programs import Program
 from passes.lowering.rotation import rotate_first_weights
 from passes.partition.precision import narrowed_view
+from passes.sizing.landing import banded_dimension, landing_layout, takes_wide_bus
 from passes.sizing.stage import REUSE_DISTANCE, most_kept_bytes
 from wafer_model import isa
 from wafer_model.errors import Error
@@ -229,8 +230,17 @@ class _Lowering:
                 for view, loops in zip(rest, found):
                     buffer = program.compute(view, [buffer], Tiling(tuple(loops)), user.op.layer)
                 return buffer
-        buffer = program.buffer("in", edge.spec, layout)
         sparse = root.streams_to(user) and not self._kept_copy(edge, program)
+        if self._needs_landing(edge, program, layout):
+            landed = program.buffer(
+                "in", root.spec, landing_layout(root.spec.shape, program.kernel.grid)
+            )
+            self._transfer(Edge(root, (), root.spec), program, landed, sparse)
+            copies.append(_Copy((), landed))
+            buffer = self._found(edge, program, layout, user)
+            self.copies[program, root] = copies * root.is_kept
+            return buffer
+        buffer = program.buffer("in", edge.spec, layout)
         self._transfer(edge, program, buffer, sparse)
         # Groups that take turns leave nothing behind but their results.
         if root.is_kept or not self.execution.streaming:
@@ -287,9 +297,19 @@ class _Lowering:
                 )
             )
 
+    def _needs_landing(self, edge: Edge, program: Program, layout: Layout) -> bool:
+        grid = program.kernel.grid
+        if (
+            self._kept_copy(edge, program)
+            or grid.width < 2
+            or not takes_wide_bus(edge.root, self.target)
+        ):
+            return False
+        return bool(edge.views) or banded_dimension(edge.spec.shape, layout, grid) is None
+
     def _kept_copy(self, edge: Edge, program: Program) -> _Copy | None:
         """A streamed weight that is on the wafer already need not take the channels again."""
-        for copy in self.copies[program, edge.root] if edge.root.is_kept else ():
+        for copy in self.copies[program, edge.root] if edge.root.is_streamed else ():
             done, buffer = copy.views, copy.buffer
             if edge.views[: len(done)] == done and is_partition(buffer.shape, buffer.layout):
                 return copy

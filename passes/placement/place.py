@@ -16,7 +16,7 @@ from passes.analysis.usable import blocked_regions
 from passes.placement import cost, solve
 from passes.placement.problem import Edge, Problem, Rect, Shapes
 from passes.sizing.planner import Planner, Share
-from passes.sizing.rectangles import fine
+from passes.sizing.rectangles import fine, stretched
 from passes.sizing.tables import Row, Sizer
 from passes.sizing.verdict import crowding, oversized
 
@@ -69,6 +69,12 @@ class PlacePass(ModulePass):
             planner.rows(run) + sizer.table(run, fine(target, _rounded(area))).rows
             for run, area in plan
         ]
+        if len(plan) == 1 and rows[0] and not self.frugal:
+            # The first op that wants stretches is seldom the one that should choose them.
+            best, run = min(rows[0], key=lambda row: row.cycles(planner.serial)), plan[0].run
+            rows[0] += sizer.table(
+                run, stretched(target, best.size, sizer.stage(run).stretch_counts())
+            ).rows
         shapes = tuple(
             Shapes(
                 np.array([r.size[0] for r in each]),

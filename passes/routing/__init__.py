@@ -55,7 +55,8 @@ def _demands(kernels: list[Kernel]) -> list[Demand]:
         if isinstance(send := step.own if isinstance(step, Recv) else step, Send)
     }
     receives = ((k, step) for k in kernels for step in k.program if isinstance(step, Recv))
-    return [Demand(*sent[recv.flow], kernel, recv) for kernel, recv in receives]
+    streams = any(getattr(step, "sparse", False) for k in kernels for step in k.program)
+    return [Demand(*sent[recv.flow], kernel, recv, streams) for kernel, recv in receives]
 
 
 def _flows_lead_on(kernels: list[Kernel], demands: list[Demand]) -> bool:

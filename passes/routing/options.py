@@ -19,6 +19,7 @@ from passes.routing.plans import (
     single_lane,
     with_spread,
 )
+from passes.sizing.landing import banded_dimension, bands
 from wafer_model import costs
 from wafer_model.isa.operation import ceil_div
 from wafer_model.program.index_maps import Source
@@ -41,6 +42,8 @@ class Demand(NamedTuple):
     sent: Buffer
     sink: Kernel
     recv: Recv
+    # Whether its step streams weights.
+    streams: bool = False
 
     @property
     def received(self) -> Buffer:
@@ -154,6 +157,35 @@ def _from_both_edges(demand: Demand, sink: Sink, target: Target, dim: int) -> It
             yield _option(plan, _both_edges(lanes, target), sinks, layout=layout)
 
 
+def _wide_in(demand: Demand, sink: Sink, target: Target) -> Iterator[Option]:
+    """On the bus that all large weights share."""
+    shape, dim = demand.sent.shape, banded_dimension(sink.shape, sink.layout, sink.grid)
+    if dim is None or sink.views or not (tiles := sink.layout[dim]):
+        return
+    bounds = bands(sink.grid.width, target)
+    each = len(bounds) // 2
+    inner = Split("y", each, bounds[1] * tiles.step)
+    split = Split("x", 2, bounds[each] * tiles.step, inner=inner)
+    words = ceil_div(
+        demand.sent.spec.size // shape[dim] * min(inner.step, shape[dim]), sink.packing
+    )
+    plan = Plan(
+        (words + 1) * target.io_cycles_per_word, "y", tuple(range(len(bounds))), "x", bounds
+    )
+    layout = tuple(split if d == dim else None for d in range(len(shape)))
+    sinks = _bands(area_of(demand.sink), "x", bounds)
+    yield _option(plan, _both_edges(plan.lanes, target), sinks, layout=layout)
+
+
+def _wide_out(demand: Demand, source: Source, sink: Sink, target: Target) -> Iterator[Option]:
+    """On the bus that all large gradients share."""
+    if source.width > 1:
+        bounds = bands(source.width, target)
+        words = line_words(source, "x", sink.packing) * target.io_cycles_per_word
+        plan = Plan(longest_lane(words, bounds), "x", bounds, "y", tuple(range(len(bounds))))
+        yield _option(plan, _senders(demand, plan, True), _both_edges(plan.lanes, target), True)
+
+
 def _lane_counts(most: int) -> list[int]:
     return [lanes for lanes in _HOST_LANES if lanes < most] + [most]
 
@@ -231,6 +263,14 @@ def _tensors(demand: Demand, target: Target) -> tuple[Source, Sink]:
 def options_for(demand: Demand, target: Target, plain: bool) -> list[Option]:
     """A `plain` option is one lane with every sender on it: it can carry any tensor."""
     source, sink = _tensors(demand, target)
+    if demand.streams and demand.with_host and not (plain or target.unusable):
+        wide = (
+            _wide_in(demand, sink, target)
+            if demand.source.on_host
+            else _wide_out(demand, source, sink, target)
+        )
+        if (found := list(wide)) or demand.recv.code or demand.recv.sparse:
+            return [*found, *options_for(demand, target, True)]
     if demand.source.on_host:
         return list(_from_host(demand, sink, target, plain))
     if demand.sink.on_host:

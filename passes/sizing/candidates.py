@@ -70,12 +70,17 @@ def _stretches(side: int, inner: int, outer: int) -> list[int]:
     return [length for _, length in best]
 
 
-def _axis_options(rule: Rule, sides: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _axis_options(
+    rule: Rule, sides: np.ndarray, given: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """The inner and outer loop of each option, and its stretch on each side, or else 0."""
     loops, reduced = sorted(splittable(rule)[:_MOST_LOOPS], reverse=True), rule.reduced
     pairs = [(i, j) for i, j in itertools.permutations(loops, 2) if j not in reduced]
     pairs += [(loop, NONE) for loop in loops if loop in reduced]
     singles, sizes = [(loop, NONE) for loop in (*loops, NONE)], (*rule.loops, 1)
+    if given.any():
+        lengths = [sides] * len(singles) + [np.maximum(given, 0)] * len(pairs)
+        return np.array(singles + pairs), np.array(lengths)
     distinct, which = np.unique(sides, return_inverse=True)
     lengths = [
         [side] * len(singles) + [n for i, j in pairs for n in _stretches(side, sizes[i], sizes[j])]
@@ -130,8 +135,8 @@ def _rough_cycles(task: Task, target: Target, x: Sharding, y: Sharding) -> np.nd
 def searched(task: Task, target: Target, rectangles: Rectangles) -> Sharding:
     """The best few if every operand had to be brought, whatever its layout."""
     axes, possible = [], []
-    for sides in rectangles.sides[:, 0]:
-        loops, lengths = _axis_options(task.rule, sides)
+    for sides, given in zip(rectangles.sides[:, 0], rectangles.lengths[:, 0]):
+        loops, lengths = _axis_options(task.rule, sides, given)
         inner = np.where(lengths > 0, lengths, sides)
         dim, parts = np.full((4, *inner.shape), NONE), np.ones((4, *inner.shape), np.int64)
         dim[::2], parts[0], parts[2] = loops.T[:, :, None], inner, sides // inner

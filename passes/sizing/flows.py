@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from passes.sizing.landing import band_width
 from passes.sizing.sharding import INNER, NONE, OUTER, Sharding
 from wafer_model import costs, isa
 from wafer_model.isa.operation import Count, Extents, ceil_div, volume
@@ -134,6 +135,18 @@ def receive_cost(
         hidden = direct < 2 * blocking
         return Cost(np.where(hidden, moves, blocking), hidden * (direct + start))
     return Cost(blocking)
+
+
+def wide_bus_cost(target: Target, sent: isa.TensorSpec, sharding: Sharding, direct: Count) -> Cost:
+    """A streamed weight that comes `direct` in this layout, or else to its landing."""
+    width, sizes = _sides(sharding)[0], np.array([*sent.shape, 1])
+    size = np.where(direct, sizes[sharding.dim[0]], max(sent.shape))
+    elements = (
+        sent.size // size * np.minimum(ceil_div(size, width) * band_width(width, target), size)
+    )
+    words = word_count(elements, sent.dtype)
+    lane = costs.lane_cycles(target, words, 1, True) + target.width // 2 + _sides(sharding)[1]
+    return Cost(words + AWAITED_SHARE / 2 * lane, lane)
 
 
 def overlay_cycles(target: Target, length: int, instructions: Count, copies: Sharding) -> Count:

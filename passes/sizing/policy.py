@@ -19,6 +19,7 @@ class Thrift(NamedTuple):
 THRIFTS = (
     Thrift(0.5, 0.75, 0),
     Thrift(0.15, 0.5, 0.5),
+    Thrift(0, 0.7, 30),
     Thrift(0, 0.1, 1000),
     Thrift(0, 0.1, 1000, False),
 )

@@ -1,6 +1,8 @@
 """The rectangles worth pricing: a coarse set to compare plans on, and a fine one to pack."""
 
 import functools
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,14 +18,17 @@ _FINE = (
     *(384, 420, 448, 480, 512, 560, 600, 640, 672, 720, 768, 840, 896, 960, 1024, 1152, 1536),
 )
 _COARSE_ASPECT, _FINE_ASPECT, _MOST_ROWS = 2, 6, 4
-# A side that nearly fills the fabric is also tried as a multiple of these.
-_STRETCH_COUNTS, _LEAST_STRETCH = (4, 8, 16, 32), 8
+_LEAST_STRETCH, _NEARLY = 4, 0.75
 _FINE_AREAS = (0.6, 1.6)
 
 
 @dataclass(frozen=True)
 class Rectangles:
+    """`stretches`, if given, are for each the one length besides a whole line on which each axis
+    may have collectives, or -1 for none. Otherwise the first op that wants one chooses it."""
+
     sizes: tuple[tuple[int, int], ...]
+    stretches: tuple[tuple[int, int], ...] = ()
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -33,21 +38,25 @@ class Rectangles:
         """Widths and heights, as [axis, 1, rectangle]."""
         return np.array(self.sizes, np.int64).reshape(-1, 2).T[:, None]
 
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        """The stretches likewise, with 0 where they are open."""
+        return np.array(self.stretches, np.int64).T[:, None] if self.stretches else 0 * self.sides
+
     @property
     def areas(self) -> np.ndarray:
         return self.sides.prod(0)[0]
 
     def where(self, mask: np.ndarray) -> "Rectangles":
-        return Rectangles(tuple(size for size, kept in zip(self.sizes, mask.tolist()) if kept))
+        return Rectangles(
+            *(tuple(itertools.compress(x, mask)) for x in (self.sizes, self.stretches))
+        )
 
 
 def _shapes(target: Target, sides: tuple[int, ...], aspect: int, rows: int) -> Rectangles:
     """A shape may be longer than `aspect` where the fabric keeps it from being wider."""
     widths, heights = (
-        sorted(
-            {*(n for n in sides if n < limit), *(limit // k or 1 for k in range(1, rows + 1))}
-            | {limit // k * k for k in _STRETCH_COUNTS if rows > 1 and k * _LEAST_STRETCH <= limit}
-        )
+        sorted({*(n for n in sides if n < limit), *(limit // k or 1 for k in range(1, rows + 1))})
         for limit in (target.width, target.height)
     )
     found = Rectangles(
@@ -69,6 +78,26 @@ def largest(target: Target) -> Rectangles:
 def coarse(target: Target) -> Rectangles:
     sizes = _shapes(target, _COARSE, _COARSE_ASPECT, 1).sizes
     return Rectangles(tuple(dict.fromkeys((*sizes, *largest(target).sizes))))
+
+
+def stretched(target: Target, size: tuple[int, int], counts: Sequence[int]) -> Rectangles:
+    """About this size, or the fabric's if that is near, with each side in so many stretches."""
+    choices = []
+    for side, limit in zip(size, (target.width, target.height)):
+        sides = [limit if side >= _NEARLY * limit else side]
+        # No I/O channel then has a column more to serve than the others.
+        sides += [x - x % (2 * len(target.channel_rows)) for x in sides if not choices]
+        choices.append(
+            {
+                (x // count * count, x // count if count > 1 else -1): None
+                for x in sides
+                for count in (1, *counts)
+                if x >= _NEARLY * side and (count == 1 or x >= _LEAST_STRETCH * count)
+            }
+        )
+    pairs = [tuple(zip(x, y)) for x, y in itertools.product(*choices)]
+    found = Rectangles(*(tuple(column) for column in zip(*pairs)))
+    return found.where(has_room(target, *found.sides[:, 0]))
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +14,7 @@ from wafer_model.target import Target
 
 # A copy in another layout is kept for a user that comes within this many ops of the last.
 REUSE_DISTANCE = 32
+_MOST_STRETCHES, _USUAL_STRETCHES = 128, (4, 16)
 
 
 def most_kept_bytes(target: Target) -> int:
@@ -91,6 +92,14 @@ class Stage:
                 max(work_of(node, self.target) / node.times - self.target.issue_cycles, 0) / size
             )
         return cycles
+
+    def stretch_counts(self) -> list[int]:
+        """The short dimensions of its longest ops, such as the batch and the heads."""
+        cycles: Counter[int] = Counter()
+        for node in self.nodes:
+            short = {size for size in node.rule.loops if 1 < size <= _MOST_STRETCHES}
+            cycles.update(dict.fromkeys(short, round(work_of(node, self.target))))
+        return sorted({*(size for size, _ in cycles.most_common(3)), *_USUAL_STRETCHES})
 
     def rivals(self, root: Node) -> int:
         """How many other groups also receive a value that comes from elsewhere."""

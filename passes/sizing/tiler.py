@@ -13,6 +13,7 @@ from passes.analysis.graph import COPY, Edge, Node
 from passes.sizing import flows
 from passes.sizing.candidates import Task, following, loops_of, searched, tile_extents
 from passes.sizing.decisions import Decision
+from passes.sizing.landing import takes_wide_bus
 from passes.sizing.memory import END, START, Ledger
 from passes.sizing.operands import (
     Held,
@@ -56,8 +57,15 @@ class Tiler:
     """`busy` is the cycles of a step on each rectangle, of which `sending` go to other kernels."""
 
     def __init__(
-        self, stage: Stage, rectangles: Rectangles, policy: Policy, thrift: Thrift
+        self,
+        stage: Stage,
+        rectangles: Rectangles,
+        policy: Policy,
+        thrift: Thrift,
+        reserve: Count = 0,
     ) -> None:
+        """`reserve` is memory that an earlier attempt turned out to lack."""
+        self._reserve = reserve
         self.stage, self.rectangles, self.policy, self.thrift = stage, rectangles, policy, thrift
         self._hides_flows = policy.hides_flows and thrift.roomy
         self.target, self.sides = stage.target, rectangles.sides
@@ -74,11 +82,14 @@ class Tiler:
         self._waiting: dict[Node, int] = {}
         self._family_layout: dict[Node, Sharding] = {}
         # The one length, besides a whole line, on which each axis has collectives, or 0 as yet.
-        self._stretch = np.full(self.sides.shape, -int(policy.frugal))
+        self._stretch = (
+            np.full(self.sides.shape, -1) if policy.frugal else rectangles.lengths.copy()
+        )
         # Colors suffice for trees or for stretches on both axes. Short ops gain more from trees.
         reductions = sum(bool(node.rule.reduced) for node in stage.nodes)
         waits = reductions * costs.hop_cycles(self.target) * self.sides.max(0)
         self._trees = (waits > stage.work / rectangles.areas) & (not policy.frugal)
+        self._trees = self._trees & (self._stretch <= 0).any(0)
         self._instructions: Count = len(stage.nodes)
         self._to_come: Count = stage.weight_bytes / rectangles.areas
         # What later ops will turn out to need throughout: results that leave, and parts of weights.
@@ -206,6 +217,7 @@ class Tiler:
             sum(x.spec.nbytes for x in weights if not self._held[x]) / self.rectangles.areas
         )
         unused = self.policy.budget - self._ledger.live - self._code - self._to_come + first_used
+        unused = unused - self._reserve
         room = np.maximum(unused - first_used, 0) * self.thrift.buffers
         supplies = [
             self._supply(node, edge, access, loops, cuts, steps, room)
@@ -372,10 +384,10 @@ class Tiler:
                 elements * (follows - 1) > latency
             )
         else:
-            kept = (
+            stays = (
                 stage.last_use(root) > node.position + REUSE_DISTANCE and root not in stage.inside
             )
-            deal = size > room / (12 if kept else 3)
+            deal = size > room / (12 if stays else 3)
         # What is written in place is not gathered first.
         deal = deal & (root is not node.overwrites) & (not node.is_last and not node.is_carry)
         held, gathers, tile = dealt_out(need, extents, lengths, deal)
@@ -395,7 +407,7 @@ class Tiler:
             )
             origin = "sparse" if root.streams_to(node) else origin
             made = self.decisions[root].result if root in self.decisions else None
-            if root.is_kept and self._held[root]:
+            if (kept := root.is_kept and self._held[root]) or takes_wide_bus(root, target):
                 origin = "kernel"
             senders = flows.holding_lines(made, root.spec.shape) if made else None
             sent = isa.TensorSpec(root.spec.shape, dtype)
@@ -410,6 +422,14 @@ class Tiler:
                 self.thrift.roomy,
                 stage.rivals(root) * self.policy.overlap,
             )
+            if takes_wide_bus(root, target) and not kept:
+                direct = (
+                    (held.dim[0] != NONE) & (held.parts[0] == self.sides[0]) & (held.depth[0] == 0)
+                )
+                direct = direct & (held.parts > 0).all(0) & (not edge.views)
+                heard, lanes = flows.wide_bus_cost(target, sent, held, direct)
+                cycles = heard + cycles * ~direct
+                size = size + ~direct * ceil_div(sent.nbytes, self.rectangles.areas)
             return Supply(held, np.True_, gathers, elements, cycles, size, 0, lanes)
         return Supply(held, np.True_, gathers, elements, cycles, size)
 

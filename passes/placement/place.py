@@ -21,6 +21,8 @@ from passes.sizing.tables import Row, Sizer
 from passes.sizing.verdict import crowding, oversized
 
 _WIRE_SHARE = 0.2
+# Where the weights alone are too many, only the heaviest layers are tried by themselves.
+_MOST_NAMED = 3
 
 
 class _Placed(NamedTuple):
@@ -51,6 +53,8 @@ class PlacePass(ModulePass):
         )
         if not sizer.groups:
             return
+        if sizer.stage(sizer.everything).weight_bytes > sizer.target.usable_pes * sizer.budget:
+            raise ValidationError(oversized(sizer, _MOST_NAMED) or [crowding(sizer)])
         serial = not sizer.policy.overlap or self.objective == "latency"
         planner = Planner(sizer, serial, self.joined)
         tried = (self._place(planner, plan) for plan in planner.plans(self.most_kernels))

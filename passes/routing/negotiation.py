@@ -35,7 +35,13 @@ class _Negotiation:
         self.budget = self.router.work + max(_LEAST_WORK, _WORK_FACTOR * self._first_round)
 
     def _largest_first(self, demands: Iterable[int]) -> list[int]:
-        return sorted(demands, key=lambda i: (-self.router.demands[i].sent.spec.size, i))
+        """Streams come before all else, since the host's buses have no stand-ins."""
+
+        def rank(index: int) -> tuple[bool, int, int]:
+            demand = self.router.demands[index]
+            return not (demand.streams and demand.with_host), -demand.sent.spec.size, index
+
+        return sorted(demands, key=rank)
 
     def _lay(self, demands: Iterable[int]) -> None:
         for index in self._largest_first(demands):

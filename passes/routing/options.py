@@ -14,6 +14,7 @@ from passes.routing.plans import (
     Sink,
     even_bounds,
     lane_plans,
+    line_plan,
     line_words,
     longest_lane,
     single_lane,
@@ -25,7 +26,7 @@ from wafer_model.isa.operation import ceil_div
 from wafer_model.program.index_maps import Source
 from wafer_model.program.instructions import Recv
 from wafer_model.program.kernel import Buffer, Kernel
-from wafer_model.program.layout import Axis, Layout, Split, axes_of, even_split
+from wafer_model.program.layout import AXES, Axis, Layout, Split, across, axes_of, even_split
 from wafer_model.program.wire import per_word
 from wafer_model.target import Target
 
@@ -61,7 +62,8 @@ class Demand(NamedTuple):
 class Option(NamedTuple):
     """A plan on the fabric, which takes `cycles` with the hops of its longest lane.
 
-    `layout` is how the host deals an input out to its channels.
+    `layout` is how the host deals an input out to its channels. One that is `on_lines` needs no
+    bus: it takes the routes on which its kernel's rows or columns all-gather.
     """
 
     plan: Plan
@@ -69,6 +71,7 @@ class Option(NamedTuple):
     cycles: int
     everyone: bool
     layout: Layout
+    on_lines: bool = False
 
 
 def _option(
@@ -260,6 +263,13 @@ def _tensors(demand: Demand, target: Target) -> tuple[Source, Sink]:
     )
 
 
+def _on_lines(demand: Demand, source: Source, sink: Sink, axis: Axis, pace: int) -> Option:
+    plan = line_plan(source, sink, axis, pace)
+    lines = _bands(area_of(demand.sink), axis, plan.sink_bounds)
+    ends = Ends(lines, axis, lines, axis)
+    return Option(plan, ends, plan.cycles + sink.grid.length(across(axis)), True, (), True)
+
+
 def options_for(demand: Demand, target: Target, plain: bool) -> list[Option]:
     """A `plain` option is one lane with every sender on it: it can carry any tensor."""
     source, sink = _tensors(demand, target)
@@ -276,7 +286,8 @@ def options_for(demand: Demand, target: Target, plain: bool) -> list[Option]:
     if demand.sink.on_host:
         return list(_to_host(demand, source, sink, target, plain))
     area, pace = area_of(demand.sink), costs.corner_pace(target)
-    return [
+    own = demand.source is demand.sink and min(sink.grid) > 1 and not plain
+    return [_on_lines(demand, source, sink, axis, pace) for axis in AXES if own] + [
         _option(
             plan,
             _senders(demand, plan, plain),

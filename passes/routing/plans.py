@@ -127,6 +127,15 @@ def with_spread(source: Source, sink: Sink, bands: Plan, pace: int = 1) -> Plan:
     )
 
 
+@functools.lru_cache(maxsize=1024)
+def line_plan(source: Source, sink: Sink, axis: Axis, pace: int) -> Plan:
+    """Each line of a kernel is a lane to itself."""
+    words, counts = line_words(source, axis, sink.packing) * pace, _needs(source, axis, sink)[axis]
+    bounds = tuple(range(len(words) + 1))
+    plan = Plan(int(words.max()), axis, bounds, axis, bounds)
+    return plan if counts.sum() == counts.trace() else with_spread(source, sink, plan, pace)
+
+
 def _lane_plans(source: Source, axis: Axis, sink: Sink, pace: int) -> Iterator[Plan]:
     words = line_words(source, axis, sink.packing) * pace
     for lines, counts in _needs(source, axis, sink).items():

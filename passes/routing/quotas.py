@@ -36,10 +36,10 @@ class Quotas:
         self._waiting[pair] -= laid
         self._charge(pair, self._held(pair) - before)
 
-    def allow(self, pair: Pair, new_buses: list[bool], new_spread: bool) -> bool:
+    def allow(self, pair: Pair, new_buses: list[bool], new_spreads: int) -> bool:
         """Whether the pair's next transfer may open these. A first plain bus always may."""
         more = _colors(self._buses[pair] + new_buses, self._waiting[pair] - 1) - self._held(pair)
-        needs = Counter({pair[1]: SPREAD_COLORS * new_spread})
+        needs = Counter({pair[1]: SPREAD_COLORS * new_spreads})
         for name in pair:
             needs[name] += more
         return all(need <= max(self.spare.get(name, need), 0) for name, need in needs.items())

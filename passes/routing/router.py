@@ -21,7 +21,7 @@ from wafer_model.loader.network import Route
 from wafer_model.program.collectives import Pattern, patterns
 from wafer_model.program.instructions import Exchange, Recv
 from wafer_model.program.kernel import Kernel, word_aligned
-from wafer_model.program.layout import Axis
+from wafer_model.program.layout import Axis, across
 from wafer_model.target import Target
 
 CollectiveKey = tuple[str, Pattern, Axis]
@@ -207,7 +207,8 @@ class Router:
         """Whether any tensor of the pair could ride on a bus: a plain one, or with a second leg one
         on which every PE can send."""
         demand = self.demands[index]
-        everyone = not demand.with_host and hull(ends.sources) == area_of(demand.source)
+        everyone = not demand.with_host or (demand.streams and demand.sink.on_host)
+        everyone = everyone and hull(ends.sources) == area_of(demand.source)
         return everyone or ends in [option.ends for option in self._plain[index]]
 
     def _count(self, index: int, laid: int) -> None:
@@ -293,16 +294,16 @@ class Router:
         buses, plain_ends = self._buses(demand.pair), [option.ends for option in plain]
         lenders = [self._laid[next(iter(net.users))][0] for net in buses.values()]
         shared = self._roomy(demand, [borrowed(demand, lender, self.target) for lender in lenders])
-        fitted = [option for option in self._fitted[index] if option.ends not in plain_ends]
+        fitted = [x for x in self._fitted[index] if x.on_lines or x.ends not in plain_ends]
         for option in (*plain, *fitted, *shared):
             sink, cycles = demand.sink.name, self._blocking(demand, option)
-            new_buses = [] if option.ends in buses else [self._carries_all(index, option.ends)]
-            has_spread = (sink, *second_leg(demand.sink, option.plan)) in self.nets[sink, sink]
-            if self.quotas.allow(demand.pair, new_buses, option.plan.shares > 0 and not has_spread):
-                yield (
-                    cycles * (1 + _NEW_BUS_SHARE) + _NEW_BUS_CYCLES if new_buses else cycles,
-                    option,
-                )
+            laid = option.on_lines or option.ends in buses
+            new_buses = [] if laid else [self._carries_all(index, option.ends)]
+            keys = ((sink, *leg) for leg in _legs_on_lines(demand.sink, option))
+            new_legs = sum(key not in self.nets[sink, sink] for key in keys)
+            if self.quotas.allow(demand.pair, new_buses, new_legs):
+                new = new_buses or (option.on_lines and new_legs)
+                yield cycles * (1 + _NEW_BUS_SHARE) + _NEW_BUS_CYCLES if new else cycles, option
 
     def lay(self, index: int) -> None:
         demand, best, chosen = self.demands[index], _NO_OFFER, None
@@ -316,15 +317,18 @@ class Router:
             if option.plan.shares:
                 spread = self._collective(demand.sink, *second_leg(demand.sink, option.plan))
             price += spread.price
-            if net := self.nets[demand.pair].get(option.ends):
+            # The first leg has to keep off the colors that a new second one will have.
+            unlaid = [net for net in spread.nets if not net.users]
+            for net in unlaid:
+                self.colors.claim(net.footprint, net.color)
+            if option.on_lines:
+                bus = self._collective(demand.sink, *_legs_on_lines(demand.sink, option)[0])
+            elif net := self.nets[demand.pair].get(option.ends):
                 bus = _Offer(self._travel(net.footprint, option), (net,))
-            elif spread.nets and not spread.nets[0].users:
-                # The bus has to keep off the colors that the new spread will have.
-                self.colors.claim(spread.nets[0].footprint, spread.nets[0].color)
-                bus = self._new_bus(demand.pair, option, best.price - price)
-                self.colors.release(spread.nets[0].footprint, spread.nets[0].color)
             else:
                 bus = self._new_bus(demand.pair, option, best.price - price)
+            for net in unlaid:
+                self.colors.release(net.footprint, net.color)
             if price + bus.price < best.price:
                 best, chosen = _Offer(price + bus.price, bus.nets + spread.nets), option
         self._weigh_own(demand, 1)
@@ -368,7 +372,8 @@ class Router:
             option, (net, *_) = self._laid[index]
             if net not in buses:
                 buses[net] = Bus(f"bus{len(buses)}", net.color)
-                routing.routes[buses[net].name] = net.footprint.routes(net.color)
+                if not option.on_lines:
+                    routing.routes[buses[net].name] = net.footprint.routes(net.color)
             routing.choices.append(Choice(option, buses[net]))
         return routing
 
@@ -382,6 +387,12 @@ def _room_for_shares(kernel: Kernel, target: Target) -> Iterator[tuple[str, floa
 
 def second_leg(sink: Kernel, plan: Plan) -> tuple[Pattern, Axis]:
     return Pattern("merge", sink.grid.length(plan.sink_axis)), plan.sink_axis
+
+
+def _legs_on_lines(sink: Kernel, option: Option) -> list[tuple[Pattern, Axis]]:
+    axis = option.plan.sink_axis
+    axes = [across(axis)] * option.on_lines + [axis] * bool(option.plan.shares)
+    return [(Pattern("merge", sink.grid.length(axis)), axis) for axis in axes]
 
 
 def _collective_loads(kernel: Kernel, target: Target) -> Counter[tuple[Pattern, Axis]]:

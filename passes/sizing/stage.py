@@ -40,6 +40,12 @@ def may_wait(node: Node) -> bool:
     return is_pointwise(node) or node.is_stack_access
 
 
+def stays_put(node: Node, edge: Edge) -> bool:
+    """Whether an operand must not be all-gathered: a stack, or what is written in place."""
+    stack = node.is_stack_access and edge is node.edges[0]
+    return stack or edge.root is node.overwrites or node.is_last or node.is_carry
+
+
 def in_step(node: Node, edge: Edge) -> bool:
     """Whether a node and this operand want one layout."""
     follows = (is_pointwise(node) and not node.is_carry) or edge.root is node.overwrites

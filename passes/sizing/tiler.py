@@ -36,6 +36,7 @@ from passes.sizing.stage import (
     may_wait,
     most_kept_bytes,
     operation_of,
+    stays_put,
 )
 from passes.sizing.turns import OVERFLOW_PRICE, Moving, Timing, Turns
 from wafer_model import costs, isa
@@ -330,7 +331,7 @@ class Tiler:
         for sharding, present, views in reversed(known):
             direct, lengths = sharding.supplies(need)
             gathers = (lengths > 1).any(0) & self._has_routes(lengths).all(0)
-            usable = present & (direct | gathers)
+            usable = present & (direct | (gathers & (not stays_put(node, edge))))
             elements = volume(sharding.extents(spec.shape))
             cycles = views * COPY.cycles(self.target, [], [elements])
             size = min(views, 2) * word_aligned(elements, spec.dtype)
@@ -388,8 +389,7 @@ class Tiler:
                 stage.last_use(root) > node.position + REUSE_DISTANCE and root not in stage.inside
             )
             deal = size > room / (12 if stays else 3)
-        # What is written in place is not gathered first.
-        deal = deal & (root is not node.overwrites) & (not node.is_last and not node.is_carry)
+        deal = deal & (not stays_put(node, edge))
         held, gathers, tile = dealt_out(need, extents, lengths, deal)
         elements, cycles = volume(tile), 0
         size = word_aligned(elements, dtype)

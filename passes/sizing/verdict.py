@@ -45,11 +45,12 @@ def _remedy(sizer: Sizer, run: range) -> str:
     )
 
 
-def oversized(sizer: Sizer) -> list[Problem]:
-    """The layers that do not fit even alone."""
+def oversized(sizer: Sizer, most: int | None = None) -> list[Problem]:
+    """The layers that do not fit even alone, among the `most` that have most weights."""
     target, problems = sizer.target, []
-    for number, group in enumerate(sizer.groups):
-        run = range(number, number + 1)
+    heaviest = sorted(sizer.everything, key=lambda n: -sizer.stage(range(n, n + 1)).weight_bytes)
+    for number in sorted(heaviest[:most]):
+        run, group = range(number, number + 1), sizer.groups[number]
         row = _leanest(sizer, run)
         needed = row.bytes + sizer.reserved
         if needed > target.sram_bytes and not sizer.table(run, coarse(target)).rows:

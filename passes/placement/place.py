@@ -55,6 +55,9 @@ class PlacePass(ModulePass):
             return
         if sizer.stage(sizer.everything).weight_bytes > sizer.target.usable_pes * sizer.budget:
             raise ValidationError(oversized(sizer, _MOST_NAMED) or [crowding(sizer)])
+        if sizer.fills_fabric and not self.frugal:
+            _write(op, sizer, _on_whole_fabric(sizer))
+            return
         serial = not sizer.policy.overlap or self.objective == "latency"
         planner = Planner(sizer, serial, self.joined)
         tried = (self._place(planner, plan) for plan in planner.plans(self.most_kernels))
@@ -104,6 +107,16 @@ class PlacePass(ModulePass):
             for share, each, (shape, rect) in zip(plan, rows, placement)
         ]
         return _Placed(cost(problem, placement).time, kernels)
+
+
+def _on_whole_fabric(sizer: Sizer) -> _Placed:
+    run, target = sizer.everything, sizer.target
+    sizes = stretched(target, (target.width, target.height), sizer.stage(run).stretch_counts())
+    rows, leanest = sizer.table(run, sizes)
+    if not rows:
+        raise ValidationError(oversized(sizer, _MOST_NAMED) or [crowding(sizer, leanest)])
+    row = min(rows, key=lambda row: row.cycles(True))
+    return _Placed(row.cycles(True), [(run, row, Rect(0, 0, *row.size))])
 
 
 def _wire_weight(shapes: tuple[Shapes, ...], edges: tuple[Edge, ...], plan: list[Share]) -> float:

@@ -307,7 +307,7 @@ def borrowed(demand: Demand, lender: Option, target: Target) -> Option | None:
         for everyone in (False, True):
             if _senders(demand, lender.plan, everyone) == lender.ends.sources:
                 plan = with_spread(
-                    *_tensors(demand, target), lender.plan, costs.corner_pace(target)
+                    *_tensors(demand, target), Plan(0, *lender.plan[1:5]), costs.corner_pace(target)
                 )
                 return _option(plan, lender.ends.sources, lender.ends.sinks, everyone)
     return None

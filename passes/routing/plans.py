@@ -8,7 +8,7 @@ import numpy as np
 
 from wafer_model import costs, isa
 from wafer_model.isa.operation import ceil_div
-from wafer_model.program.index_maps import Source, count_labels, spread_shares, through_views
+from wafer_model.program.index_maps import Source, count_labels, through_views
 from wafer_model.program.layout import (
     AXES,
     Axis,
@@ -54,6 +54,7 @@ class Plan(NamedTuple):
         return len(self.source_bounds) - 1
 
 
+@functools.lru_cache(maxsize=1024)
 def line_words(source: Source, axis: Axis, packing: int) -> np.ndarray:
     """The words, end markers included, from the senders at each position on `axis`."""
     words = ceil_div(source.words(), packing)
@@ -93,7 +94,7 @@ def _aligned_bounds(counts: np.ndarray) -> tuple[Bounds, Bounds]:
     return (*sources, lines), (*sinks, len(counts))
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=128)
 def _needs(source: Source, axis: Axis, sink: Sink) -> dict[Axis, np.ndarray]:
     """[lines][i, j]: the words that line i of the receivers needs from line j of the senders."""
     labels = through_views(
@@ -104,27 +105,27 @@ def _needs(source: Source, axis: Axis, sink: Sink) -> dict[Axis, np.ndarray]:
             labels,
             line_regions(sink.shape, sink.layout, sink.grid, lines),
             source.grid.length(axis),
-        )
+        ).astype(np.int32)
         for lines in AXES
     }
 
 
+@functools.lru_cache(maxsize=4096)
 def with_spread(source: Source, sink: Sink, bands: Plan, pace: int = 1) -> Plan:
     """A plan on the same bands as another. The spread lets any bands carry any tensor."""
     counts = _needs(source, bands.source_axis, sink)[across(bands.sink_axis)]
-    listens = np.repeat(np.arange(bands.lanes), np.diff(bands.sink_bounds))
-    shares = spread_shares(np.add.reduceat(counts, bands.source_bounds[:-1], 1), listens)
+    if bands.lanes < counts.shape[1]:
+        counts = np.add.reduceat(counts, bands.source_bounds[:-1], 1)
+    share = int(ceil_div(counts.max(0), np.diff(bands.sink_bounds)).max())
     spread = int(
         costs.line_gather_cycles(
-            sink.target, len(listens), ceil_div(int(shares.sum(1).max()), sink.packing)
+            sink.target, bands.sink_bounds[-1], ceil_div(int(counts.sum(1).max()), sink.packing)
         )
     )
     cycles = longest_lane(
         line_words(source, bands.source_axis, sink.packing) * pace, bands.source_bounds
     )
-    return bands._replace(
-        cycles=cycles + spread, shares=max(int(shares.max()), 1), spread_cycles=spread
-    )
+    return bands._replace(cycles=cycles + spread, shares=max(share, 1), spread_cycles=spread)
 
 
 @functools.lru_cache(maxsize=1024)

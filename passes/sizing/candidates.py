@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from passes.sizing.rectangles import Rectangles
-from passes.sizing.sharding import INNER, NONE, OUTER, Sharding
+from passes.sizing.sharding import INNER, NONE, OUTER, Sharding, Shunned
 from wafer_model import costs, isa
 from wafer_model.isa.operation import Access, Rule, ceil_div, volume
 from wafer_model.program.wire import per_word
@@ -34,6 +34,12 @@ class Task(NamedTuple):
     free: tuple[bool, ...]
     lean: bool
     stationary: int | None
+    shunned: Shunned
+
+    @property
+    def shunning(self) -> float:
+        """The factor on a tiling that cuts those. A light op must not spoil the heavy ones'."""
+        return 1.3 if isinstance(self.operation, isa.Product) else 8
 
 
 def loops_of(access: Access) -> list[int]:
@@ -127,6 +133,9 @@ def _rough_cycles(task: Task, target: Target, x: Sharding, y: Sharding) -> np.nd
         if number == task.stationary:
             a, b = (s.leaves_copies(loops_of(access)) for s in (x, y))
             cycles = cycles * np.where(a[:, None] | b, np.float32(100), np.float32(1))
+    for axis, (s, loops) in enumerate(zip((x, y), task.shunned)):
+        factor = np.where(s.among(loops).any(0), np.float32(task.shunning), np.float32(1))
+        cycles = cycles * (factor if axis else factor[:, None])
     over = least if task.lean else np.maximum(least - np.float32(0.7 * target.sram_bytes), 0)
     return cycles + over * np.float32(_BYTE_PRICE) * (1 + cycles / np.float32(target.sram_bytes))
 

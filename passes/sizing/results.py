@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from passes.analysis.graph import Node
-from passes.sizing.sharding import INNER, NONE, OUTER, Sharding
+from passes.sizing.sharding import INNER, NONE, OUTER, Sharding, Shunned
 from passes.sizing.turns import Moving, blocking_cycles
 from wafer_model import isa
 from wafer_model.costs import Kind
@@ -41,6 +41,7 @@ def reduced(
     hint: Sharding | None,
     trees: Count,
     follows: Count,
+    shunned: Shunned = ((), ()),
 ) -> Result:
     """Along x and then y. A result is scattered unless it is a statistic, or so small that the
     ops that follow, at so many cycles an element, would save less than gathering it again takes."""
@@ -54,7 +55,9 @@ def reduced(
         if hint is None:
             scatters = scatters & (before * (follows + 1) > 2 * length)
         if np.any(scatters):
-            dim = sharding.evenest(extents, length, _SHORTEST_ROW * (follows < _LIGHT))
+            others = [d for d, i in enumerate(node.rule.result) if i and i.loop in shunned[axis]]
+            row = 0 if any(shunned) else _SHORTEST_ROW * (follows < _LIGHT)
+            dim = sharding.evenest(extents, length, row, others)
             if hint:
                 dim = np.where(
                     (hint.parts[axis] == length) | (hint.dim[axis] == NONE), hint.dim[axis], dim

@@ -14,6 +14,9 @@ NONE = -1
 INNER, OUTER = slice(0, 2), slice(2, 4)
 # Of two dimensions that share a line out equally well, the one that is still whole is cut.
 _FOLD_PENALTY, _ROW_PENALTY = 0.02, 4
+# The dimensions or loops that x should not cut, and those that y should not.
+Shunned = tuple[tuple[int, ...], tuple[int, ...]]
+_SHUNNED_PENALTY = 1.6
 
 
 class Sharding(NamedTuple):
@@ -63,6 +66,9 @@ class Sharding(NamedTuple):
         """Which slots cut one of these dimensions."""
         return np.logical_or.reduce([self.dim == NONE - 1, *(self.dim == dim for dim in dims)])
 
+    def cuts_any(self, shunned: Shunned) -> np.ndarray:
+        return np.logical_or(*(self.among(x)[axis::2].any(0) for axis, x in enumerate(shunned)))
+
     def leaves_copies(self, dims: Sequence[int]) -> Any:
         """Whether several PEs would hold the same tile of a tensor with just these dimensions."""
         return (~self.among(dims) & (self.parts > 1)).any(0)
@@ -92,13 +98,16 @@ class Sharding(NamedTuple):
             np.where(inner, depth, self.depth),
         )
 
-    def evenest(self, extents: Extents, length: Count, shortest_row: int = 0) -> np.ndarray:
+    def evenest(
+        self, extents: Extents, length: Count, shortest_row: int = 0, shunned: Sequence[int] = ()
+    ) -> np.ndarray:
         """The dimension of a tile that a stretch of `length` shares out best. A receiver picks
         each row on its own, so a tensor that will be sent should keep rows of some length."""
         shares = [
             ceil_div(n, length) / np.maximum(n, 1) * (1 + _FOLD_PENALTY * (self.dim == d).any(0))
             for d, n in enumerate(extents)
         ]
+        shares = [x * _SHUNNED_PENALTY if d in shunned else x for d, x in enumerate(shares)]
         shares[-1] = shares[-1] * np.where(extents[-1] < shortest_row * length, _ROW_PENALTY, 1)
         return np.argmin(np.broadcast_arrays(*shares), 0)
 

@@ -9,6 +9,8 @@ from typing import Any
 import networkx as nx
 
 from passes.analysis.graph import COPY, Edge, Node, repeated_for
+from passes.sizing.roles import feature_loops
+from passes.sizing.sharding import Shunned
 from wafer_model import isa
 from wafer_model.target import Target
 
@@ -98,6 +100,16 @@ class Stage:
                 max(work_of(node, self.target) / node.times - self.target.issue_cycles, 0) / size
             )
         return cycles
+
+    @functools.cached_property
+    def shunned(self) -> dict[Node, Shunned]:
+        """The loops that x should not cut, and those that y should not."""
+        found = {}
+        for node, features in feature_loops(self.nodes).items():
+            others = [n for n, size in enumerate(node.rule.loops) if n not in features and size > 1]
+            both = features and others and (node.activation or node.is_carry)
+            found[node] = (tuple(others), tuple(sorted(features))) if both else ((), ())
+        return found
 
     def stretch_counts(self) -> list[int]:
         """The short dimensions of its longest ops, such as the batch and the heads."""

@@ -92,6 +92,14 @@ class Sizer:
             self._stages[run] = Stage(nodes, self.target)
         return self._stages[run]
 
+    @property
+    def fills_fabric(self) -> bool:
+        """Whether the step is one kernel, with so much work that no smaller one could be faster."""
+        target, alone = self.target, self.has_loops or self.execution.streaming
+        each = self.stage(self.everything).work / target.usable_pes
+        runs = sum(node.times for nodes in self.members for node in nodes)
+        return alone and not target.unusable and each > runs * max(target.width, target.height, 256)
+
     def replicas(self, run: range) -> int:
         return len({self.members[number][0].op.replica for number in run})
 

@@ -4,6 +4,7 @@ Each op takes its cheapest candidate, given where its operands lie. A pointwise 
 nothing to follow waits until a user says which layout it wants.
 """
 
+import functools
 import math
 from collections import defaultdict
 
@@ -27,7 +28,7 @@ from passes.sizing.operands import (
 from passes.sizing.policy import Policy, Thrift
 from passes.sizing.rectangles import Rectangles
 from passes.sizing.results import Result, reduced
-from passes.sizing.sharding import INNER, NONE, OUTER, Sharding, pick
+from passes.sizing.sharding import INNER, NONE, OUTER, Sharding, Shunned, pick
 from passes.sizing.stage import (
     REUSE_DISTANCE,
     Stage,
@@ -179,19 +180,25 @@ class Tiler:
         weights = int(node.edges[0].root.activation or not node.edges[1].root.activation)
         return {"result": 2, "weights": weights, "activations": 1 - weights}[self.policy.dataflow]
 
+    def _shunned(self, node: Node) -> Shunned:
+        return self.stage.shunned[node] if self.rectangles.stretches else ((), ())
+
+    def _task(self, node: Node) -> Task:
+        lean, weights = self.thrift.byte_price > 0, self.stage.weight_bytes
+        free = tuple(
+            e.root.is_constant and not lean and 4 * e.spec.nbytes >= weights for e in node.edges
+        )
+        specs = (*(edge.spec for edge in node.edges), node.spec)
+        choices = self._stationary(node), self._shunned(node)
+        return Task(operation_of(node), node.rule, specs, free, lean, *choices)
+
     def _candidates(self, node: Node) -> Sharding:
         if (is_pointwise(node) or node.overwrites) and (known := self._to_follow(node)):
             return Sharding.joined(known)
         if math.prod(node.rule.loops) <= 1:
             return self._copies
-        stage, rule, lean = self.stage, node.rule, self.thrift.byte_price > 0
-        free = tuple(
-            e.root.is_constant and not lean and 4 * e.spec.nbytes >= stage.weight_bytes
-            for e in node.edges
-        )
-        specs = (*(edge.spec for edge in node.edges), node.spec)
-        task = Task(operation_of(node), rule, specs, free, lean, self._stationary(node))
-        found = [searched(task, self.target, self.rectangles)]
+        stage, rule = self.stage, node.rule
+        found = [searched(self._task(node), self.target, self.rectangles)]
         for edge, access in zip(node.edges, rule.operands):
             if not edge.root.repeated and edge.spec.shape:
                 found += [following(x, access, rule) for x, *_ in self._layouts(node, edge)[:2]]
@@ -292,6 +299,12 @@ class Tiler:
         for lengths in (x.lengths for x in (*supplies, result) if np.ndim(x.lengths)):
             new = new | ((lengths > 1) & (lengths < self.sides) & (self._stretch == 0))
         factor = 1 + _NEW_STRETCH_SHARE * new.sum(0) + _ILLEGAL * (self._trees & new.all(0))
+        if any(shunned := self._shunned(node)):
+            # What is only pushed there by an operand pays no more than it would for the flow.
+            chosen = functools.reduce(np.logical_or, (s.fresh for s in supplies), not supplies)
+            factor = factor * np.where(
+                loops.cuts_any(shunned) & chosen, self._task(node).shunning, 1
+            )
         if node.rule.reduced:
             partial = loops.among(node.rule.reduced)
             apart = (partial[OUTER] & ~partial[INNER]) | ~self._has_routes(result.lengths)
@@ -450,6 +463,7 @@ class Tiler:
                 hint,
                 self._trees,
                 self._work_after(node),
+                self._shunned(node),
             )
         if loops.dim.shape[1] == 1 or is_pointwise(node):
             return found

@@ -62,9 +62,9 @@ def oversized(sizer: Sizer, most: int | None = None) -> list[Problem]:
     return problems
 
 
-def crowding(sizer: Sizer) -> Problem:
+def crowding(sizer: Sizer, closest: Row | None = None) -> Problem:
     """Each layer fits alone, but they do not fit together."""
-    target, whole = sizer.target, _leanest(sizer, sizer.everything)
+    target, whole = sizer.target, closest or _leanest(sizer, sizer.everything)
     each = [sizer.stage(range(n, n + 1)).weight_bytes for n in sizer.everything]
     heaviest, (width, height) = int(np.argmax(each)), whole.size
     needed = whole.bytes + sizer.reserved

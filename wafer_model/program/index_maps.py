@@ -115,6 +115,8 @@ def spread_shares(counts: np.ndarray, listens: np.ndarray) -> np.ndarray:
     rank = np.empty_like(order)
     rank[order] = np.arange(len(order)) - (np.cumsum(listeners) - listeners)[listens[order]]
     words, among = counts[:, listens], listeners[listens]
+    if listeners.max() == 1:
+        return words
     return words * (rank + 1) // among - words * rank // among
 
 

@@ -1,5 +1,6 @@
 """Which part of a tensor each PE of a rectangle holds, in each turn of a loop."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, NamedTuple
@@ -183,26 +184,29 @@ def box_at(shape: Shape, layout: Layout, x: int, y: int, turn: int | None = None
     return tuple(slice(*bounds(size, split, x, y, turn)) for size, split in zip(shape, layout))
 
 
-def _line_elements(size: int, split: Split | None, grid: Grid, axis: Axis, position: int) -> Any:
+def _line_elements(size: int, split: Split | None, grid: Grid, axis: Axis) -> list[Any]:
     """Where the other axis cuts a dimension first, a line holds a piece of each of its parts."""
-    order = [level.axis for level in levels(split)]
-    place: dict[str, Any] = {axis: position, across(axis): None}
+    order, count = [level.axis for level in levels(split)], grid.length(axis)
+    place: dict[str, Any] = {axis: np.arange(count)[:, None], across(axis): None}
     if across(axis) not in order or axis not in order[order.index(across(axis)) :]:
-        return slice(*bounds(size, split, **place))
+        ends = (
+            np.broadcast_to(end, (count, 1)).ravel().tolist()
+            for end in bounds(size, split, **place)
+        )
+        return list(map(slice, *ends))
     place[across(axis)] = np.arange(grid.length(across(axis)))
-    low, high = bounds(size, split, **place)
-    depth = np.bincount(low, minlength=size + 1) - np.bincount(high, minlength=size + 1)
-    return np.flatnonzero(depth.cumsum())
+    found = []
+    for low, high in zip(*bounds(size, split, **place)):
+        depth = np.bincount(low, minlength=size + 1) - np.bincount(high, minlength=size + 1)
+        found.append(np.flatnonzero(depth.cumsum()))
+    return found
 
 
+@functools.lru_cache(maxsize=64)
 def line_regions(shape: Shape, layout: Layout, grid: Grid, axis: Axis) -> list[Region]:
     """What the PEs at each position on `axis` hold between them."""
-    return [
-        tuple(
-            _line_elements(size, split, grid, axis, position) for size, split in zip(shape, layout)
-        )
-        for position in range(grid.length(axis))
-    ]
+    spans = [_line_elements(size, split, grid, axis) for size, split in zip(shape, layout)]
+    return list(zip(*spans)) if spans else [()] * grid.length(axis)
 
 
 def as_index(region: Region) -> tuple[Any, ...]:
@@ -234,13 +238,16 @@ def tile_sizes(shape: Shape, layout: Layout, grid: Grid, turn: int | None = None
     return common_sizes(shape, [layout], x, y, turn)
 
 
+@functools.lru_cache(maxsize=8)
 def owned_sizes(shape: Shape, layout: Layout, grid: Grid) -> np.ndarray:
     """As `tile_sizes`, but only the first PE with each tile counts it: that is the one to send."""
     owns = np.True_
     for axis, positions in zip("yx", np.indices(grid, sparse=True)):
         found = [level for level in all_levels(layout) if level.axis == axis]
         owns = owns & (positions == sum(s.part(positions) * s.stride for s in found))
-    return tile_sizes(shape, layout, grid) * owns
+    sizes = tile_sizes(shape, layout, grid) * owns
+    sizes.flags.writeable = False
+    return sizes
 
 
 def owner_positions(shape: Shape, layout: Layout, axis: Axis) -> np.ndarray:

@@ -131,7 +131,7 @@ def _schedule(nodes: list[Node], groups: list[str]) -> list[Node]:
             nodes, key=lambda n: rank[n.site.group] if n.site else ends[n.is_output or n.is_update]
         )
     if nodes[0].execution.streaming:
-        return nodes
+        return _with_early_gradients(nodes)
     if any(node.nest for node in nodes):
         return _with_early_updates(nodes)
     awaited, fed = set(), set()
@@ -148,6 +148,36 @@ def _schedule(nodes: list[Node], groups: list[str]) -> list[Node]:
     return _with_early_updates(
         sorted(nodes, key=lambda n: (n not in awaited, n in awaited and n in fed))
     )
+
+
+def _with_early_gradients(nodes: list[Node]) -> list[Node]:
+    """What a turn only makes to send it away is made as soon as it can be. The channels then
+    have the rest of the turn for it, and its operands die sooner."""
+    leaving: set[Node] = set()
+    for node in reversed(nodes):
+        alone = (
+            len(node.users) == 1 and node.users[0] in leaving and node.users[0].nest == node.nest
+        )
+        if node.nest and (node.is_output or (alone and node.operation)):
+            leaving.add(node)
+    place: dict[Node, tuple[int, int]] = {}
+    for node in nodes:
+        place[node] = node.position, 0
+        if node in leaving:
+            span, roots = node.nest[-1], [edge.root for edge in node.edges]
+            carries = (
+                x.position
+                for x in nodes[span.first : span.last]
+                if x.is_carry and x.nest == node.nest
+            )
+            ends = (
+                x.nest[len(node.nest)].last
+                if x.nest[: len(node.nest)] == node.nest != x.nest
+                else place[x][0]
+                for x in roots
+            )
+            place[node] = max([span.first, *carries, *ends]), node.position
+    return sorted(nodes, key=place.__getitem__)
 
 
 def _with_early_updates(order: list[Node]) -> list[Node]:

@@ -25,6 +25,8 @@ class MergeViews(ModulePass):
 def merge_views(b: Rewriter, outer: isa.Operation, operands: Sequence[Value]) -> Value | None:
     if outer.name == "copy":
         return operands[0]
+    if isinstance(outer, isa.Reduce):
+        return _reduce_unmerged(b, outer, operands[0])
     if not isinstance(outer, isa.View):
         return None
     if isinstance(outer, isa.Transpose):
@@ -48,6 +50,20 @@ def merge_views(b: Rewriter, outer: isa.Operation, operands: Sequence[Value]) ->
                 high = [one + other for one, other in zip(outer.high, inner.high)]
                 return b.pad(sources[0], low, high, inner.interior, inner.value)
     return None
+
+
+def _reduce_unmerged(b: Rewriter, reduce: isa.Reduce, x: Value) -> Value | None:
+    """Dimensions that are merged only to be reduced need not be, which saves a flow."""
+    view, sources = x.producer
+    if not isinstance(view, isa.Reshape):
+        return None
+    blocks = [
+        block for block in view.blocks(sources[0].spec) if not set(block[1]).isdisjoint(reduce.axes)
+    ]
+    if any(len(new) > 1 for _, new in blocks) or all(len(old) == 1 for old, _ in blocks):
+        return None
+    axes = [axis for old, _ in blocks for axis in old]
+    return b.reshape(b.reduce(reduce.combine, sources[0], axes, True), reduce.infer(x.spec).shape)
 
 
 def _merge_transpose(b: Rewriter, outer: isa.Transpose, x: Value) -> Value | None:

@@ -4,9 +4,8 @@ With features along x and the rest along y, a transformer's products need no flo
 and streamed weights come down the columns. One op at a time, the tiler would not find that.
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from passes.analysis.graph import Edge, Node
 from wafer_model import isa
@@ -15,31 +14,17 @@ from wafer_model import isa
 _Loop = tuple[Node, int]
 
 
-def _blocks(old: isa.Shape, new: isa.Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of dimensions that a reshape makes of one another."""
-    ends = [{math.prod(shape[: n + 1]): n + 1 for n in range(len(shape))} for shape in (old, new)]
-    starts = (0, 0)
-    for size in sorted(ends[0].keys() & ends[1]):
-        stops = ends[0][size], ends[1][size]
-        yield tuple(
-            [n for n in range(a, b) if x[n] > 1] for a, b, x in zip(starts, stops, (old, new))
-        )  # pyright: ignore
-        starts = stops
-
-
 def _origins(edge: Edge) -> list[set[int]]:
     """For each dimension, those of the root that it is made of."""
     spec = edge.root.spec
     found = [{dim} for dim in range(spec.rank)]
     for view in edge.views:
-        sources, result = view.sources(spec), view.infer(spec)
+        sources = view.sources(spec)
         made = [set() if source is None else found[source] for source in sources]
-        for olds, news in (
-            _blocks(spec.shape, result.shape) if isinstance(view, isa.Reshape) else ()
-        ):
+        for olds, news in view.blocks(spec) if isinstance(view, isa.Reshape) else ():
             for new in news:
                 made[new] = set().union(*(found[old] for old in olds))
-        found, spec = made, result
+        found, spec = made, view.infer(spec)
     return found
 
 

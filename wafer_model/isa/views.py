@@ -57,6 +57,19 @@ class Reshape(View):
         known = {span: axis for axis, span in enumerate(spans(operand.shape)) if span[1] > 1}
         return [known.get(span) for span in spans(self.shape)]
 
+    def blocks(self, operand: TensorSpec) -> list[tuple[list[int], list[int]]]:
+        """The shortest runs of old and new dimensions, sizes of 1 apart, that make one another."""
+        shapes, found, starts = (operand.shape, self.shape), [], (0, 0)
+        ends = [{math.prod(x[: n + 1]): n + 1 for n in range(len(x))} for x in shapes]
+        for size in sorted(ends[0].keys() & ends[1]):
+            stops = ends[0][size], ends[1][size]
+            old, new = (
+                [n for n in range(a, b) if x[n] > 1] for a, b, x in zip(starts, stops, shapes)
+            )
+            found.append((old, new))
+            starts = stops
+        return found
+
     def compute(self, tile: Tile, *operands: np.ndarray) -> np.ndarray:
         return operands[0].reshape(tile.shape)
 

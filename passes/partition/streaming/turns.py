@@ -1,6 +1,6 @@
 """What the store does for a loop: it sends each turn its weights, and collects its gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -110,11 +110,17 @@ def _collected(b: _Inserter, stack: nn.Value, collectors: Sequence[_Collector]) 
 def serve_loops(module: ModuleOp, hosted: set[Operation]) -> TurnByTurn:
     """Rewrites the module, and adds the store's new ops to `hosted`."""
     loops, found = Loops(module.ops), TurnByTurn({}, {})
+    known: dict[Hashable, nn.ComputeOp] = {}
     for op in loops.ops if loops.scans else ():
         if isinstance(op, nn.ComputeOp) and op.record == isa.Gather(0) and loops.varies[op]:
             table, scans = op.operands[0], tuple(x for x in loops.nest(op) if x in loops.varies[op])
             in_store = table.owner in hosted or isinstance(table.owner, nn.InputOp)
             if in_store and (index := _counted(op.operands[1], scans)) is not None:
+                # A recomputed layer asks for its weights once more.
+                first = known.setdefault((table, loops.nest(op), scans, index.tobytes()), op)
+                if first is not op:
+                    op.result.replace_all_uses_with(first.result)
+                    continue
                 b = _Inserter(op, hosted)
                 items = b.of(table)
                 if index.ndim > 1 or not np.array_equal(index, np.arange(items.shape[0])):

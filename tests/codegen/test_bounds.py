@@ -96,16 +96,17 @@ def test_the_bound_takes_the_input_through_the_channels_of_both_edges():
     assert bound["cycles"] == 6 * 48
 
 
-def test_only_a_chain_through_a_state_holds_up_the_next_step():
+@pytest.mark.parametrize(("read", "ops"), [(False, 2), (True, 4)])
+def test_a_chain_through_a_state_holds_up_the_next_step_and_a_cache_makes_it_serial(read, ops):
     b = nn.Builder()
     total, x = (
         b.state("total", np.ones(1, np.float32)),
         b.input("x", nn.TensorSpec((1,), "float32")),
     )
-    b.update(total, after := total * (x * x * x) + x)
-    b.output("y", after)
+    b.update(total, after := total * (cube := x * x * x) + x)
+    b.output("y", after if read else cube)
     found = waferc.compile(b.module, "1x1").report
     each = Target().issue_cycles + 1
-    assert found["step_bound"]["by_part"]["path"] == 2 * each
-    assert found["first_step_bound"] == 4 * each
+    assert found["step_bound"]["by_part"]["path"] == ops * each
+    assert found["first_step_bound"] == (4 if read else 2) * each
     check_sums(found)

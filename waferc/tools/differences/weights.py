@@ -1,7 +1,7 @@
 """Pairs the constants and states of two artifacts, and measures how far each pair is apart."""
 
 import hashlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -82,6 +82,20 @@ def _size(change: float | None) -> float:
     return np.inf if change is None else change
 
 
+def _items(value: np.ndarray) -> set[bytes]:
+    return {_fingerprint(item) for item in value} if value.ndim > 1 else {_fingerprint(value)}
+
+
+def _unmatched(ours: Weights, theirs: Weights) -> list[str]:
+    """A weight that has only moved, to the store or into a loop's stack, is known by its bytes."""
+    known = {key for value in theirs.values() for key in (_fingerprint(value), *_items(value))}
+    return [
+        name
+        for name, value in ours.items()
+        if _fingerprint(value) not in known and not _items(value) <= known
+    ]
+
+
 def compare_weights(a: Weights, b: Weights, halves: Halves) -> dict[str, Any]:
     paired = [name for name in a if name in b]
     changed = [
@@ -89,20 +103,12 @@ def compare_weights(a: Weights, b: Weights, halves: Halves) -> dict[str, Any]:
         for name in paired
         if a[name].shape != b[name].shape or _fingerprint(a[name]) != _fingerprint(b[name])
     ]
-    # A weight that has only moved, say to the host's store, is known by its bytes.
-    unpaired: dict[bytes, list[str]] = defaultdict(list)
-    for name in (name for name in b if name not in a):
-        unpaired[_fingerprint(b[name])].append(name)
-    only_a = []
-    for name in (name for name in a if name not in b):
-        if twins := unpaired[_fingerprint(a[name])]:
-            twins.pop()
-        else:
-            only_a.append(name)
+    rest = [{name: x[name] for name in x if name not in paired} for x in (a, b)]
+    only_a, only_b = _unmatched(*rest), _unmatched(*rest[::-1])
     return {
         "bytes": [sum(value.nbytes for value in side.values()) for side in (a, b)],
         "same": len(a) - len(changed) - len(only_a),
         "changed": sorted(changed, key=lambda entry: -_size(entry["largest_change"])),
         "only_a": only_a,
-        "only_b": [name for names in unpaired.values() for name in names],
+        "only_b": only_b,
     }

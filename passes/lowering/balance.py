@@ -21,6 +21,7 @@ from dialects.fabric import FlowOp, RoutesOp, target_of
 from dialects.pe import read_kernels, write_kernels
 from passes.lowering.allocate import spare_bytes
 from passes.lowering.overlap import overlapped, streamed
+from passes.lowering.streams import in_order_of
 from passes.routing.footprint import cells_of
 from wafer_model import costs
 from wafer_model.loader.checks.rules import Relays
@@ -70,6 +71,7 @@ class BalancePass(ModulePass):
             placed = [
                 streamed(k, target, cycles, flows, relays.within(k).most_on_a_pe()) for k in placed
             ]
+            ports = [in_order_of(port, placed) for port in ports]
         elif self.overlaps:
             placed = [
                 overlapped(k, target, cycles, inputs, relays.within(k).most_on_a_pe())

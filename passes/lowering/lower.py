@@ -374,7 +374,7 @@ class _Lowering:
             return stage(step), ends.get(getattr(step, "flow", ""), (0, 0))[stage(step) // 2]
 
         for program in self.programs.values():
-            rotate_first_weights(program, self.host)
+            rotate_first_weights(program, self.host, self.target)
             self._overlay(program)
         programs = [*self.programs.values(), self.host]
         if self.overlap:

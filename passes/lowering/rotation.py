@@ -2,15 +2,21 @@
 
 from dataclasses import replace
 
+from passes.analysis.graph import COPY
 from passes.lowering.programs import Program
-from wafer_model.program.instructions import Recv, Repeat, Send
+from passes.sizing.stage import most_kept_bytes
+from wafer_model.program.instructions import Compute, Recv, Repeat, Send
+from wafer_model.target import Target
 
 # It only pays where the first turn, which still waits, is one of many.
 _LEAST_TURNS = 3
 
 
-def rotate_first_weights(program: Program, host: Program) -> None:
-    """Moves that receive to its repeat's end, and adds one before the repeat."""
+def rotate_first_weights(program: Program, host: Program, target: Target) -> None:
+    """Moves that receive to its repeat's end, and adds one before the repeat.
+
+    A small tile gets a second buffer, so that it can come while this turn's is still in use.
+    """
     kernel = program.kernel.with_contents(program.buffers, program.steps)
     sent = {step.flow: step for step in host.steps if isinstance(step, Send)}
     numbers = {buffer.name: number for number, buffer in enumerate(host.buffers)}
@@ -29,7 +35,10 @@ def rotate_first_weights(program: Program, host: Program) -> None:
             host.steps.append(
                 replace(sent[recv.flow], buffer=early.name, flow=f"{recv.flow}.first")
             )
-            replaced[index] = []
+            replaced[index], used = [], kernel.by_name[recv.buffer]
+            if used.bytes_per_pe <= most_kept_bytes(target):
+                recv = replace(recv, buffer=program.buffer("in", used.spec, used.layout).name)
+                replaced[start].append(Compute(COPY, (recv.buffer,), used.name))
             replaced[start].insert(0, replace(recv, flow=f"{recv.flow}.first"))
             replaced[end].insert(0, recv)
     program.steps = [step for steps in replaced for step in steps]

@@ -1,11 +1,11 @@
 """Keeps the I/O channels busy while a streamed step computes.
 
 Weights are asked for before they are needed, and gradients leave while the next are made. Each
-direction has one transfer in flight, and they keep their order, so the host's ports need no change.
+direction has one transfer in flight. Weights keep their order, and the shortest gradient goes first.
 """
 
 from collections import deque
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ _WORTH_WAITING = 0.25
 
 
 class _Flight(NamedTuple):
-    index: int
+    instruction: int
     ends: float
 
 
@@ -87,6 +87,13 @@ class Streams:
                 return True
         return False
 
+    def _last_gradient(self, streams: list[int], pieces: list[range], times: int) -> int | None:
+        """The longest of those after which the turn has too little work left to hide them."""
+        sends = [i for i in streams if isinstance(self._program[i], Send)]
+        cycles = [(piece.start, self._cycles(piece, times)) for piece in pieces]
+        late = (i for i in sends if 2 * sum(n for at, n in cycles if at > i) < self._flows[i])
+        return max([*late, *sends[-1:]], key=self._flows.__getitem__, default=None)
+
     def _scheduled(self, body: range) -> list[Instruction]:
         pieces, times = self._pieces(body), self._kernel.times(body.start - 1) if body.start else 1
         streams = [x.start for x in pieces if x.start in self._streams]
@@ -98,10 +105,11 @@ class Streams:
         found: list[Instruction] = []
         now = 0.0
         # A turn's last gradient leaves during the next turn, if there is room for it.
-        last = max((i for i in streams if isinstance(self._program[i], Send)), default=None)
+        last = self._last_gradient(streams, pieces, times)
         if last and body.start and self._free[body.start : last].min() >= self._bytes(last):
             flying[_OUT] = _Flight(last, self._flows[last])
         outlasts = _OUT in flying
+        streams_end = max((i for i in streams if isinstance(self._program[i], Send)), default=0)
 
         def wait(token: str) -> None:
             nonlocal now
@@ -111,6 +119,8 @@ class Streams:
 
         def start(token: str) -> None:
             wait(token)
+            if token == _OUT:
+                queues[token] = deque(sorted(queues[token], key=lambda i: (i == last, self._flows[i])))
             step = self._program[index := queues[token].popleft()]
             found.append(replace(step, token=token))
             flying[token] = _Flight(index, now + self._flows[index])
@@ -121,7 +131,7 @@ class Streams:
             wait(_OUT)
 
         def sends() -> list[int]:
-            return [*([flying[_OUT].index] if _OUT in flying else []), *queues[_OUT]]
+            return [*([flying[_OUT].instruction] if _OUT in flying else []), *queues[_OUT]]
 
         def may_fetch(number: int) -> bool:
             index, at = queues[_IN][0], pieces[number].start
@@ -131,7 +141,7 @@ class Streams:
 
         def is_worth_starting(token: str, hidden_by: float) -> bool:
             left = flying[token].ends - now if token in flying else 0
-            return left <= _WORTH_WAITING * min(hidden_by, self._flows[queues[token][0]])
+            return left <= _WORTH_WAITING * min(hidden_by, sum(self._flows[i] for i in queues[token]))
 
         for number, piece in enumerate(pieces):
             step, cycles = self._program[piece.start], self._cycles(piece, times)
@@ -141,7 +151,7 @@ class Streams:
             if piece.start in streams:
                 if piece.start in queues[_IN]:
                     start(_IN)
-                if _IN in flying and flying[_IN].index == piece.start:
+                if _IN in flying and flying[_IN].instruction == piece.start:
                     wait(_IN)
                 continue
             room = self._free[piece.start : piece.stop].min()
@@ -152,7 +162,8 @@ class Streams:
                 flush_sends()
             # A turn's code comes before anything else.
             while not (number == 0 and getattr(step, "code", False)):
-                if queues[_OUT] and is_worth_starting(_OUT, cycles):
+                held_back = list(queues[_OUT]) == [last] and piece.start < streams_end
+                if queues[_OUT] and not held_back and is_worth_starting(_OUT, cycles):
                     start(_OUT)
                 elif queues[_IN] and is_worth_starting(_IN, cycles) and may_fetch(number):
                     self._free[piece.start : queues[_IN][0]] -= self._bytes(queues[_IN][0])
@@ -176,3 +187,11 @@ class Streams:
         if not outlasts:
             wait(_OUT)
         return found
+
+
+def in_order_of(port: Kernel, kernels: Sequence[Kernel]) -> Kernel:
+    """A host port that serves its flows in the order in which these kernels start them."""
+    flows = (getattr(step, "flow", "") for kernel in kernels for step in kernel.program)
+    places = {flow: place for place, flow in enumerate(flows)}
+    program = sorted(port.program, key=lambda step: places[getattr(step, "flow", "")])
+    return port.with_contents(port.buffers, program)

@@ -1,5 +1,6 @@
 """The buses that could carry a transfer, between two kernels or to and from the host."""
 
+import math
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from passes.routing.plans import (
     with_spread,
 )
 from passes.sizing.landing import banded_dimension, bands
+from passes.sizing.operands import kept_dims
 from wafer_model import costs
 from wafer_model.isa.operation import ceil_div
 from wafer_model.program.index_maps import Source
@@ -163,8 +165,11 @@ def _from_both_edges(demand: Demand, sink: Sink, target: Target, dim: int) -> It
 def _wide_in(demand: Demand, sink: Sink, target: Target) -> Iterator[Option]:
     """On the bus that all large weights share."""
     shape, dim = demand.sent.shape, banded_dimension(sink.shape, sink.layout, sink.grid)
-    if dim is None or sink.views or not (tiles := sink.layout[dim]):
+    names = kept_dims(demand.sent.spec, sink.views)
+    whole = math.prod(sink.shape) == math.prod(shape)
+    if dim is None or dim not in names or not whole or not (tiles := sink.layout[dim]):
         return
+    dim = names.index(dim)
     bounds = bands(sink.grid.width, target)
     each = len(bounds) // 2
     inner = Split("y", each, bounds[1] * tiles.step)

@@ -391,7 +391,8 @@ def second_leg(sink: Kernel, plan: Plan) -> tuple[Pattern, Axis]:
 
 def _legs_on_lines(sink: Kernel, option: Option) -> list[tuple[Pattern, Axis]]:
     axis = option.plan.sink_axis
-    axes = [across(axis)] * option.on_lines + [axis] * bool(option.plan.shares)
+    legs: dict[Axis, object] = {across(axis): option.on_lines, axis: option.plan.shares}
+    axes = filter(legs.get, legs)
     return [(Pattern("merge", sink.grid.length(axis)), axis) for axis in axes]
 
 

@@ -67,7 +67,7 @@ class Sharding(NamedTuple):
         return np.logical_or.reduce([self.dim == NONE - 1, *(self.dim == dim for dim in dims)])
 
     def cuts_any(self, shunned: Shunned) -> np.ndarray:
-        return np.logical_or(*(self.among(x)[axis::2].any(0) for axis, x in enumerate(shunned)))
+        return self.among(shunned[0])[0::2].any(0) | self.among(shunned[1])[1::2].any(0)
 
     def leaves_copies(self, dims: Sequence[int]) -> Any:
         """Whether several PEs would hold the same tile of a tensor with just these dimensions."""

@@ -25,6 +25,7 @@ from passes.placement.place import PlacePass
 from passes.routing import RoutePass
 from passes.simplify import SIMPLIFY
 from passes.simplify.positions import RecomputePositions
+from passes.simplify.views import JoinSplits
 
 # These run on each phase of the simplified model.
 BACKEND: tuple[ModulePass, ...] = (
@@ -44,6 +45,7 @@ OPTIONAL: tuple[ModulePass, ...] = (
     RecomputePositions(),
     MicroBatchPass(),
     ChunkLargePass(),
+    JoinSplits(),
     MixedPrecisionPass(),
     ReplicatePass(),
     BlockAxesPass(),

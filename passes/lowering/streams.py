@@ -1,7 +1,7 @@
 """Keeps the I/O channels busy while a streamed step computes.
 
 Weights are asked for before they are needed, and gradients leave while the next are made. Each
-direction has one transfer in flight. Weights keep their order, and the shortest gradient goes first.
+direction has one transfer in flight. Weights keep their order. The shortest gradient goes first.
 """
 
 from collections import deque
@@ -120,7 +120,9 @@ class Streams:
         def start(token: str) -> None:
             wait(token)
             if token == _OUT:
-                queues[token] = deque(sorted(queues[token], key=lambda i: (i == last, self._flows[i])))
+                queues[token] = deque(
+                    sorted(queues[token], key=lambda i: (i == last, self._flows[i]))
+                )
             step = self._program[index := queues[token].popleft()]
             found.append(replace(step, token=token))
             flying[token] = _Flight(index, now + self._flows[index])
@@ -141,7 +143,9 @@ class Streams:
 
         def is_worth_starting(token: str, hidden_by: float) -> bool:
             left = flying[token].ends - now if token in flying else 0
-            return left <= _WORTH_WAITING * min(hidden_by, sum(self._flows[i] for i in queues[token]))
+            return left <= _WORTH_WAITING * min(
+                hidden_by, sum(self._flows[i] for i in queues[token])
+            )
 
         for number, piece in enumerate(pieces):
             step, cycles = self._program[piece.start], self._cycles(piece, times)

@@ -32,6 +32,7 @@ from passes.partition.wafer_shares import Shares, cannot_share, size_on_each
 from passes.pipeline import run_passes, with_plugins
 from passes.simplify import SIMPLIFY
 from passes.simplify.positions import RecomputePositions, has_cache
+from passes.simplify.views import JoinSplits
 from wafer_model.program.kernel import WORD_BYTES
 from wafer_model.runtime.store import CODE, OVERLAYS, StorePlan
 from wafer_model.target import Target
@@ -99,7 +100,7 @@ def _in_chunks(target: Target, options: CompileOptions, batch: int) -> list[Modu
     size = options.micro_batch if isinstance(options.micro_batch, int) else batch
     most = fabric_bytes(target) // _CHUNK_SHARE // WORD_BYTES if options.chunk == "auto" else 1
     passes: list[ModulePass] = [MicroBatchPass(size, batch)] * (size < batch)
-    return passes + [ChunkLargePass(most)] * (options.chunk != "off")
+    return passes + [ChunkLargePass(most), JoinSplits()] * (options.chunk != "off")
 
 
 def _as_applied(options: CompileOptions, module: ModuleOp) -> CompileOptions:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import runpy
 import shutil
 import signal
 import socket
@@ -49,6 +50,24 @@ def test_links_resolve():
 
 def test_the_index_lists_every_page():
     assert set(PAGES[1:]) - {INDEX} <= {path for path, _ in links(INDEX)}
+
+
+def test_the_walkthrough_shows_what_each_stage_gives(tmp_path, monkeypatch):
+    """Each line of an excerpt stands in the stage's IR, in order. `...` matches any text."""
+    monkeypatch.chdir(tmp_path)
+    blocks = BLOCK.findall((ROOT / "docs/internals/walkthrough.md").read_text())
+    compiling = next(block for _, kind, block in blocks if kind == "python")
+    Path("page.py").write_text(compiling)
+    runpy.run_path("page.py")
+    excerpts = [block.splitlines() for _, kind, block in blocks if kind == "mlir"]
+    assert excerpts
+    for heading, *shown in excerpts:
+        (dump,) = Path("ir").glob(f"???-{heading.removeprefix('// after ')}.mlir")
+        text = dump.read_text()
+        lines = map(str.strip, text.splitlines())
+        for line in shown:
+            pattern = re.escape(line.strip()).replace(re.escape("..."), ".*")
+            assert any(re.fullmatch(pattern, x) for x in lines), f"{heading}: {line}\n{text}"
 
 
 def script(page):

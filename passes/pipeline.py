@@ -24,6 +24,7 @@ from passes.partition.unroll import UnrollPass
 from passes.placement.place import PlacePass
 from passes.routing import RoutePass
 from passes.simplify import SIMPLIFY
+from passes.simplify.cache_writes import WriteCachesInPlace
 from passes.simplify.positions import RecomputePositions
 from passes.simplify.views import JoinSplits
 
@@ -42,6 +43,7 @@ OPTIONAL: tuple[ModulePass, ...] = (
     RollPass(),
     RecomputePass(),
     UnrollPass(),
+    WriteCachesInPlace(),
     RecomputePositions(),
     MicroBatchPass(),
     ChunkLargePass(),

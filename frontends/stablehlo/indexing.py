@@ -176,12 +176,17 @@ def _scatter(context: Context, op: Op, *operands: Tensor) -> Value:
     ]
     starts = {axis: builder.scalar(0, "int32") for axis in partial}
     starts |= dict(zip(axes.scattered_dims_to_operand_dims, components))
+    # A window that covers its axis can start only at 0, so that axis needs no index.
+    covered = [starts.pop(axis) for axis in list(starts) if window[axis] == x.shape[axis] > 1]
     lookup = _Lookup(x.shape, window, axes.input_batching_dims, starts, positions)
     values = builder.transpose(updates.dense, _row_axes(lookup, order, window_axes, updates.rank))
     combine = _scatter_combine(op.regions[0])
     if combine == "subtract":
         combine, values = "add", -values
     rows = lookup.rows("drop") if starts else _first_rows(x, positions)
+    for start in covered:
+        start = builder.reshape(start, (*start.shape, *[1] * len(lookup.sliding)))
+        rows = builder.map("select", builder.map("eq", start, 0), rows, -1)
     return _write(lookup, x.dense, rows, values, combine)
 
 

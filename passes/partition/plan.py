@@ -31,6 +31,7 @@ from passes.partition.wafer_chain import cut_across
 from passes.partition.wafer_shares import Shares, cannot_share, size_on_each
 from passes.pipeline import run_passes, with_plugins
 from passes.simplify import SIMPLIFY
+from passes.simplify.cache_writes import WriteCachesInPlace, writes_a_view_of_state
 from passes.simplify.positions import RecomputePositions, has_cache
 from passes.simplify.views import JoinSplits
 from wafer_model.program.kernel import WORD_BYTES
@@ -69,6 +70,9 @@ def partition(
     runner = runner or Runner()
     runner.way = "streaming" if streaming else f"{replicas} replicas" * (replicas > 1)
     runner.phase, runner.attempt = 0, 0
+    if writes_a_view_of_state(simplified):
+        rewrites = with_plugins([WriteCachesInPlace(), *SIMPLIFY])
+        run_passes(rewrites, simplified := simplified.clone(), runner)
     simplified = with_loops(simplified, target, options, runner)
     passes: list[Any] = [UnrollPass(), *SIMPLIFY] * must_unroll(simplified, options)
     passes += [RecomputePositions()] * has_cache(simplified)

@@ -163,6 +163,15 @@ CASES = {
         ints(0, 8, 3, 2),
     ),
     "gather of a whole axis": (lambda x, i: x[i], floats(1, 3), ints(0, 1, 4)),
+    "scatters whose windows cover an indexed axis": (
+        lambda x, starts, u: [
+            lax.scatter(x, starts, rows, lax.ScatterDimensionNumbers((1, 2), (), (0, 1)))
+            for rows in (u[:, :1], u[:, :2], u)
+        ],
+        np.arange(12, dtype=np.float32).reshape(4, 3),
+        np.int32([[0, 1], [0, 0], [2, -1], [3, 0]]),
+        -np.arange(48, dtype=np.float32).reshape(4, 4, 3),
+    ),
     "scatters": (
         lambda x, i, u: (
             x.at[:, i].set(u),

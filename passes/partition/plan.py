@@ -40,6 +40,8 @@ from wafer_model.target import Target
 
 # An overlay holds at least the longest loop, and the receive that brings it.
 _LEAST_OVERLAY, _MOST_OVERLAY, _OVERLAY_SHARE = 12, 128, 12
+# Where activations lack room, a step is long enough to bear the wait for more loads.
+_TIGHT_OVERLAY = 40
 _MOST_INSTRUCTIONS_AN_OP = 3
 # A backward pass holds some five large tensors at once. A chunk of each has this part of memory.
 _CHUNK_SHARE = 24
@@ -135,7 +137,10 @@ def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partiti
     if not streaming and _is_long_training_step(module, target):
         execution = Execution(half, spare_overlay=overlay)
     if streaming:
-        execution = Execution(half, overlay, split.streamed)
+        tight = options.micro_batch != "off" or options.chunk == "on"
+        execution = Execution(
+            half, min(overlay, _TIGHT_OVERLAY) if tight else overlay, split.streamed
+        )
     if execution.overlay or execution.spare_overlay:
         # No engine reads these words; they stand for the code's time and memory.
         words = np.zeros(execution.code_words(target), np.uint32)

@@ -54,9 +54,15 @@ def _demands(kernels: list[Kernel]) -> list[Demand]:
         for step in kernel.program
         if isinstance(send := step.own if isinstance(step, Recv) else step, Send)
     }
-    receives = ((k, step) for k in kernels for step in k.program if isinstance(step, Recv))
+    steps = ((k, step, k.times(i)) for k in kernels for i, step in enumerate(k.program))
     streams = any(getattr(step, "sparse", False) for k in kernels for step in k.program)
-    return [Demand(*sent[recv.flow], kernel, recv, streams) for kernel, recv in receives]
+    placed = [kernel for kernel in kernels if not kernel.on_host]
+    in_turn = len(placed) == 1 and (streams or bool(placed[0].repeats))
+    return [
+        Demand(*sent[step.flow], kernel, step, streams, times, in_turn)
+        for kernel, step, times in steps
+        if isinstance(step, Recv)
+    ]
 
 
 def _flows_lead_on(kernels: list[Kernel], demands: list[Demand]) -> bool:

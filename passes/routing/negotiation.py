@@ -11,6 +11,7 @@ from passes.routing.quotas import Pair
 from passes.routing.router import Net, OutOfColors, Router, Routing
 from passes.sizing.remedies import can_grow
 from wafer_model.program.kernel import Kernel
+from wafer_model.program.layout import AXES
 from wafer_model.target import Target
 
 # The price of a clash and its growth in a round. Where steps overlap, one slow transfer holds up
@@ -39,7 +40,11 @@ class _Negotiation:
 
         def rank(index: int) -> tuple[bool, int, int]:
             demand = self.router.demands[index]
-            return not (demand.streams and demand.with_host), -demand.sent.spec.size, index
+            return (
+                not (demand.streams and demand.with_host),
+                -demand.sent.spec.size * demand.times,
+                index,
+            )
 
         return sorted(demands, key=rank)
 
@@ -104,6 +109,16 @@ class _Negotiation:
             for net in self.clashes:
                 if router.movable(net) and router.clashes(net):
                     self._again([net])
+        return self._is_legal()
+
+    def settle_in_turn(self) -> bool:
+        """With no color taken by force. A lone kernel has colors for about four buses: a wide
+        and a plain one in, one out, and one to itself for what its lines cannot carry."""
+        router = self.router
+        router.present, router.only_across = _NEVER, min(AXES, key=router.shared_cycles)
+        router.quotas.spare = dict.fromkeys(router.quotas.spare, router.target.colors)
+        self._lay(range(len(router.demands)))
+        self._first_round = router.work
         return self._is_legal()
 
     def polished(self) -> Routing:
@@ -175,9 +190,14 @@ def route_all(
     """Where steps `overlap`, transfers that share a link slow each other."""
     first = _Negotiation(Router(kernels, demands, target, overlap))
     _check_degrees(first.router, kernels)
+    alone = sum(not kernel.on_host for kernel in kernels) == 1
+    if any(demand.in_turn for demand in demands):
+        if first.settle_in_turn():
+            return first.polished()
+        first = _Negotiation(Router(kernels, demands, target, overlap))
     if first.settle(_FIRST_PRICE_OVERLAPPING if overlap else _FIRST_PRICE):
         return first.polished()
-    if sum(not kernel.on_host for kernel in kernels) == 1:
+    if alone:
         # With one bus in, one out and one to itself, it takes at most seven pairs of colors.
         last = _Negotiation(Router(kernels, demands, target, overlap))
         last.router.quotas.spare = dict.fromkeys(last.router.quotas.spare, -target.colors)

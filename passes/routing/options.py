@@ -47,6 +47,9 @@ class Demand(NamedTuple):
     recv: Recv
     # Whether its step streams weights.
     streams: bool = False
+    times: int = 1
+    # Whether its kernel is alone, and has so many flows that they must share a few buses.
+    in_turn: bool = False
 
     @property
     def received(self) -> Buffer:
@@ -65,7 +68,8 @@ class Option(NamedTuple):
     """A plan on the fabric, which takes `cycles` with the hops of its longest lane.
 
     `layout` is how the host deals an input out to its channels. One that is `on_lines` needs no
-    bus: it takes the routes on which its kernel's rows or columns all-gather.
+    bus: it takes the routes on which its kernel's rows or columns all-gather. A `wide` one is on
+    a bus that many can share: all weights, all gradients, or all of a kernel's own flows.
     """
 
     plan: Plan
@@ -74,6 +78,7 @@ class Option(NamedTuple):
     everyone: bool
     layout: Layout
     on_lines: bool = False
+    wide: bool = False
 
 
 def _option(
@@ -275,6 +280,18 @@ def _on_lines(demand: Demand, source: Source, sink: Sink, axis: Axis, pace: int)
     return Option(plan, ends, plan.cycles + sink.grid.length(across(axis)), True, (), True)
 
 
+def _crosswise(demand: Demand, source: Source, sink: Sink, axis: Axis, pace: int) -> Option:
+    """From each column to a row, or from each row to a column, with a second leg."""
+    lanes, other = min(sink.grid), across(axis)
+    sources, sinks = (
+        tuple(sink.grid.length(x) * lane // lanes for lane in range(lanes + 1))
+        for x in (axis, other)
+    )
+    plan = with_spread(source, sink, Plan(0, axis, sources, other, sinks), pace)
+    bands = _bands(area_of(demand.sink), other, sinks)
+    return _option(plan, _senders(demand, plan, True), bands, True)._replace(wide=True)
+
+
 def options_for(demand: Demand, target: Target, plain: bool) -> list[Option]:
     """A `plain` option is one lane with every sender on it: it can carry any tensor."""
     source, sink = _tensors(demand, target)
@@ -284,7 +301,8 @@ def options_for(demand: Demand, target: Target, plain: bool) -> list[Option]:
             if demand.source.on_host
             else _wide_out(demand, source, sink, target)
         )
-        if (found := list(wide)) or demand.recv.code or demand.recv.sparse:
+        found = [option._replace(wide=True) for option in wide]
+        if found or demand.recv.code or demand.recv.sparse:
             return [*found, *options_for(demand, target, True)]
     if demand.source.on_host:
         return list(_from_host(demand, sink, target, plain))
@@ -292,7 +310,8 @@ def options_for(demand: Demand, target: Target, plain: bool) -> list[Option]:
         return list(_to_host(demand, source, sink, target, plain))
     area, pace = area_of(demand.sink), costs.corner_pace(target)
     own = demand.source is demand.sink and min(sink.grid) > 1 and not plain
-    return [_on_lines(demand, source, sink, axis, pace) for axis in AXES if own] + [
+    ways = [_on_lines, *[_crosswise] * demand.in_turn] if own else []
+    return [way(demand, source, sink, axis, pace) for way in ways for axis in AXES] + [
         _option(
             plan,
             _senders(demand, plan, plain),

@@ -103,6 +103,8 @@ class Router:
         self, kernels: Sequence[Kernel], demands: Sequence[Demand], target: Target, overlap: bool
     ) -> None:
         self.target, self.demands, self.present = target, demands, 0.0
+        # If set, only buses that many share are laid, and a kernel's own starts from these lines.
+        self.only_across: Axis | None = None
         self.tried: dict[tuple[object, ...], Counter[int]] = defaultdict(Counter)
         self.colors, self._drawings = Colors(target), Drawings(target)
         self.nets: dict[Pair, dict[Ends | CollectiveKey, Net]] = defaultdict(dict)
@@ -288,6 +290,21 @@ class Router:
             moves + _AWAITED_SHARE * option.cycles, option.cycles - self._local[demand.sink.name]
         )
 
+    def _sharing(self, index: int, axis: Axis) -> list[Option]:
+        with_host = self.demands[index].with_host
+        return [
+            option
+            for option in self._fitted[index]
+            if option.on_lines or (option.wide and (with_host or option.plan.source_axis == axis))
+        ]
+
+    def shared_cycles(self, axis: Axis) -> int:
+        """Of all transfers in a step, if `only_across` is this."""
+        return sum(
+            demand.times * min(x.cycles for x in (*self._sharing(index, axis), *self._plain[index]))
+            for index, demand in enumerate(self.demands)
+        )
+
     def _candidates(self, index: int) -> Iterator[tuple[float, Option]]:
         """Each option that is allowed, with the least that it can cost."""
         demand, plain = self.demands[index], self._plain[index]
@@ -295,6 +312,9 @@ class Router:
         lenders = [self._laid[next(iter(net.users))][0] for net in buses.values()]
         shared = self._roomy(demand, [borrowed(demand, lender, self.target) for lender in lenders])
         fitted = [x for x in self._fitted[index] if x.on_lines or x.ends not in plain_ends]
+        if self.only_across:
+            fitted, shared = self._sharing(index, self.only_across), []
+            plain = plain * (demand.source.on_host or not any(x.wide for x in fitted))
         for option in (*plain, *fitted, *shared):
             sink, cycles = demand.sink.name, self._blocking(demand, option)
             laid = option.on_lines or option.ends in buses
@@ -344,6 +364,7 @@ class Router:
         self._count(index, 1)
 
     def end_negotiation(self) -> None:
+        self.only_across = None
         self.quotas.spare = dict.fromkeys(self.quotas.spare, self.target.colors)
         if self.tried:
             self.tried.clear()

@@ -9,7 +9,7 @@ from xdsl.passes import ModulePass
 
 from dialects.nn import Value, isa
 from passes.simplify.axes import Renaming, compose, peel, rename
-from passes.simplify.rewriter import Rewriter, has_one_user, layer_of
+from passes.simplify.rewriter import Rewriter, layer_of
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,10 @@ def _splits(view: isa.Operation | None, operands: Sequence[Value]) -> bool:
 
 
 def _split_first(b: Rewriter, view: isa.Operation, operands: Sequence[Value]) -> Value | None:
-    if not (_splits(view, operands) and has_one_user(operands[0])):
+    users = (
+        (getattr(use.operation, "record", None) for use in operands[0].ssa.uses) if operands else ()
+    )
+    if not (_splits(view, operands) and all(isinstance(user, isa.Reshape) for user in users)):
         return None
     operation, factors = operands[0].producer
     whole = [x for x in factors if x.rank]

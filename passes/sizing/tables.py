@@ -23,7 +23,7 @@ _USABLE_MEMORY = 0.97
 # Under so many cycles of work for each byte of weights, a step's time is its collectives' latency.
 _THIN = 2
 # A lone kernel that lacks under this share of its memory tries again with smaller chunks.
-_NEAR = 0.25
+_NEAR = 0.5
 
 
 class Row(NamedTuple):

@@ -41,7 +41,7 @@ class _Negotiation:
         def rank(index: int) -> tuple[bool, int, int]:
             demand = self.router.demands[index]
             return (
-                not (demand.streams and demand.with_host),
+                not (demand.with_host and (demand.streams or demand.in_turn)),
                 -demand.sent.spec.size * demand.times,
                 index,
             )

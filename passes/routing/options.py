@@ -1,5 +1,6 @@
 """The buses that could carry a transfer, between two kernels or to and from the host."""
 
+import functools
 import math
 from collections.abc import Iterator
 from itertools import pairwise
@@ -100,6 +101,7 @@ def area_of(kernel: Kernel) -> Area:
     return Area(kernel.x, kernel.x + kernel.width - 1, kernel.y, kernel.y + kernel.height - 1)
 
 
+@functools.lru_cache(maxsize=256)
 def _bands(area: Area, axis: Axis, bounds: Bounds) -> tuple[Area, ...]:
     if axis == "x":
         return tuple(band.flipped for band in _bands(area.flipped, "y", bounds))

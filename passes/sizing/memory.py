@@ -1,5 +1,6 @@
 """The bytes that a stage's buffers take of a PE as its program runs, on each rectangle."""
 
+import functools
 import heapq
 import itertools
 import math
@@ -36,9 +37,10 @@ class Ledger:
         while self._ends and self._ends[0][0] < position:
             self.live = self.live - heapq.heappop(self._ends)[2]
 
+    def profile(self) -> dict[float, Count]:
+        """What is held from each moment at which that changes."""
+        moments = sorted(self._changes)
+        return dict(zip(moments, itertools.accumulate(map(self._changes.__getitem__, moments))))
+
     def peak(self) -> Count:
-        held, most = 0, 0
-        for moment in sorted(self._changes):
-            held = held + self._changes[moment]
-            most = np.maximum(most, held)
-        return most
+        return functools.reduce(np.maximum, self.profile().values(), 0)

@@ -22,8 +22,6 @@ _LEAST_SHARE = 0.3
 _USABLE_MEMORY = 0.97
 # Under so many cycles of work for each byte of weights, a step's time is its collectives' latency.
 _THIN = 2
-# A lone kernel that lacks under this share of its memory tries again with smaller chunks.
-_NEAR = 0.5
 
 
 class Row(NamedTuple):
@@ -136,15 +134,11 @@ class Sizer:
             if rows and stage.work < _THIN * stage.weight_bytes:
                 return Table(rows, leanest)
         for thrift in THRIFTS:
-            if not len(rectangles):
+            if not len(rectangles) or (rows and rectangles.stretches and not thrift.roomy):
                 break
             tiler = Tiler(stage, rectangles, policy, thrift)
             fits, areas = tiler.bytes <= self.budget, rectangles.areas
             rows += [Row(tiler, number) for number in np.flatnonzero(fits).tolist()]
-            lacking = tiler.bytes - policy.budget
-            if rectangles.stretches and (near := ~fits & (lacking < _NEAR * policy.budget)).any():
-                again = Tiler(stage, rectangles.where(near), policy, thrift, lacking[near])
-                rows += [Row(again, n) for n in np.flatnonzero(again.bytes <= self.budget).tolist()]
             closest = Row(tiler, int(tiler.bytes.argmin()))
             leanest = min(leanest or closest, closest, key=lambda row: row.bytes)
             smallest = min((row.size[0] * row.size[1] for row in rows), default=np.inf)

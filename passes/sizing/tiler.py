@@ -64,10 +64,7 @@ class Tiler:
         rectangles: Rectangles,
         policy: Policy,
         thrift: Thrift,
-        reserve: Count = 0,
     ) -> None:
-        """`reserve` is memory that an earlier attempt turned out to lack."""
-        self._reserve = reserve
         self.stage, self.rectangles, self.policy, self.thrift = stage, rectangles, policy, thrift
         self._hides_flows = policy.hides_flows and thrift.roomy
         self.target, self.sides = stage.target, rectangles.sides
@@ -81,6 +78,9 @@ class Tiler:
         self._streams: list[Count] = [0, 0]
         self._ledger, self._copies = Ledger(), Sharding.copies(self.sides)
         self._held: dict[Node, list[Held]] = defaultdict(list)
+        self._timings: dict[Node, Timing] = {}
+        # The flows for one op come in turn, so their second legs share this many bytes.
+        self._shares: dict[float, Count] = defaultdict(int)
         self._waiting: dict[Node, int] = {}
         self._family_layout: dict[Node, Sharding] = {}
         # The one length, besides a whole line, on which each axis has collectives, or 0 as yet.
@@ -106,6 +106,8 @@ class Tiler:
         for node in reversed(stage.nodes):
             if node in self._waiting:
                 self._settle(node)
+        if self._timings:
+            self._squeeze()
         peak = self._ledger.peak() + 0 * self.busy
         code = self._instructions * self.target.instruction_bytes * (not self.streaming)
         if policy.overlay:
@@ -225,7 +227,6 @@ class Tiler:
             sum(x.spec.nbytes for x in weights if not self._held[x]) / self.rectangles.areas
         )
         unused = self.policy.budget - self._ledger.live - self._code - self._to_come + first_used
-        unused = unused - self._reserve
         room = np.maximum(unused - first_used, 0) * self.thrift.buffers
         supplies = [
             self._supply(node, edge, access, loops, cuts, steps, room)
@@ -233,9 +234,9 @@ class Tiler:
         ]
         result = self._result(node, loops, steps)
         lasting = word_aligned(result.elements, node.spec.dtype) + sum(s.bytes for s in supplies)
-        turns = self._turns(
-            node, steps, supplies, result, np.minimum(room, unused - lasting - result.bytes)
-        )
+        timing = self._timing(node, steps, supplies, result)
+        chunks = np.minimum(room, unused - lasting - result.bytes)
+        turns = timing.best(chunks) if timing else Turns(0, 1, False, 0, 0)
         best = np.zeros(len(self.rectangles), np.intp)
         if loops.dim.shape[1] > 1:
             cycles = (
@@ -253,6 +254,8 @@ class Tiler:
             loops.chosen(best), [s.held for s in supplies], result.sharding.chosen(best), turns
         )
         self.decisions[node] = decision
+        if timing and timing.moving and self.rectangles.stretches:
+            self._timings[node] = timing.chosen(best)
         self._family_layout[self.stage.family[node]] = decision.result
         for edge, supply in zip(node.edges, supplies):
             self._fetched(node, edge, supply)
@@ -478,11 +481,11 @@ class Tiler:
             later = later + flows.send_cost(target, spec, found.sharding, False, False).blocking
         return found._replace(later=later)
 
-    def _turns(
-        self, node: Node, steps: list[Count], supplies: list[Supply], result: Result, room: Count
-    ) -> Turns:
+    def _timing(
+        self, node: Node, steps: list[Count], supplies: list[Supply], result: Result
+    ) -> Timing | None:
         if node.is_state or (node.is_last and node.edges[0].root.overwrites):
-            return Turns(0, 1, False, 0, 0)
+            return None
         moving, gathers = list(result.first), 0
         for edge, access, supply in zip(node.edges, node.rule.operands, supplies):
             if np.any(supply.lengths > 1):
@@ -493,8 +496,22 @@ class Tiler:
         may_overlap = np.all(gathers < 2, 0) if np.ndim(gathers) else True
         specs = [*(edge.spec for edge in node.edges), node.spec]
         in_place = bool(node.overwrites) or node.is_carry or node.is_last
-        timing = Timing(self.target, operation_of(node), node.rule, specs, steps, moving, in_place)
-        return timing.best(room, may_overlap)
+        return Timing(
+            self.target, operation_of(node), node.rule, specs, steps, moving, in_place, may_overlap
+        )
+
+    def _squeeze(self) -> None:
+        """Shortens chunks where buffers that later ops asked for turned out to be there too."""
+        held, most = self._ledger.profile(), self.policy.budget - self._code
+        for node, timing in self._timings.items():
+            old, over = self.decisions[node].turns, held[node.position] - most
+            # A gathered operand that stays for later users has to come whole.
+            if np.any(lacks := (over > 0) & ((old.count > 1) | self.streaming)):
+                new = timing.best(old.bytes - over)
+                new = Turns(*(np.where(lacks, x, y) for x, y in zip(new, old)))
+                self.decisions[node] = self.decisions[node]._replace(turns=new)
+                self._ledger.hold(new.bytes - old.bytes, node.position, node.position)
+                self.busy = self.busy + (new.cycles - old.cycles) * node.times
 
     def _fetched(self, node: Node, edge: Edge, supply: Supply) -> None:
         root, stage = edge.root, self.stage
@@ -535,9 +552,9 @@ class Tiler:
         if np.any(supply.lanes) and not self.streaming:
             self._ledger.hold(supply.bytes * (supply.lanes > 0), START, END)
         if self.thrift.roomy and not root.is_constant:
-            self._ledger.hold(
-                flows.share_bytes(supply.held, supply.bytes) * supply.fresh, first, first
-            )
+            shares = flows.share_bytes(supply.held, supply.bytes) * supply.fresh
+            self._ledger.hold(more := np.maximum(shares - self._shares[first], 0), first, first)
+            self._shares[first] = self._shares[first] + more
         present = supply.fresh & (supply.held.parts > 0).all(0)
         if not (root.is_constant and edge.views):
             self._held[root].append(Held(edge.views, edge.spec, supply.held, present, last))

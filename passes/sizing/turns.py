@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from passes.sizing.candidates import loops_of, tile_extents
+from passes.sizing.sharding import pick
 from wafer_model import costs, isa
 from wafer_model.costs import CollectiveCost
 from wafer_model.isa.operation import Access, Count, Rule, ceil_div, volume
@@ -70,9 +71,11 @@ class Timing:
         steps: Sequence[Count],
         moving: Sequence[Moving],
         in_place: bool = False,
+        may_overlap: Count = True,
     ) -> None:
         self.target, self.operation, self.rule, self.specs = target, operation, rule, specs
-        self.steps, self.moving, self.in_place = steps, moving, in_place
+        self.steps, self.moving = steps, moving
+        self.in_place, self.may_overlap = in_place, may_overlap
         self._bytes = [
             word_aligned(self._size(m, steps), m.spec.dtype) * (m.length > 1) for m in moving
         ]
@@ -87,7 +90,14 @@ class Timing:
             return self.operation.cycles_in_place(self.target, operands)
         return costs.operation_cycles(self.target, self.operation, operands, result)
 
-    def best(self, room: Count, may_overlap: Count) -> Turns:
+    def chosen(self, best: np.ndarray) -> "Timing":
+        """For one candidate on each rectangle."""
+        steps = [pick(step, best) for step in self.steps]
+        moving = [Moving(*m[:3], *(pick(x, best) for x in m[3:])) for m in self.moving]
+        rest = steps, moving, self.in_place, pick(self.may_overlap, best)
+        return Timing(self.target, self.operation, self.rule, self.specs, *rest)
+
+    def best(self, room: Count) -> Turns:
         """The fastest whose buffers fit in `room` bytes, or else the one that lacks least."""
         if not self.moving:
             return Turns(0, 1, False, self._compute(self.steps), 0)
@@ -99,7 +109,7 @@ class Timing:
             mine, theirs = (
                 t.cycles + OVERFLOW_PRICE * np.maximum(t.bytes - room, 0) for t in (found, other)
             )
-            better = (theirs < mine) & may_overlap & (other.count > 1)
+            better = (theirs < mine) & self.may_overlap & (other.count > 1)
             found = Turns(*(np.where(better, new, old) for old, new in zip(found, other)))
         return found
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
 
 from codegen.emit import emit_phase
 from codegen.report.data import Configuration
@@ -20,6 +21,7 @@ from passes.analysis.state import feeds_on_itself, state_roles
 from passes.analysis.validate import ValidatePass, model_problems
 from passes.lowering.allocate import OutOfMemory
 from passes.lowering.balance import BalancePass
+from passes.manager.pricing import cheapest_first
 from passes.manager.retries import run_backend
 from passes.manager.stages import EMIT, REPORT, Runner
 from passes.options import CompileOptions
@@ -108,6 +110,15 @@ class Compilation:
         if problems:
             raise ValidationError(problems + _problems(self.verdicts()[1]))
 
+    @property
+    def _placing(self) -> PlacePass:
+        options = self.options
+        return PlacePass(seed=options.seed, dataflow=options.dataflow, objective=options.objective)
+
+    @staticmethod
+    def _backend(place: PlacePass) -> list[ModulePass]:
+        return [place if isinstance(step, PlacePass) else step for step in with_plugins(BACKEND)]
+
     def _partitions(self, streaming: bool, replicas: int) -> Iterator[Partition]:
         mode = "streaming" if streaming else "pipelined"
         settled = dataclasses.replace(self.options, mode=mode, replicas=replicas, batch=self.batch)
@@ -139,8 +150,10 @@ class Compilation:
 
     def program(self, cache_dir: Path | None) -> Program:
         def build(streaming: bool, replicas: int, reason: str = "") -> Program:
-            errors = []
-            for parts in self._partitions(streaming, replicas):
+            errors, offered = [], self._partitions(streaming, replicas)
+            if self.options.micro_batch == "auto":
+                offered = cheapest_first(offered, self._backend(self._placing))
+            for parts in offered:
                 try:
                     return self._build(parts, reason, cache_dir)
                 except _NO_ROOM as error:
@@ -174,7 +187,7 @@ class Compilation:
         configuration = _configuration(options, reason)._replace(
             serial=feeds_on_itself(self.module), state_roles=dict(state_roles(self.module))
         )
-        first = PlacePass(seed=options.seed, dataflow=options.dataflow, objective=options.objective)
+        first = self._placing
 
         def build() -> Program:
             """Each further unit of effort places again, knowing how the best so far turned out."""
@@ -200,7 +213,7 @@ class Compilation:
     def _attempt(
         self, parts: Partition, interface: Interface, configuration: Configuration, place: PlacePass
     ) -> tuple[Program, list[tuple[str, Price]]]:
-        passes = [place if isinstance(step, PlacePass) else step for step in with_plugins(BACKEND)]
+        passes = self._backend(place)
         if len(parts.modules) > 1 and not interface.chained:
             # Steps never overlap then, so there is nothing to balance.
             passes = [step for step in passes if not isinstance(step, BalancePass)]

@@ -32,7 +32,8 @@ class SmallGpt:
     layers: int = 5
     vocabulary: int = 37
     scanned: bool = False
-    rate: float = 0.3
+    # At 0.3 a change of one last bit grows to a weight's size within twenty steps.
+    rate: float = 0.05
 
     @functools.cached_property
     def weights(self) -> dict[str, np.ndarray]:

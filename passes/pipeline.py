@@ -12,6 +12,7 @@ from passes.lowering.lower import LowerPass
 from passes.manager import plugins
 from passes.manager.stages import Runner
 from passes.match import MatchPass
+from passes.partition.heads import SeparateHeadsPass
 from passes.partition.large_tensors import ChunkLargePass
 from passes.partition.long_axes import BlockAxesPass
 from passes.partition.micro_batches import MicroBatchPass
@@ -26,7 +27,6 @@ from passes.routing import RoutePass
 from passes.simplify import SIMPLIFY
 from passes.simplify.cache_writes import WriteCachesInPlace
 from passes.simplify.positions import RecomputePositions
-from passes.simplify.views import JoinSplits
 
 # These run on each phase of the simplified model.
 BACKEND: tuple[ModulePass, ...] = (
@@ -45,9 +45,9 @@ OPTIONAL: tuple[ModulePass, ...] = (
     UnrollPass(),
     WriteCachesInPlace(),
     RecomputePositions(),
+    SeparateHeadsPass(),
     MicroBatchPass(),
     ChunkLargePass(),
-    JoinSplits(),
     MixedPrecisionPass(),
     ReplicatePass(),
     BlockAxesPass(),

@@ -282,7 +282,9 @@ def _mark_kept_weights(nodes: list[Node], target: Target) -> None:
                 weights[span].add(root)
     room = target.usable_pes * target.sram_bytes * _KEPT_SHARE
     for span, kept in weights.items():
-        span.keeps_weights = sum(x.spec.nbytes for x in kept) <= room
+        # Around other loops a turn is long, so what it shares with the next may well come again.
+        is_long = any(span in node.nest[:-1] for node in nodes) and not any(x.nest for x in kept)
+        span.keeps_weights = sum(x.spec.nbytes for x in kept) <= room / (10 if is_long else 1)
 
 
 def repeated_for(nodes: list[Node]) -> list[Node]:

@@ -158,7 +158,8 @@ def _with_early_gradients(nodes: list[Node]) -> list[Node]:
         alone = (
             len(node.users) == 1 and node.users[0] in leaving and node.users[0].nest == node.nest
         )
-        if node.nest and (node.is_output or (alone and node.operation)):
+        works = node.operation and not isinstance(node.operation, isa.Broadcast)
+        if node.nest and (node.is_output or (alone and works)):
             leaving.add(node)
     place: dict[Node, tuple[int, int]] = {}
     for node in nodes:

@@ -32,12 +32,15 @@ from wafer_model import isa
 from wafer_model.isa.operation import ceil_div
 
 CHUNK_LOOP = "chunks"
-# A large tensor has over so many times the elements of a layer's activations.
-_LEAST_RATIO = 3
+# A large tensor has over so many times the elements of a layer's activations, which a
+# feed-forward layer's seldom has. A chunk is not made smaller than the second multiple.
+_LEAST_RATIO, _CHUNK_RATIO = 4, 2
 # Where one axis is too short, a loop over another goes inside: samples, heads and then queries.
 _MOST_DEPTH = 3
 # So many counts of chunks are compared, from the least that is enough.
 _MOST_COUNTS = 4
+# A tensor that is dealt out changes its layout in a flow. One that stays whole is only gathered.
+_FLOW_COST = 64
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,13 @@ class ChunkLargePass(ModulePass):
     most_elements: int = 1 << 20
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        most = max(self.most_elements, _LEAST_RATIO * _activation_size(op))
+        activations = _activation_size(op)
+        most, chunk = (
+            max(self.most_elements, n * activations) for n in (_LEAST_RATIO, _CHUNK_RATIO)
+        )
         for _ in range(_MOST_DEPTH):
             loops, replacements = Loops(op.ops), {}
-            for region in list(_LargeTensors(op, loops, most).regions()):
+            for region in list(_LargeTensors(op, loops, most, chunk).regions()):
                 replacements |= run_in_chunks(region, loops, CHUNK_LOOP)[1]
             if not replacements:
                 return
@@ -79,20 +85,22 @@ def _activation_size(module: ModuleOp) -> int:
 
 
 class _Choice(NamedTuple):
-    """One way to cut a result. `forms` are those that it asks of the values inside the loop, and
-    `whole` are the tensors that every turn reads or adds to."""
+    """One way to cut a result. `forms` are those that it asks of the values inside the loop.
+    `whole` are the tensors that every turn reads or adds to, and `dealt` those that are dealt out
+    among the turns or collected from them."""
 
     result: Form
     operands: Forms
     forms: dict[SSAValue, Form]
     whole: set[SSAValue]
+    dealt: dict[SSAValue, Cut]
 
 
 class _LargeTensors:
     """`inner` are the large tensors and the small ones between them, such as a row's maximum."""
 
-    def __init__(self, module: ModuleOp, loops: Loops, most: int) -> None:
-        self.loops, self.most = loops, most
+    def __init__(self, module: ModuleOp, loops: Loops, most: int, chunk: int) -> None:
+        self.loops, self.most, self.chunk = loops, most, chunk
         stored = weight_ops(module) | optimizer_ops(module)
         self.ops = [op for op in loops.ops if isinstance(op, nn.ComputeOp) and op not in stored]
         self.generated = self._generated()
@@ -186,7 +194,7 @@ class _LargeTensors:
             cone = set[SSAValue]().union(*group.values())
             if self.large.isdisjoint(cone):
                 continue
-            needed = ceil_div(max(map(_size, cone)), self.most)
+            needed = ceil_div(max(map(_size, cone)), self.chunk)
             sizes = {n for x in cone & self.large for n in nn.spec_of(x).shape}
             counts = sorted({d for n in sizes for d in divisors(n)} - {1})
             enough = [n for n in counts if n >= needed]
@@ -199,7 +207,7 @@ class _LargeTensors:
 
     def _cuts(
         self, group: dict[SSAValue, set[SSAValue]], cone: set[SSAValue], count: int
-    ) -> Iterator[tuple[int, Region]]:
+    ) -> Iterator[tuple[tuple[int, int], Region]]:
         """Each way to cut a group in `count` chunks, and the elements that its turns go through."""
         within = frozenset(self.loops.nest(_owner(next(iter(group)))))
         inside = {x.owner for x in (*cone, *self.generated, *group)}
@@ -211,7 +219,8 @@ class _LargeTensors:
 
         def choices(result: SSAValue) -> Iterator[_Choice]:
             for form, operands in self._result_forms(result, group[result], count):
-                choice = _Choice(form, operands, {}, set() if isinstance(form, Cut) else {result})
+                ends = (set(), {result: form}) if isinstance(form, Cut) else ({result}, {})
+                choice = _Choice(form, operands, {}, *ends)
                 for value, wanted in demands(region({result: choice}), self.loops).items():
                     if value in cone:
                         (form, forms), *others = wanted.items()
@@ -220,6 +229,9 @@ class _LargeTensors:
                         choice.forms[value] = form
                     elif list(wanted) == [None]:
                         choice.whole.add(value)
+                    else:
+                        cuts = (cut for cut, forms in wanted.items() if forms is None)
+                        choice.dealt.update((value, x) for x in cuts if isinstance(x, Cut))
                 else:
                     yield choice
 
@@ -233,7 +245,12 @@ class _LargeTensors:
                     forms |= choice.forms
             if len(chosen) == len(group):
                 whole = {x for choice in chosen.values() for x in choice.whole}
-                yield count * (self.most + sum(map(_size, whole))), region(chosen)
+                dealt = {x: cut for choice in chosen.values() for x, cut in choice.dealt.items()}
+                moved = _FLOW_COST * sum(map(_size, dealt))
+                # Short axes, such as samples and heads, pick a stretch of PEs, and should stay.
+                length = min((nn.spec_of(x).shape[cut.axis] for x, cut in dealt.items()), default=0)
+                cost = count * (self.chunk + sum(map(_size, whole))) + moved
+                yield (cost, -length), region(chosen)
 
     def _result_forms(
         self, result: SSAValue, cone: set[SSAValue], count: int

@@ -11,11 +11,13 @@ from dialects import nn
 from dialects.kernel import Execution, ExecutionOp
 from passes.manager.stages import PLAN, Runner
 from passes.options import CompileOptions
+from passes.partition.heads import SeparateHeadsPass
 from passes.partition.large_tensors import CHUNK_LOOP, ChunkLargePass
 from passes.partition.long_axes import BlockAxesPass, has_long_axes, longest_axis
 from passes.partition.micro_batches import MICRO_BATCH_LOOP, BatchIsWhole, MicroBatchPass
 from passes.partition.phases import HostWork, split_phases
 from passes.partition.precision import MixedPrecisionPass
+from passes.partition.regrowing import regrow
 from passes.partition.repeats.choice import with_loops
 from passes.partition.replicas import ReplicatePass, batch_of
 from passes.partition.streaming.chunks import ChunkPass, most_elements
@@ -33,7 +35,6 @@ from passes.pipeline import run_passes, with_plugins
 from passes.simplify import SIMPLIFY
 from passes.simplify.cache_writes import WriteCachesInPlace, writes_a_view_of_state
 from passes.simplify.positions import RecomputePositions, has_cache
-from passes.simplify.views import JoinSplits
 from wafer_model.program.kernel import WORD_BYTES
 from wafer_model.runtime.store import CODE, OVERLAYS, StorePlan
 from wafer_model.target import Target
@@ -44,7 +45,9 @@ _LEAST_OVERLAY, _MOST_OVERLAY, _OVERLAY_SHARE = 12, 128, 12
 _TIGHT_OVERLAY = 40
 _MOST_INSTRUCTIONS_AN_OP = 3
 # A backward pass holds some five large tensors at once. A chunk of each has this part of memory.
-_CHUNK_SHARE = 24
+_CHUNK_SHARE = 48
+# A tensor that could be made again is not kept through a loop if it has this part of memory.
+_REGROWN_SHARE = 500
 
 
 class Partition(NamedTuple):
@@ -106,7 +109,8 @@ def _in_chunks(target: Target, options: CompileOptions, batch: int) -> list[Modu
     size = options.micro_batch if isinstance(options.micro_batch, int) else batch
     most = fabric_bytes(target) // _CHUNK_SHARE // WORD_BYTES if options.chunk == "auto" else 1
     passes: list[ModulePass] = [MicroBatchPass(size, batch)] * (size < batch)
-    return passes + [ChunkLargePass(most), JoinSplits()] * (options.chunk != "off")
+    passes += [ChunkLargePass(most)] * (options.chunk != "off")
+    return [SeparateHeadsPass(), *passes] if passes else []
 
 
 def _as_applied(options: CompileOptions, module: ModuleOp) -> CompileOptions:
@@ -125,6 +129,8 @@ def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partiti
         hosted |= shares.hosted if shares else set()
     split = StoreSplit(module, hosted, streaming)
     on_wafers, wafer_of = split.wafer, None
+    if options.micro_batch != "off" or options.chunk == "on":
+        regrow(on_wafers, fabric_bytes(target) // _REGROWN_SHARE)
     if options.wafers > 1 and not streaming:
         on_wafers, wafer_of = cut_across(on_wafers, target, options.wafers)
     phases = split_phases(on_wafers, target, wafer_of)

@@ -7,7 +7,7 @@ reshapes, transposes and repeats only rename axes, and they disappear into the o
 import itertools
 import math
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -33,13 +33,21 @@ class FactorAxes(ModulePass):
     name = "nn-factor-axes"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if any(isinstance(inner, nn.ScanOp | nn.ProblemOp) for inner in op.ops):
-            return
-        rebuilt = _Rebuilder(Factors(op))
-        for inner in op.ops:
-            rebuilt.add(inner)
-        op.body.detach_block(0)
-        rebuilt.b.module.body.move_blocks(op.body)
+        factor_axes(op)
+
+
+def factor_axes(
+    module: ModuleOp, skipped: Container[Operation] = (), reshapes_states: bool = True
+) -> None:
+    """The `skipped` ops run in their own shapes."""
+    if any(isinstance(op, nn.ProblemOp) for op in module.ops):
+        return
+    rebuilt = _Rebuilder(Factors(op for op in module.ops if op not in skipped))
+    for op in module.ops:
+        of_state = isinstance(op, nn.StateOp | nn.UpdateOp)
+        rebuilt.add(op, as_it_is=op in skipped or (of_state and not reshapes_states))
+    module.body.detach_block(0)
+    rebuilt.b.module.body.move_blocks(module.body)
 
 
 def _flat(factoring: Iterable[Sequence[int]]) -> tuple[int, ...]:
@@ -66,7 +74,9 @@ class _Factored(NamedTuple):
 
     def dense(self, order: Sequence[int | None]) -> Value:
         shape = [1 if factor is None else self.sizes[factor] for factor in order]
-        return self.value.builder.broadcast(self.arranged(order), shape)
+        return self.value.builder.broadcast(
+            self.arranged(order) if self.value.rank else self.value, shape
+        )
 
     @property
     def order(self) -> list[int | None]:
@@ -107,10 +117,12 @@ class _Rebuilder:
         self._known: dict[SSAValue, _Factored] = {}
         self._states: dict[SSAValue, Value] = {}
 
-    def add(self, op: Operation) -> None:
+    def add(self, op: Operation, as_it_is: bool) -> None:
         b = self.b
         b.layer = op.layer if isinstance(op, nn.NnOp) else ""
-        if isinstance(op, nn.ComputeOp):
+        if as_it_is:
+            self._copy(op)
+        elif isinstance(op, nn.ComputeOp):
             self._known[op.result] = self._compute(op) or _as_it_lies(
                 b.apply(op.record, *map(self._whole, op.operands))
             )
@@ -121,11 +133,21 @@ class _Rebuilder:
         elif isinstance(op, nn.UpdateOp):
             state = self._states[op.state]
             b.update(state, self._shaped(op.value, state.shape))
+        elif isinstance(op, nn.CarryOp):
+            first = self._shaped(op.first, self._state_shape(op.result))
+            self._states[op.result] = b.carry(self._whole(op.turn), first)
+            self._known[op.result] = _as_it_lies(self._states[op.result])
+        elif isinstance(op, nn.LastOp):
+            carry = self._states[op.carry]
+            self._known[op.result] = _as_it_lies(b.last(carry, self._shaped(op.value, carry.shape)))
         else:
-            twin = op.clone({x: self._whole(x).ssa for x in op.operands})
-            b.module.body.block.add_op(twin)
-            for old, new in zip(op.results, twin.results):
-                self._known[old] = _as_it_lies(Value(b, new, spec_of(new)))
+            self._copy(op)
+
+    def _copy(self, op: Operation) -> None:
+        twin = op.clone({x: self._whole(x).ssa for x in op.operands})
+        self.b.module.body.block.add_op(twin)
+        for old, new in zip(op.results, twin.results):
+            self._known[old] = _as_it_lies(Value(self.b, new, spec_of(new)))
 
     def _state_shape(self, state: SSAValue) -> isa.Shape:
         """A first axis of size 1 stays, since a lookup may need it."""
@@ -133,6 +155,8 @@ class _Rebuilder:
 
     def _shaped(self, old: SSAValue, shape: Sequence[int]) -> Value:
         x = self._known[old]
+        if not x.value.rank:
+            return self.b.broadcast(x.value, shape)
         if x.axes == _as_it_lies(x.value).axes:
             return self.b.reshape(x.value, shape)
         return self.b.reshape(x.dense(range(len(x.sizes))), shape)
@@ -185,6 +209,8 @@ class _Rebuilder:
                 return self._concat(axis, operands, op.result)
             case isa.Gather(batch=0) | isa.Scatter(batch=0):
                 return self._lookup(operation, operands)
+            case isa.Gather() | isa.Scatter():
+                return self._batched_lookup(operation, operands)
         return None
 
     def _elementwise(self, operation: isa.Operation, operands: list[_Factored]) -> _Factored:
@@ -274,6 +300,14 @@ class _Rebuilder:
         index = self._shaped(indices, _flat(self._factors.of(indices)))
         updates = [self._shaped(x, index.shape + rows.shape[1:]) for x in operands[2:]]
         return _as_it_lies(self.b.apply(operation, rows, index, *updates))
+
+    def _batched_lookup(
+        self, lookup: isa.Gather | isa.Scatter, operands: list[SSAValue]
+    ) -> _Factored:
+        """Only the batch is factored, as when a loss picks each token's logit."""
+        batch = _flat(self._factors.of(operands[0])[: lookup.batch])
+        values = (self._shaped(x, batch + spec_of(x).shape[lookup.batch :]) for x in operands)
+        return _as_it_lies(self.b.apply(replace(lookup, batch=len(batch)), *values))
 
 
 def _reshaped(weight: nn.Weight, shape: isa.Shape) -> nn.Weight:

@@ -11,8 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import networkx as nx
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from dialects import nn
 from dialects.nn import isa, spec_of
@@ -43,18 +42,21 @@ def _all_axes(value: SSAValue) -> list[Axis]:
 class Factors:
     """A cut is a stride within an axis."""
 
-    def __init__(self, module: ModuleOp) -> None:
+    def __init__(self, ops: Iterable[Operation]) -> None:
         self._classes = nx.utils.UnionFind()
         self._whole: list[Axis] = []
         self._reshapes: list[tuple[list[Axis], list[Axis]]] = []
         # An axis, with those that are parts of it, and a number that divides all their bounds.
         self._parts: dict[Axis, list[Axis]] = defaultdict(list)
         self._blocks: dict[Axis, int] = defaultdict(int)
-        for op in module.ops:
+        for op in ops:
             if isinstance(op, nn.ComputeOp):
                 self._visit(op.record, list(op.operands), op.result)
             elif isinstance(op, nn.UpdateOp):
                 self._pair(_all_axes(op.state), _all_axes(op.value))
+            elif isinstance(op, nn.CarryOp | nn.LastOp):
+                for x in op.operands[isinstance(op, nn.CarryOp) :]:
+                    self._pair(_all_axes(x), _all_axes(op.result))
         self._fixed = {self._classes[axis] for axis in self._whole}
         self._cuts: dict[Axis, set[int]] = defaultdict(set)
         while sum(itertools.starmap(self._through_reshape, self._reshapes)) + sum(
@@ -111,6 +113,10 @@ class Factors:
                 self._pair([*ins[1], *ins[0][1:]], rows)
                 self._pair(ins[0], out if isinstance(operation, isa.Scatter) else ())
                 self._whole += [ins[0][0], *ins[1]]
+            case isa.Gather(batch=batch) | isa.Scatter(batch=batch):
+                for axes in (*ins, out):
+                    self._pair(axes[:batch], out)
+                    self._whole += axes[batch:]
             case isa.Elementwise() | isa.Broadcast() | isa.Reduce() | isa.Reverse():
                 for axes in ins:
                     self._pair(axes, out)

@@ -9,7 +9,7 @@ from xdsl.passes import ModulePass
 
 from dialects.nn import Value, isa
 from passes.simplify.axes import Renaming, compose, peel, rename
-from passes.simplify.rewriter import Rewriter, layer_of
+from passes.simplify.rewriter import Rewriter
 
 
 @dataclass(frozen=True)
@@ -20,35 +20,6 @@ class MergeViews(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         Rewriter(op, merge_views).sweep(merge_views)
-
-
-@dataclass(frozen=True)
-class JoinSplits(ModulePass):
-    """Scales a tensor after two reshapes that split it, and not between them: each is a flow."""
-
-    name = "nn-join-splits"
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        Rewriter(op, merge_views).sweep(_split_first)
-
-
-def _splits(view: isa.Operation | None, operands: Sequence[Value]) -> bool:
-    blocks = view.blocks(operands[0].spec) if isinstance(view, isa.Reshape) else ()
-    return any(len(new) > 1 for _, new in blocks)
-
-
-def _split_first(b: Rewriter, view: isa.Operation, operands: Sequence[Value]) -> Value | None:
-    users = (
-        (getattr(use.operation, "record", None) for use in operands[0].ssa.uses) if operands else ()
-    )
-    if not (_splits(view, operands) and all(isinstance(user, isa.Reshape) for user in users)):
-        return None
-    operation, factors = operands[0].producer
-    whole = [x for x in factors if x.rank]
-    if not (isinstance(operation, isa.Map) and len(whole) == 1 and _splits(*whole[0].producer)):
-        return None
-    with b.in_layer(layer_of(operands[0])):
-        return b.apply(operation, *(b.apply(view, x) if x.rank else x for x in factors))
 
 
 def merge_views(b: Rewriter, outer: isa.Operation, operands: Sequence[Value]) -> Value | None:

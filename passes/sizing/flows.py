@@ -140,7 +140,7 @@ def receive_cost(
 def wide_bus_cost(target: Target, sent: isa.TensorSpec, sharding: Sharding, direct: Count) -> Cost:
     """A streamed weight that comes `direct` in this layout, or else to its landing."""
     width, sizes = _sides(sharding)[0], np.array([*sent.shape, 1])
-    size = np.where(direct, sizes[sharding.dim[0]], max(sent.shape))
+    size = np.where(direct, sizes[np.where(direct, sharding.dim[0], -1)], max(sent.shape))
     elements = (
         sent.size // size * np.minimum(ceil_div(size, width) * band_width(width, target), size)
     )

@@ -128,10 +128,10 @@ class Tiler:
     @property
     def _code(self) -> Count:
         """What the code is expected to take, as far as it is known."""
-        size = self.target.instruction_bytes
-        if self.streaming or (
-            self.policy.overlay and len(self.stage.nodes) * size > _MOST_CODE * self.policy.budget
-        ):
+        size, most = self.target.instruction_bytes, _MOST_CODE * self.policy.budget
+        # Beside the work of a kernel that fills the fabric, overlays cost nothing.
+        is_long = self.rectangles.stretches or len(self.stage.nodes) * size > most
+        if self.streaming or (self.policy.overlay and is_long):
             return self._overlay_bytes
         return self._instructions * size
 
@@ -227,6 +227,9 @@ class Tiler:
             sum(x.spec.nbytes for x in weights if not self._held[x]) / self.rectangles.areas
         )
         unused = self.policy.budget - self._ledger.live - self._code - self._to_come + first_used
+        # A stack that waits for its layout has its memory already.
+        stacks = sum(x.spec.nbytes for x in self._waiting if x.is_carry)
+        unused = unused - stacks / self.rectangles.areas
         room = np.maximum(unused - first_used, 0) * self.thrift.buffers
         supplies = [
             self._supply(node, edge, access, loops, cuts, steps, room)

@@ -15,18 +15,23 @@ from dialects.nn.loops import Loops
 from frontends.jax.functions import lower_jax
 from frontends.stablehlo import Signature, import_stablehlo
 from passes.options import CompileOptions
+from passes.partition.editing import fed_values
 from passes.partition.fitting import micro_batch_within
+from passes.partition.heads import SeparateHeadsPass
 from passes.partition.large_tensors import ChunkLargePass
 from passes.partition.micro_batches import MicroBatchPass
 from passes.partition.peak import peak_bytes
 from passes.partition.precision import MixedPrecisionPass
+from passes.partition.regrowing import regrow
 from passes.pipeline import run_passes
 from passes.simplify import SIMPLIFY
+from passes.simplify.axes import renamed_axes
 from wafer_model.target import Target
 
 RANDOM = np.random.default_rng(0)
 GPT = SmallGpt(scanned=True)
 X, W = RANDOM.standard_normal((6, 5, 4), np.float32), RANDOM.standard_normal((4, 7), np.float32)
+SEEDS = {"rows": (17, 1), "columns": (1, 19)}
 
 
 @functools.cache
@@ -66,6 +71,32 @@ def test_no_scores_or_logits_are_ever_whole(size):
     assert max(x.size for x in wide if x.dtype == "float32") <= 3 * tokens * GPT.width
     # Attention, attention again, its gradient, and the loss with its gradient.
     assert sum(op.layer == "chunks" for op in module.ops if isinstance(op, nn.ScanOp)) == 4
+
+
+def test_separate_heads_leave_no_activation_to_reshape():
+    def reshaped(module):
+        fed, reshapes = fed_values(module), (op for op in module.ops if op.name == "nn.reshape")
+        pairs = ((op.record, op.operands[0]) for op in reshapes if op.operands[0] in fed)
+        moved = (nn.spec_of(x) for view, x in pairs if not renamed_axes(view, nn.spec_of(x).shape))
+        return [x for x in moved if x.size > GPT.batch * GPT.length and x.shape[0] != GPT.layers]
+
+    module, error = rewritten_gpt(SeparateHeadsPass())
+    assert error < 1e-5
+    assert specs(module, nn.StateOp) == specs(simplified_gpt()[0], nn.StateOp)
+    assert reshaped(simplified_gpt()[0]) and not reshaped(module)
+
+
+def test_what_grows_from_little_is_made_in_each_turn():
+    b = nn.Builder()
+    rows, columns = (b.input(x, nn.TensorSpec(shape, "float32")) for x, shape in SEEDS.items())
+    grid, turn = rows + columns, b.scan(3)
+    b.output("y", b.total(turn, grid * b.convert(turn, "float32")))
+    regrow(b.module, 1)
+    loops = Loops(b.module.ops)
+    assert all(loops.nest(op) for op in loops.ops if op.name == "nn.add")
+    feeds = {name: RANDOM.standard_normal(shape, np.float32) for name, shape in SEEDS.items()}
+    found = nn.interpret(b.module, feeds).outputs["y"]
+    np.testing.assert_allclose(found, 3 * sum(feeds.values()), 1e-6)
 
 
 def test_stacks_of_operands_are_held_in_16_bits():

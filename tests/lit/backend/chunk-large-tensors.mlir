@@ -1,9 +1,9 @@
 // RUN: waferc-opt %s -p 'chunk-large-tensors{most-elements=128}' | filecheck %s
 
-// The scores of one head at a time are made, used and dropped.
-// CHECK:     nn.scan {count = 3} from "chunks"
+// The scores of two keys at a time are made, used and dropped, so the result stays where it is.
+// CHECK:     nn.scan {count = 5} from "chunks"
 // CHECK-NOT: tensor<3x10x10xf32>
-// CHECK:     nn.exp {{.*}} : tensor<1x10x10xf32>
+// CHECK:     nn.exp {{.*}} : tensor<3x10x2xf32>
 // CHECK-NOT: tensor<3x10x10xf32>
 // CHECK:     nn.output
 %x = nn.input {name = "x"} : tensor<3x10x2xf32>

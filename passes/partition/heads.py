@@ -1,0 +1,51 @@
+"""Makes heads, samples and positions axes of their own throughout a step.
+
+A reshape that cuts or joins axes sends a whole activation through the fabric. After this pass the
+weights are reshaped instead, which the store does for nothing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from dialects.nn import Value
+from passes.partition.streaming.sides import optimizer_ops
+from passes.simplify.cleanup import RemoveDeadCode, ShareSubexpressions
+from passes.simplify.factoring import factor_axes
+from passes.simplify.rewriter import Rewriter
+from wafer_model import isa
+
+
+@dataclass(frozen=True)
+class SeparateHeadsPass(ModulePass):
+    """States keep their shapes, and so does all that the optimizer works on."""
+
+    name = "separate-heads"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        Rewriter(op).sweep(_join_pads)
+        factor_axes(op, optimizer_ops(op), reshapes_states=False)
+        ShareSubexpressions().apply(ctx, op)
+        RemoveDeadCode().apply(ctx, op)
+
+
+def _join_pads(b: Rewriter, operation: isa.Operation, operands: Sequence[Value]) -> Value | None:
+    """The gradient of two slices that make up a tensor, as rotary positions take them."""
+    if operation != isa.Map("add") or operands[0].spec != operands[1].spec:
+        return None
+    shape = operands[0].shape
+    for (one, firsts), (other, seconds) in (
+        [x.producer for x in order] for order in (operands, operands[::-1])
+    ):
+        if not (isinstance(one, isa.Pad) and isinstance(other, isa.Pad)):
+            return None
+        for axis in range(len(shape)):
+            lengths = firsts[0].shape[axis], seconds[0].shape[axis]
+            low, high = (tuple(n * (a == axis) for a in range(len(shape))) for n in lengths)
+            none = (0,) * len(shape)
+            if (one, other) == (isa.Pad(none, high, none, 0), isa.Pad(low, none, none, 0)):
+                return b.concat([firsts[0], seconds[0]], axis)
+    return None

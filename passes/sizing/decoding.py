@@ -21,6 +21,8 @@ from wafer_model.isa.operation import Count
 
 # Work on each element of a result, for which it is never scattered, and for which it always is.
 _NEVER, _ALWAYS = -1, 1e6
+# With its collectives and flows, and the small buffers that stay beside it.
+_INSTRUCTIONS_AN_OP = 2.5
 
 
 def _kind(node: Node) -> Hashable:
@@ -69,7 +71,8 @@ class _PlacedTiler(Tiler):
 
 def placed_tiler(stage: Stage, rectangles: Rectangles, policy: Policy) -> Tiler | None:
     """Scatters each kind of result on trial, on copies of the rectangles, and keeps what gains."""
-    if not (places := Dimensions(stage).best(rectangles, stretches=not policy.frugal)):
+    code = int(_INSTRUCTIONS_AN_OP * len(stage.nodes) * stage.target.instruction_bytes)
+    if not (places := Dimensions(stage).best(rectangles, not policy.frugal, policy.budget - code)):
         return None
     products = (n for n in stage.nodes if isinstance(n.operation, isa.Product) and n.rule.reduced)
     kinds = list(dict.fromkeys(map(_kind, products)))

@@ -19,12 +19,14 @@ from passes.sizing.stage import Stage, operation_of
 from wafer_model import isa
 from wafer_model.costs import CollectiveCost
 from wafer_model.isa.operation import ceil_div, volume
+from wafer_model.program.kernel import WORD_BYTES
 
 # The places, as bits: among neighbours along x, among their stretches, along all of x, along y.
 _WHOLE, _INNER, _OUTER, _X, _Y = 0, 1, 2, 3, 4
 _MOST_DIMENSIONS = 9
 # A view along a dimension of at most this size keeps it whole. A longer one is left to a flow.
 _MOST_VIEWED = 16
+_CYCLES_A_BYTE_OVER = 1e6
 
 
 def _classes(stage: Stage) -> dict[tuple[Node, int], Hashable]:
@@ -95,10 +97,13 @@ class Dimensions:
             if runs and not any(free(x, one, _X) or free(x, one, _Y) for one in idle):
                 yield x
 
-    def _cycles(self, places: np.ndarray, sides: np.ndarray, stretch: np.ndarray) -> np.ndarray:
-        """Over [assignment, column]: the products, and the sums of their partial results."""
+    def _costs(
+        self, places: np.ndarray, sides: np.ndarray, stretch: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Over [assignment, column]: the cycles of the products and of the sums of their partial
+        results, and the bytes of their weights, their caches and the largest one's other tiles."""
         parts = np.stack([np.ones_like(stretch), stretch, sides[0] // stretch, *sides])
-        total = np.zeros((len(places), len(stretch)))
+        total, held, passing = np.zeros((3, len(places), len(stretch)))
         for node, *twins in self._heavy.values():
             rule, at = node.rule, {loop: places[:, n] for loop, n in self._of[node].items()}
             steps = [
@@ -122,10 +127,19 @@ class Dimensions:
                 least = np.minimum(chain.cycles, chain._replace(algorithm="tree").cycles)
                 cycles = cycles + least * (length > 1)
             total = total + (1 + len(twins)) * cycles
-        return total
+            own = volume(tiles[-1]) * WORD_BYTES
+            for edge, tile in zip(node.edges, tiles):
+                size = volume(tile) * (edge.spec.nbytes // max(edge.spec.size, 1))
+                if edge.root.is_constant or edge.root.overwrites:
+                    held = held + (1 + len(twins)) * size
+                else:
+                    own = own + size
+            passing = np.maximum(passing, own)
+        return total, held + passing
 
-    def best(self, rectangles: Rectangles, stretches: bool) -> "Places | None":
-        """The likeliest assignment and stretch for each rectangle."""
+    def best(self, rectangles: Rectangles, stretches: bool, room: int) -> "Places | None":
+        """The likeliest assignment and stretch for each rectangle, if possible within so many
+        bytes. Sequences side by side would be fastest, but each would need all the weights."""
         if not self._count:
             return None
         offered = (_WHOLE, _X, _Y), (_WHOLE, _X, _Y, _INNER, _OUTER)
@@ -141,7 +155,8 @@ class Dimensions:
         ).T
         sides = rectangles.sides[:, 0, which]
         folds = np.isin(places, (_INNER, _OUTER)).sum(1, keepdims=True) > 0
-        cycles = self._cycles(places, sides, stretch)
+        cycles, size = self._costs(places, sides, stretch)
+        cycles += _CYCLES_A_BYTE_OVER * np.maximum(size - room, 0)
         cycles[folds == (stretch == sides[0])] = np.inf
         order = np.lexsort((cycles.min(0), which))
         columns = order[np.searchsorted(which, np.arange(len(rectangles)))]

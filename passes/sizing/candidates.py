@@ -174,6 +174,8 @@ def searched(task: Task, target: Target, rectangles: Rectangles) -> Sharding:
 def following(known: Sharding, access: Access, rule: Rule) -> Sharding:
     """Those that leave a tensor where it is, or move it only along stretches of one axis."""
     kept = known.renamed([index and index.loop for index in access])
+    # Tiles may overlap, and loops may not.
+    kept = kept._replace(parts=np.abs(kept.parts))
     lacking = [loop for loop in splittable(rule) if loop not in loops_of(access)][:2]
     if not lacking:
         return kept

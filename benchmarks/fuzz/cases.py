@@ -1,8 +1,8 @@
 """What a random model must give, and the dice that draw one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,21 +15,30 @@ MODULUS = 5
 _SIZES = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 11, 12, 13, 17, 31)
 
 
+class Step(NamedTuple):
+    """The oracle's outputs for these feeds, and its state afterwards."""
+
+    feeds: Arrays
+    outputs: Arrays
+    state: Arrays
+
+
 @dataclass(frozen=True)
 class Case:
-    """`steps` holds the oracle's outputs and state after each of two steps on `feeds`.
+    """A model, the `keywords` that import it, and two steps of it.
 
-    Every value is a whole number no larger than `peak`, so no order of summation and no format
-    that holds `peak` can change it. Only the outputs and states named in `rounded` are not.
+    Every finite value is a whole number no larger than `peak`, so no order of summation and no
+    format that holds `peak` can change it. Only the outputs and states named in `rounded` are not.
+    With `samples`, the model treats each of so many rows of its inputs alone.
     """
 
     model: Any
-    feeds: Arrays
-    steps: Sequence[tuple[Arrays, Arrays]]
+    steps: Sequence[Step]
     peak: float
     ops: Sequence[str]
     rounded: frozenset[str] = frozenset()
     keywords: dict[str, Any] = field(default_factory=dict)
+    samples: int = 0
 
 
 class Dice:
@@ -60,13 +69,13 @@ class Dice:
     def size(self) -> int:
         return self.pick(_SIZES)
 
-    def shape(self) -> Shape:
+    def shape(self, most: int = MOST_ELEMENTS // 2) -> Shape:
         rank = self.pick((1, 2, 2, 3, 3, 3, 4, 4, 4, 4))
         while True:
             shape = tuple(self.size() for _ in range(rank))
             if rank <= 2 and self.chance(0.3):
                 shape = (*shape[:-1], self.between(32, 150))
-            if np.prod(shape) <= MOST_ELEMENTS // 2:
+            if np.prod(shape) <= most:
                 return shape
 
     def regrouped(self, shape: Shape) -> Shape:
@@ -86,6 +95,17 @@ class Dice:
         kept = self.rng.random(shape) < self.pick((1, 1, 1, 0.2))
         return np.asarray(self.rng.integers(-2, 3, shape) * kept, np.float32)
 
+    def spoiled(self, array: np.ndarray) -> np.ndarray:
+        """A copy with a few NaNs and infinities."""
+        copy = array.copy()
+        for _ in range(self.between(1, 3)):
+            copy.flat[self.between(0, copy.size - 1)] = self.pick((np.nan, np.inf, -np.inf))
+        return copy
+
+    def mixed(self, feeds: Arrays) -> Arrays:
+        """The same values in other places, so that a result left from the last step is wrong."""
+        return {name: self.rng.permutation(x.ravel()).reshape(x.shape) for name, x in feeds.items()}
+
     def indices(self, shape: Sequence[int], low: int, high: int, dtype: type) -> np.ndarray:
         return np.asarray(self.rng.integers(low, high + 1, shape), dtype)
 
@@ -96,3 +116,8 @@ def resized(shape: Shape, axis: int, size: int) -> Shape:
 
 def is_workable(shape: Shape) -> bool:
     return 0 < len(shape) <= MOST_RANK and 0 < np.prod(shape) <= MOST_ELEMENTS
+
+
+def peak_of(arrays: Iterable[Any]) -> float:
+    sizes = (np.abs(np.asarray(x, float)) for x in arrays)
+    return max((float(x[np.isfinite(x)].max(initial=0)) for x in sizes), default=0)

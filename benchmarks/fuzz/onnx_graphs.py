@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from benchmarks.fuzz.cases import MODULUS, Arrays, Case, Dice, Shape, is_workable, resized
+from benchmarks.fuzz.cases import MODULUS, Arrays, Case, Dice, Shape, Step, is_workable, resized
 
 
 class Tensor(NamedTuple):
@@ -305,6 +306,47 @@ def _one_hot(g: Graph, x: Tensor, axis: int) -> Tensor:
     return g.op("OneHot", classes, 3, g.given(np.array([-1, 2], np.float32), 0), axis=axis)
 
 
+def _loop(g: Graph, x: Tensor, axis: int) -> Tensor:
+    """A Loop or a Scan that carries `x`, and stacks a row in each turn."""
+    turns, scans, five = g.dice.between(3, 7), g.dice.chance(), f"five{len(g.nodes)}"
+    other = g.floats((turns, *x.shape) if scans else x.shape)
+    full = f"float{list(x.shape)}"
+    ports = (
+        f"({full} c, {full} y) => ("
+        if scans
+        else (f"(int64 i, bool go, {full} c, {full} y) => (bool on, ")
+    )
+    passed = "" if scans else "on = Identity(go)  next = Neg(y)"
+    body = onnx.parser.parse_graph(
+        f"body {ports}{full} new, {'' if scans else f'{full} next, '}{full} row) "
+        f"<float {five} = {{{MODULUS}}}> {{ p = Mul(c, y)  row = Relu(c)  s = Sub(p, row) "
+        f"new = Mod<fmod = 1>(s, {five})  {passed} }}"
+    )
+    if scans:
+        ways = {"scan_input_directions": [g.dice.between(0, 1)], "num_scan_inputs": 1}
+        last, rows = g.results("Scan", 2, x, other, body=body, **ways)
+    else:
+        go = g.given(np.array(True), fed=0)
+        last, _, rows = g.results("Loop", 3, turns, go, x, other, body=body)
+    return g.dice.pick((last, rows))
+
+
+def _layers(g: Graph, x: Tensor, axis: int) -> Tensor:
+    """Blocks that repeat, as an export leaves them."""
+    width = x.shape[-1]
+    shared = g.floats((width, width)) if g.dice.chance(0.3) else None
+    for _ in range(g.dice.between(3, 5) * (width <= 31)):
+        y = g.op("MatMul", x, shared or g.given(g.dice.floats((width, width)), fed=0))
+        x = g.op("Mod", g.op("Sub", x, g.op("Relu", y)), float(MODULUS), fmod=1)
+    return x
+
+
+def _on_the_host(g: Graph, x: Tensor, axis: int) -> Tensor:
+    """Only the host has Det. It may go by logarithms, so its result is rounded."""
+    pattern = g.given(np.array([[0, 1], [1, 1]], np.float32), fed=0)
+    return g.op("Round", g.op("Det", g.op("Mul", g.op("Unsqueeze", x, [-1, -2]), pattern)))
+
+
 def _smooth(g: Graph, x: Tensor, axis: int) -> Tensor:
     """An op whose result is rounded, so that nothing may follow it."""
     match g.dice.between(0, 4):
@@ -325,7 +367,7 @@ def _smooth(g: Graph, x: Tensor, axis: int) -> Tensor:
 STEPS: tuple[Callable[[Graph, Tensor, int], Tensor], ...] = (
     *(_unary, _where, _narrow_type, _integers, _slice, _pad, _concat, _split, _tile, _triangle),
     *(_rank, _running_sum, _gemm, _einsum, _conv_transpose, _batch_norm, _resize, _gather),
-    *(_scatter, _one_hot),
+    *(_scatter, _one_hot, _loop, _layers),
     *(_binary, _transpose, _reshape, _reduce, _matmul, _conv, _pool) * 2,
 )
 
@@ -334,6 +376,7 @@ def onnx_case(dice: Dice) -> Case:
     g = Graph(dice)
     # Each product leads a kernel, so graphs rich in them have the most to place and route.
     steps = STEPS + (_matmul, _gemm, _einsum, _conv, _binary, _binary) * dice.pick((0, 0, 6))
+    steps += (_on_the_host,) * (len(steps) // 3) * dice.chance(0.15)
     for _ in range(dice.between(2, 12)):
         x = dice.recent(g.values)
         if is_workable((y := dice.pick(steps)(g, x, dice.between(0, x.rank - 1))).shape):
@@ -350,4 +393,4 @@ def onnx_case(dice: Dice) -> Case:
     )
     expected = {name: x.array for name, x in outputs.items()}
     ops, rounded = [node.op_type for node in g.nodes], frozenset(x.name for x in smooth)
-    return Case(model, g.feeds, [(expected, {})] * 2, g.peak, ops, rounded)
+    return Case(model, [Step(g.feeds, expected, {})] * 2, g.peak, ops, rounded)

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import waferc
-from benchmarks.fuzz.differential import draw
 from benchmarks.fuzz.files import samples
+from benchmarks.fuzz.trials import draw
 from benchmarks.random_graphs import random_case
 
 
@@ -24,9 +24,9 @@ def chosen_programs():
 
 def random_programs(count):
     for trial in map(draw, range(count)):
-        keywords = trial.settings | trial.search | trial.case.keywords
+        keywords = trial.settings | trial.search
         try:
-            yield waferc.compile(trial.case.model, trial.target, **keywords)
+            yield waferc.compile(trial.module, trial.target, **keywords)
         except waferc.Error as error:
             print(json.dumps(str(error)))
 

@@ -9,6 +9,8 @@ from xdsl.passes import ModulePass
 
 from dialects.diagnostics import ValidationError
 from dialects.kernel import PriceAttr, group_ops
+from passes.options import CompileOptions
+from passes.partition.fitting import is_roomy
 from passes.partition.plan import Partition
 from passes.pipeline import run_passes
 from passes.placement.place import PlacePass
@@ -30,18 +32,28 @@ def _price(parts: Partition, passes: Sequence[ModulePass]) -> float:
     return cycles
 
 
-def cheapest_first(
-    offered: Iterator[Partition], passes: Sequence[ModulePass]
-) -> Iterator[Partition]:
-    """A partition that takes its batch whole is tried as it comes."""
-    priced: list[tuple[float, Partition]] = []
-    for parts in offered:
-        if parts.options.micro_batch == "off" and not priced:
-            yield parts
-            continue
-        best = min((price for price, _ in priced), default=math.inf)
-        priced.append((price := _price(parts, passes), parts))
-        if price > best * (1 - _LEAST_SAVING):
-            break
-    fitting = [entry for entry in priced if entry[0] < math.inf] or priced[-1:]
-    yield from itertools.chain((x for _, x in sorted(fitting, key=lambda x: x[0])), offered)
+class Pricer:
+    """Places each partition of one model at most once."""
+
+    def __init__(self, passes: Sequence[ModulePass]) -> None:
+        self._passes, self._prices = passes, dict[CompileOptions, float]()
+
+    def price(self, parts: Partition) -> float:
+        if parts.options not in self._prices:
+            self._prices[parts.options] = _price(parts, self._passes)
+        return self._prices[parts.options]
+
+    def cheapest_first(self, offered: Iterator[Partition]) -> Iterator[Partition]:
+        """A partition that takes its batch whole, or has memory to spare, is tried as it comes."""
+        priced: list[Partition] = []
+        for parts in offered:
+            if not priced and (parts.options.micro_batch == "off" or is_roomy(parts)):
+                yield parts
+                continue
+            best = min(map(self.price, priced), default=math.inf)
+            priced.append(parts)
+            price = self.price(parts)
+            if price > best * (1 - _LEAST_SAVING) or (price < math.inf and is_roomy(parts)):
+                break
+        fitting = [parts for parts in priced if self.price(parts) < math.inf] or priced[-1:]
+        yield from itertools.chain(sorted(fitting, key=self.price), offered)

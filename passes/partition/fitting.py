@@ -7,11 +7,15 @@ latency. So the estimate picks the largest size, and the backend has the last wo
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
 from xdsl.dialects.builtin import ModuleOp
 
+from dialects import nn
+from dialects.diagnostics import Problem, ValidationError
+from dialects.fabric import target_of
 from passes.manager.stages import Runner
 from passes.options import CompileOptions
 from passes.partition.cutting import divisors
@@ -22,8 +26,8 @@ from wafer_model.isa.operation import ceil_div
 from wafer_model.target import Target
 
 # Tilings need the rest for their copies, and seldom fill every PE alike.
-_USABLE_SHARE = 2 / 3
-# Up to here the whole batch is tried first, since the backend may fuse or order ops better.
+_USABLE_SHARE, _ROOMY_SHARE = 0.7, 0.45
+# Up to here a step without loops is tried whole, since the backend may fuse or order ops better.
 _HOPEFUL_SHARE = 1.25
 # A remainder doubles the code, so a divisor of the batch is taken if it is at least this large.
 _LEAST_DIVISOR_SHARE = 0.6
@@ -42,16 +46,36 @@ def _peak(parts: Partition) -> int:
     return max(map(peak_bytes, parts.modules), default=0)
 
 
-def _largest(peak: Callable[[int], int], room: float, batch: int) -> int:
-    """Memory grows about linearly with the samples. 1 is taken to fit."""
-    low, high = 1, batch
+def is_roomy(parts: Partition) -> bool:
+    """Whether the tilings can have all the memory that they want."""
+    return _peak(parts) <= _ROOMY_SHARE * fabric_bytes(target_of(parts.modules[0]))
+
+
+def _state_bytes(module: ModuleOp) -> int:
+    return sum(op.weight.spec.nbytes for op in module.ops if isinstance(op, nn.StateOp))
+
+
+def _largest(peak: Callable[[int], int], room: float, batch: int, fixed: int) -> int:
+    """Memory grows about linearly with the samples, from at least `fixed`. 1 is taken to fit."""
+    last, size = (0, fixed), batch
     for _ in range(_MOST_ESTIMATES):
-        share = (room - peak(low)) / max(peak(high) - peak(low), 1)
-        most = min(low + int(share * (high - low)), high - 1)
-        if most <= low or (size := micro_batch_within(most, batch)) <= low:
+        each = max((peak(size) - last[1]) / (size - last[0]), 1)
+        most = min(size - math.ceil((peak(size) - room) / each), size - 1)
+        last, size = (size, peak(size)), micro_batch_within(max(most, 1), batch)
+        if size == 1 or peak(size) <= room:
             break
-        low, high = (size, high) if peak(size) <= room else (low, size)
-    return low
+    return size
+
+
+def _smaller(size: int, batch: int) -> Iterator[int]:
+    while size > 1:
+        divisor = max(n for n in divisors(batch) if n < size)
+        yield (size := divisor if 2 * divisor >= size else micro_batch_within(size * 2 // 3, batch))
+
+
+def _too_large(what: str, size: int, memory: int) -> ValidationError:
+    cause = f"{what} about {size:,} bytes, and the fabric has {memory:,}"
+    return ValidationError([Problem("the model", cause, "Use --mode streaming")])
 
 
 def partitions(
@@ -74,29 +98,40 @@ def partitions(
         return _peak(made(Runner(), micro_batch=size))
 
     memory, batch = fabric_bytes(target), max((options.batch or 1) // options.sharers, 1)
+    fixed = _state_bytes(simplified) * (options.mode != "streaming")
+    # Only the backend can name the layer at fault, which takes it long where layers are a loop.
+    gives_up = not last_resort and any(isinstance(op, nn.ScanOp) for op in simplified.ops)
+    if gives_up and fixed > memory * options.wafers:
+        raise _too_large("its state takes", fixed, memory * options.wafers)
     plain = made(runner, chunk="on" if options.chunk == "on" else "off")
     # A loop lies in one kernel, which neither replicas nor a chain of wafers can share.
     if options.least_replicas > 1 or (options.wafers > 1 and options.mode != "streaming"):
         yield plain
         return
     room, whole = memory * _USABLE_SHARE, _peak(plain)
-    if hopeful := whole <= memory * (1 if plain.options.micro_batch != "off" else _HOPEFUL_SHARE):
+    if hopeful := whole <= (memory * _HOPEFUL_SHARE if _is_flat(plain) else room):
         yield plain
     size = options.micro_batch if isinstance(options.micro_batch, int) else batch
     sizes = [size] * (peak(size) < whole)
-    if options.micro_batch == "auto" and batch > 1:
+    if options.micro_batch == "auto" and batch > 1 and fixed < (memory if last_resort else room):
         with contextlib.suppress(BatchIsWhole):
-            if peak(1) < peak(batch) and peak(1) <= (memory if last_resort else room):
-                if peak(batch) > room or not sizes:
-                    sizes = [_largest(peak, room, batch)]
-                while sizes[-1] > 1 and len(sizes) <= _MOST_RETRIES:
-                    sizes.append(micro_batch_within(sizes[-1] * 2 // 3, batch))
+            first = size if sizes and peak(size) <= room else _largest(peak, room, batch, fixed)
+            smaller = list(itertools.islice(_smaller(first, batch), _MOST_RETRIES))
+            # This also shows whether the batch can be split at all.
+            if first < batch or peak(smaller[0]) < peak(batch):
+                sizes = [first, *smaller]
     if sizes and not last_resort and peak(sizes[0]) > room:
         sizes = []
     tried = whole if hopeful else math.inf
     for size in sizes:
-        if peak(size) < tried * (1 - _LEAST_SAVING):
-            tried = peak(size)
-            yield made(runner, micro_batch=size)
+        if _peak(parts := made(runner, micro_batch=size)) < min(tried * (1 - _LEAST_SAVING), whole):
+            tried = _peak(parts)
+            yield parts
     if tried == math.inf:
+        if gives_up and whole > memory * _HOPEFUL_SHARE:
+            raise _too_large("its state and a step's activations take", whole, memory)
         yield plain
+
+
+def _is_flat(parts: Partition) -> bool:
+    return not any(isinstance(op, nn.ScanOp) for module in parts.modules for op in module.ops)

@@ -12,6 +12,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from dialects.nn import Value
+from dialects.nn.loops import Loops
+from passes.partition.editing import fed_values, operation_of
 from passes.partition.streaming.sides import optimizer_ops
 from passes.simplify.cleanup import RemoveDeadCode, ShareSubexpressions
 from passes.simplify.factoring import factor_axes
@@ -30,6 +32,19 @@ class SeparateHeadsPass(ModulePass):
         factor_axes(op, optimizer_ops(op), reshapes_states=False)
         ShareSubexpressions().apply(ctx, op)
         RemoveDeadCode().apply(ctx, op)
+
+
+def has_attention_in_loop(module: ModuleOp) -> bool:
+    """Whether a loop multiplies activations for each sample and head."""
+    loops = Loops(module.ops)
+    fed = fed_values(module) if loops.scans else set()
+    return any(
+        isinstance(product := operation_of(op), isa.Contract)
+        and loops.varies[op]
+        and fed.issuperset(op.operands)
+        and set(product.terms[0]).intersection(*product.terms)
+        for op in loops.ops
+    )
 
 
 def _join_pads(b: Rewriter, operation: isa.Operation, operands: Sequence[Value]) -> Value | None:

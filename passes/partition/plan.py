@@ -11,7 +11,7 @@ from dialects import nn
 from dialects.kernel import Execution, ExecutionOp
 from passes.manager.stages import PLAN, Runner
 from passes.options import CompileOptions
-from passes.partition.heads import SeparateHeadsPass
+from passes.partition.heads import SeparateHeadsPass, has_attention_in_loop
 from passes.partition.large_tensors import CHUNK_LOOP, ChunkLargePass
 from passes.partition.long_axes import BlockAxesPass, has_long_axes, longest_axis
 from passes.partition.micro_batches import MICRO_BATCH_LOOP, BatchIsWhole, MicroBatchPass
@@ -85,7 +85,10 @@ def partition(
     if options.sharers > 1:
         most = options.micro_batch if isinstance(options.micro_batch, int) else batch
         options = replace(options, micro_batch=size_on_each(batch, options.wafers, most))
-    passes += _in_chunks(target, options, batch)
+    chunking = _in_chunks(target, options, batch)
+    if (chunking or has_attention_in_loop(simplified)) and not has_cache(simplified):
+        passes += [SeparateHeadsPass()]
+    passes += chunking
     passes += (
         [MixedPrecisionPass(half, options.short_sums)] if (half := options.mixed_format) else []
     )
@@ -109,8 +112,7 @@ def _in_chunks(target: Target, options: CompileOptions, batch: int) -> list[Modu
     size = options.micro_batch if isinstance(options.micro_batch, int) else batch
     most = fabric_bytes(target) // _CHUNK_SHARE // WORD_BYTES if options.chunk == "auto" else 1
     passes: list[ModulePass] = [MicroBatchPass(size, batch)] * (size < batch)
-    passes += [ChunkLargePass(most)] * (options.chunk != "off")
-    return [SeparateHeadsPass(), *passes] if passes else []
+    return passes + [ChunkLargePass(most)] * (options.chunk != "off")
 
 
 def _as_applied(options: CompileOptions, module: ModuleOp) -> CompileOptions:

@@ -21,7 +21,7 @@ from passes.analysis.state import feeds_on_itself, state_roles
 from passes.analysis.validate import ValidatePass, model_problems
 from passes.lowering.allocate import OutOfMemory
 from passes.lowering.balance import BalancePass
-from passes.manager.pricing import cheapest_first
+from passes.manager.pricing import Pricer
 from passes.manager.retries import run_backend
 from passes.manager.stages import EMIT, REPORT, Runner
 from passes.options import CompileOptions
@@ -149,11 +149,25 @@ class Compilation:
         return judged(True, 1) if self._may_stream and _problems(found[1]) else found
 
     def program(self, cache_dir: Path | None) -> Program:
+        pricer, chooses = Pricer(self._backend(self._placing)), self.options.micro_batch == "auto"
+
+        def offered(streaming: bool, replicas: int) -> Iterator[Partition]:
+            found = self._partitions(streaming, replicas)
+            return pricer.cheapest_first(found) if chooses else found
+
+        def is_outrun(resident: Partition) -> bool:
+            """Weights that stay leave less room for a micro-batch than weights that stream."""
+            if not (chooses and self._may_stream) or resident.options.micro_batch == "off":
+                return False
+            with contextlib.suppress(*_NO_ROOM):
+                return pricer.price(next(offered(True, 1))) < pricer.price(resident)
+            return False
+
         def build(streaming: bool, replicas: int, reason: str = "") -> Program:
-            errors, offered = [], self._partitions(streaming, replicas)
-            if self.options.micro_batch == "auto":
-                offered = cheapest_first(offered, self._backend(self._placing))
-            for parts in offered:
+            errors = []
+            for parts in offered(streaming, replicas):
+                if not streaming and is_outrun(parts):
+                    return build(True, 1, "the batch must be split, which is faster that way")
                 try:
                     return self._build(parts, reason, cache_dir)
                 except _NO_ROOM as error:
@@ -172,6 +186,7 @@ class Compilation:
                 True, 1, f"they cannot stay on the fabric: {cause.rpartition('. Use ')[0]}"
             )
         tries = self.options.replicas == "auto" and best.report["phases"] == 1
+        tries = tries and best.report["mode"] != "streaming"
         while tries and (count := 2 * count) <= _MOST_REPLICAS and self.batch % count == 0:
             try:
                 more = build(False, count)

@@ -102,7 +102,7 @@ def partitions(
     # Only the backend can name the layer at fault, which takes it long where layers are a loop.
     gives_up = not last_resort and any(isinstance(op, nn.ScanOp) for op in simplified.ops)
     if gives_up and fixed > memory * options.wafers:
-        raise _too_large("its state takes", fixed, memory * options.wafers)
+        raise _too_large("the state takes", fixed, memory * options.wafers)
     plain = made(runner, chunk="on" if options.chunk == "on" else "off")
     # A loop lies in one kernel, which neither replicas nor a chain of wafers can share.
     if options.least_replicas > 1 or (options.wafers > 1 and options.mode != "streaming"):
@@ -129,7 +129,7 @@ def partitions(
             yield parts
     if tried == math.inf:
         if gives_up and whole > memory * _HOPEFUL_SHARE:
-            raise _too_large("its state and a step's activations take", whole, memory)
+            raise _too_large("the state and a step's activations take", whole, memory)
         yield plain
 
 

@@ -182,9 +182,8 @@ class Compilation:
             if not self._may_stream:
                 raise
             cause = str(error.problems[0] if isinstance(error, ValidationError) else error)
-            return build(
-                True, 1, f"they cannot stay on the fabric: {cause.rpartition('. Use ')[0]}"
-            )
+            cause = cause.rpartition(". Use ")[0].removeprefix("the model: ")
+            return build(True, 1, f"they cannot stay on the fabric: {cause}")
         tries = self.options.replicas == "auto" and best.report["phases"] == 1
         tries = tries and best.report["mode"] != "streaming"
         while tries and (count := 2 * count) <= _MOST_REPLICAS and self.batch % count == 0:

@@ -16,7 +16,7 @@ from passes.analysis.usable import blocked_regions
 from passes.placement import cost, solve
 from passes.placement.problem import Edge, Problem, Rect, Shapes
 from passes.sizing.planner import Planner, Share
-from passes.sizing.rectangles import fine, stretched
+from passes.sizing.rectangles import fine
 from passes.sizing.tables import Row, Sizer
 from passes.sizing.verdict import crowding, oversized
 
@@ -78,10 +78,8 @@ class PlacePass(ModulePass):
         ]
         if len(plan) == 1 and rows[0] and not self.frugal:
             # The first op that wants stretches is seldom the one that should choose them.
-            best, run = min(rows[0], key=lambda row: row.cycles(planner.serial)), plan[0].run
-            rows[0] += sizer.table(
-                run, stretched(target, best.size, sizer.stage(run).stretch_counts())
-            ).rows
+            best = min(rows[0], key=lambda row: row.cycles(planner.serial))
+            rows[0] += sizer.lone_table(best.size).rows
         shapes = tuple(
             Shapes(
                 np.array([r.size[0] for r in each]),
@@ -111,8 +109,7 @@ class PlacePass(ModulePass):
 
 def _on_whole_fabric(sizer: Sizer) -> _Placed:
     run, target = sizer.everything, sizer.target
-    sizes = stretched(target, (target.width, target.height), sizer.stage(run).stretch_counts())
-    rows, leanest = sizer.table(run, sizes)
+    rows, leanest = sizer.lone_table((target.width, target.height))
     if not rows:
         raise ValidationError(oversized(sizer, _MOST_NAMED) or [crowding(sizer, leanest)])
     row = min(rows, key=lambda row: row.cycles(True))

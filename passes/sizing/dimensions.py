@@ -29,11 +29,15 @@ _MOST_VIEWED = 16
 _CYCLES_A_BYTE_OVER = 1e6
 
 
-def _classes(stage: Stage) -> dict[tuple[Node, int], Hashable]:
-    """For each loop that may be cut, a name that it shares with those that index the same axis."""
+def loop_classes(stage: Stage) -> tuple[dict[tuple[Node, int], Hashable], set[Hashable]]:
+    """For each loop, a name that it shares with those that index the same axis. And the names
+    of those that some op cannot have cut."""
     ties, whole = nx.utils.UnionFind(), []
     for node in stage.nodes:
         whole += [(node, loop) for loop in node.rule.ordered]
+        if node.is_last and node.partner:
+            for loop in range(node.spec.rank):
+                ties.union((node, loop), (node.partner, loop))
         for edge, access in zip(node.edges, node.rule.operands):
             for (source, kept), index in zip(edge.dims(), access):
                 if source is None or edge.root.is_constant:
@@ -45,16 +49,16 @@ def _classes(stage: Stage) -> dict[tuple[Node, int], Hashable]:
                     ties.union(axis, (node, index.loop))
                 elif 1 < size <= _MOST_VIEWED:
                     whole += [axis, *([(node, index.loop)] if index else [])]
-    fixed = {ties[x] for x in whole}
     loops = ((n, loop) for n in stage.nodes for loop, size in enumerate(n.rule.loops) if size > 1)
-    return {x: ties[x] for x in loops if ties[x] not in fixed}
+    return {x: ties[x] for x in loops}, {ties[x] for x in whole}
 
 
 class Dimensions:
     """Repeated layers have the same dimensions, so a stage has few however long it is."""
 
     def __init__(self, stage: Stage) -> None:
-        self._target, classes = stage.target, _classes(stage)
+        self._target, (classes, whole) = stage.target, loop_classes(stage)
+        classes = {loop: name for loop, name in classes.items() if name not in whole}
         uses: dict[Hashable, set[Hashable]] = defaultdict(set)
         sizes: dict[frozenset[Hashable], int] = {}
         for (node, loop), name in classes.items():

@@ -23,6 +23,8 @@ THRIFTS = (
     Thrift(0, 0.1, 1000),
     Thrift(0, 0.1, 1000, False),
 )
+# Where dimensions have their places, a copy of a weight saves little.
+TOKEN_THRIFTS = THRIFTS[2:4]
 
 
 class Policy(NamedTuple):

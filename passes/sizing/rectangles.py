@@ -80,10 +80,12 @@ def coarse(target: Target) -> Rectangles:
     return Rectangles(tuple(dict.fromkeys((*sizes, *largest(target).sizes))))
 
 
-def stretched(target: Target, size: tuple[int, int], counts: Sequence[int]) -> Rectangles:
+def stretched(
+    target: Target, size: tuple[int, int], across: Sequence[int], down: Sequence[int]
+) -> Rectangles:
     """About this size, or the fabric's if that is near, with each side in so many stretches."""
     choices = []
-    for side, limit in zip(size, (target.width, target.height)):
+    for side, limit, counts in zip(size, (target.width, target.height), (across, down)):
         sides = [limit if side >= _NEARLY * limit else side]
         # No I/O channel then has a column more to serve than the others.
         sides += [x - x % (2 * len(target.channel_rows)) for x in sides if not choices]

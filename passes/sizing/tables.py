@@ -11,10 +11,11 @@ from dialects.fabric import target_of
 from dialects.kernel import Tiling, execution_of
 from passes.analysis.graph import Node, decodes, read_graph, read_groups, steps_overlap
 from passes.sizing.decoding import placed_tiler
-from passes.sizing.policy import THRIFTS, Dataflow, Policy
-from passes.sizing.rectangles import Rectangles
+from passes.sizing.policy import THRIFTS, TOKEN_THRIFTS, Dataflow, Policy
+from passes.sizing.rectangles import Rectangles, stretched
 from passes.sizing.stage import Stage
 from passes.sizing.tiler import Tiler
+from passes.sizing.tokens import TokenTiler, rectangles_for, roles_of
 
 # A rectangle under this share of a stage's due is not worth a thriftier tiling.
 _LEAST_SHARE = 0.3
@@ -120,6 +121,28 @@ class Sizer:
         if (key := (stage.signature, rectangles)) not in self._tables:
             self._tables[key] = self._tiled(stage, rectangles, policy)
         return self._tables[key]
+
+    def lone_table(self, size: tuple[int, int]) -> Table:
+        """For one kernel of about this size, with its stretches chosen beforehand."""
+        stage, placed = self.stage(self.everything), Table([], None)
+        if (
+            not self.policy.decodes
+            and self.policy.dataflow == "auto"
+            and (roles := roles_of(stage))
+        ):
+            policy = self.policy._replace(overlay=self._overlay(self.everything))
+            rectangles = rectangles_for(stage, roles, size)
+            for thrift in TOKEN_THRIFTS:
+                tiler = TokenTiler(stage, rectangles, policy, thrift, roles)
+                rows = [Row(tiler, n) for n in np.flatnonzero(tiler.bytes <= self.budget).tolist()]
+                placed = Table(placed.rows + rows, Row(tiler, int(tiler.bytes.argmin())))
+                if tiler.bytes[np.argmin(tiler.cycles[True])] <= self.budget:
+                    break
+            if self.fills_fabric:
+                return placed
+        counts = stage.stretch_counts()
+        found = self.table(self.everything, stretched(self.target, size, counts, counts))
+        return found._replace(rows=placed.rows + found.rows)
 
     def _tiled(self, stage: Stage, rectangles: Rectangles, policy: Policy) -> Table:
         """Where the fastest tiling does not fit, it tries thriftier ones."""

@@ -69,6 +69,11 @@ class Sharding(NamedTuple):
     def cuts_any(self, shunned: Shunned) -> np.ndarray:
         return self.among(shunned[0])[0::2].any(0) | self.among(shunned[1])[1::2].any(0)
 
+    def skips(self, dims: Sequence[int]) -> np.ndarray:
+        """Where these are cut among stretches but not within them, so that no sum can join them."""
+        cut = self.among(dims)
+        return (cut[OUTER] & ~cut[INNER]).any(0)
+
     def leaves_copies(self, dims: Sequence[int]) -> Any:
         """Whether several PEs would hold the same tile of a tensor with just these dimensions."""
         return (~self.among(dims) & (self.parts > 1)).any(0)

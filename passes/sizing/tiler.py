@@ -28,7 +28,7 @@ from passes.sizing.operands import (
 from passes.sizing.policy import Policy, Thrift
 from passes.sizing.rectangles import Rectangles
 from passes.sizing.results import Result, reduced
-from passes.sizing.sharding import INNER, NONE, OUTER, Sharding, Shunned, pick
+from passes.sizing.sharding import INNER, NONE, Sharding, Shunned, pick
 from passes.sizing.stage import (
     REUSE_DISTANCE,
     Stage,
@@ -312,9 +312,8 @@ class Tiler:
                 loops.cuts_any(shunned) & chosen, self._task(node).shunning, 1
             )
         if node.rule.reduced:
-            partial = loops.among(node.rule.reduced)
-            apart = (partial[OUTER] & ~partial[INNER]) | ~self._has_routes(result.lengths)
-            factor = factor + _ILLEGAL * apart.any(0)
+            apart = loops.skips(node.rule.reduced) | ~self._has_routes(result.lengths).all(0)
+            factor = factor + _ILLEGAL * apart
         if node.is_stack_access:
             factor = factor + _ILLEGAL * loops.among(loops_of(node.rule.operands[0][:1])).any(0)
         if node.rule.ordered:

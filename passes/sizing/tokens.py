@@ -81,6 +81,9 @@ def roles_of(stage: Stage) -> dict[Node, Roles]:
             ]
             for kind in (False, True)
         )
+        if not (samples or heads) and len(positions) > 1:
+            # A chunk of the samples is an axis of its own.
+            samples = [positions.pop(0)]
         others = sorted(others + heads[1:], key=lambda loop: -node.rule.loops[loop])
         found[node] = Roles([*samples, NONE][0], positions, [*heads, NONE][0], others)
     return found
@@ -147,25 +150,37 @@ class TokenTiler(Tiler):
         else:
             super()._visit(node)
 
+    def _of_product(self, node: Node, roles: Roles) -> list[Sharding]:
+        """A tensor with heads keeps them on the stretches, and one without has whole rows."""
+        sides = zip((*node.rule.operands, node.rule.result), (*(e.root for e in node.edges), node))
+        tensors = [loops_of(access) for access, x in sides if x.activation]
+        tensors = [x for x in tensors if roles.among(x).are_placed]
+        scattered = loops_of(node.rule.result) in tensors and roles.head in loops_of(
+            node.rule.result
+        )
+
+        def suits(head: int, inner: int) -> bool:
+            if head == NONE and scattered:
+                return False
+            return all((roles.head in x) == (head != NONE) for x in tensors if inner in x)
+
+        return [
+            self._placed(head, inner, roles.sample, position)
+            for position in roles.positions or [NONE]
+            for head in dict.fromkeys([roles.head, NONE])
+            for inner in (*roles.features, *roles.positions)
+            if inner != position and suits(head, inner)
+        ]
+
     def _candidates(self, node: Node) -> Sharding:
-        roles = self._roles[node]
         if not self._is_placed(node):
             return super()._candidates(node)
-        if is_pointwise(node) or node.is_stack_access or isinstance(node.operation, isa.Reduce):
-            return self._usual(roles)
-        if not isinstance(node.operation, isa.Product):
-            return Sharding.joined([self._usual(roles), super()._candidates(node)])
-        heads = dict.fromkeys([roles.head, NONE])
-        return Sharding.joined(
-            [
-                self._placed(head, inner, roles.sample, position)
-                for position in roles.positions or [NONE]
-                for head in heads
-                for inner in (*roles.features, *roles.positions) or [NONE]
-                if inner != position
-            ]
-            or [self._usual(roles)]
-        )
+        roles, product = self._roles[node], isinstance(node.operation, isa.Product)
+        found = Sharding.joined((product and self._of_product(node, roles)) or [self._usual(roles)])
+        plain = product or is_pointwise(node) or isinstance(node.operation, isa.Reduce)
+        if node.is_stack_access or (plain and not found.skips(node.rule.reduced).all(0).any()):
+            return found
+        return Sharding.joined([found, super()._candidates(node)])
 
     def _hint(self, node: Node) -> Sharding | None:
         dim_of = {index.loop: dim for dim, index in enumerate(node.rule.result) if index}

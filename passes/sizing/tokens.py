@@ -142,7 +142,8 @@ class TokenTiler(Tiler):
 
     def _is_placed(self, node: Node) -> bool:
         follows = node.is_last or node.is_update or node.overwrites in self.decisions
-        return self._roles[node].are_placed and node.activation and not follows
+        roles = self._roles[node]
+        return roles.are_placed and (node.activation or roles.sample != NONE) and not follows
 
     def _visit(self, node: Node) -> None:
         if self._is_placed(node):

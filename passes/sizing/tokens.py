@@ -81,7 +81,9 @@ def roles_of(stage: Stage) -> dict[Node, Roles]:
             ]
             for kind in (False, True)
         )
-        if not (samples or heads) and len(positions) > 1:
+        if isinstance(node.operation, isa.Gather | isa.Scatter) and not node.is_stack_access:
+            positions = [x for x in positions if x in loops_of(node.rule.operands[1])]
+        if others and not (samples or heads) and len(positions) > 1:
             # A chunk of the samples is an axis of its own.
             samples = [positions.pop(0)]
         others = sorted(others + heads[1:], key=lambda loop: -node.rule.loops[loop])
@@ -138,7 +140,7 @@ class TokenTiler(Tiler):
 
     def _usual(self, roles: Roles) -> Sharding:
         position, *keys = roles.positions or [NONE]
-        return self._placed(roles.head, [*roles.features, *keys, NONE][0], roles.sample, position)
+        return self._placed(roles.head, [*keys * (roles.head != NONE), *roles.features, NONE][0], roles.sample, position)
 
     def _is_placed(self, node: Node) -> bool:
         follows = node.is_last or node.is_update or node.overwrites in self.decisions

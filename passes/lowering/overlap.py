@@ -84,10 +84,10 @@ def streamed(
     """With its weights and gradients moving beside its work, as far as memory allows."""
     loads = (step for step in kernel.program if isinstance(step, Recv) and step.code)
     code = min((kernel.by_name[step.buffer].bytes_per_pe for step in loads), default=math.inf)
+    longest = code / max(target.instruction_bytes, 1)
     for share in _STREAM_SHARES:
-        changed = Streams(kernel, target, cycles, with_host, share).kernel()
-        longest = max(changed.overlays().values()) * target.instruction_bytes
-        if longest <= code and _fits(changed, target, relays):
+        changed = Streams(kernel, target, cycles, with_host, share, longest).kernel()
+        if max(changed.overlays().values()) <= longest and _fits(changed, target, relays):
             return changed
     return kernel
 

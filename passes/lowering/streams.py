@@ -4,6 +4,7 @@ Weights are asked for before they are needed, and gradients leave while the next
 direction has one transfer in flight. Weights keep their order. The shortest gradient goes first.
 """
 
+import bisect
 from collections import deque
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
@@ -18,6 +19,8 @@ from wafer_model.target import Target
 _IN, _OUT = "weights", "gradients"
 # A transfer is awaited, so that the next can start, if that takes this share of what it hides.
 _WORTH_WAITING = 0.25
+# Instructions that an overlay keeps for a transfer that moves into it, and for those in flight.
+_WITH_WAITS = 4
 
 
 class _Flight(NamedTuple):
@@ -27,7 +30,8 @@ class _Flight(NamedTuple):
 
 class Streams:
     """`cycles` is each flow's time, and `with_host` names those to or from the host. Buffers that
-    last longer may take `share` of the memory that is free."""
+    last longer may take `share` of the memory that is free, and an overlay has room for
+    `longest` instructions."""
 
     def __init__(
         self,
@@ -36,8 +40,10 @@ class Streams:
         cycles: Mapping[str, int],
         with_host: Set[str],
         share: float,
+        longest: float,
     ) -> None:
         self._kernel, self._program, self._target = kernel, kernel.program, target
+        self._longest, self._loads = longest, [*kernel.overlays(), len(kernel.program)]
         self._free = share * free_bytes(kernel, target)
         self._flows = [cycles.get(getattr(step, "flow", ""), 0) for step in kernel.program]
         self._local = costs.instruction_cycles(target, kernel)
@@ -86,6 +92,15 @@ class Streams:
             if stream.buffer in map(self._kernel.storage, changed):
                 return True
         return False
+
+    def _has_room(self, found: list[Instruction], at: int) -> bool:
+        """Whether the overlay can take one more transfer and its waits, after these steps."""
+        number = bisect.bisect(self._loads, at)
+        start, stop = self._loads[number - 1 : number + 1]
+        loads = (n for n, step in enumerate(found) if getattr(step, "code", False))
+        used = len(found) - max(loads, default=len(found) + start - at)
+        to_come = stop - at + len(self._streams.intersection(range(at, stop)))
+        return used + to_come + _WITH_WAITS <= self._longest
 
     def _last_gradient(self, streams: list[int], pieces: list[range], times: int) -> int | None:
         """The longest of those after which the turn has too little work left to hide them."""
@@ -164,8 +179,8 @@ class Streams:
                 or sum(map(self._bytes, sends())) > room
             ):
                 flush_sends()
-            # A turn's code comes before anything else.
-            while not (number == 0 and getattr(step, "code", False)):
+            # Code comes before anything else.
+            while not getattr(step, "code", False) and self._has_room(found, piece.start):
                 held_back = list(queues[_OUT]) == [last] and piece.start < streams_end
                 if queues[_OUT] and not held_back and is_worth_starting(_OUT, cycles):
                     start(_OUT)

@@ -24,7 +24,7 @@ from passes.routing.plans import (
 )
 from passes.sizing.landing import banded_dimension, bands
 from passes.sizing.operands import kept_dims
-from wafer_model import costs
+from wafer_model import costs, isa
 from wafer_model.isa.operation import ceil_div
 from wafer_model.program.index_maps import Source
 from wafer_model.program.instructions import Recv
@@ -172,7 +172,7 @@ def _from_both_edges(demand: Demand, sink: Sink, target: Target, dim: int) -> It
 def _wide_in(demand: Demand, sink: Sink, target: Target) -> Iterator[Option]:
     """On the bus that all large weights share."""
     shape, dim = demand.sent.shape, banded_dimension(sink.shape, sink.layout, sink.grid)
-    names = kept_dims(demand.sent.spec, sink.views)
+    names = kept_dims(demand.sent.spec, [x for x in sink.views if isinstance(x, isa.View)])
     whole = math.prod(sink.shape) == math.prod(shape)
     if dim is None or dim not in names or not whole or not (tiles := sink.layout[dim]):
         return

@@ -66,10 +66,10 @@ class Sharding(NamedTuple):
         """Which slots cut one of these dimensions."""
         return np.logical_or.reduce([self.dim == NONE - 1, *(self.dim == dim for dim in dims)])
 
-    def cuts_any(self, shunned: Shunned) -> np.ndarray:
+    def cuts_any(self, shunned: Shunned) -> Any:
         return self.among(shunned[0])[0::2].any(0) | self.among(shunned[1])[1::2].any(0)
 
-    def skips(self, dims: Sequence[int]) -> np.ndarray:
+    def skips(self, dims: Sequence[int]) -> Any:
         """Where these are cut among stretches but not within them, so that no sum can join them."""
         cut = self.among(dims)
         return (cut[OUTER] & ~cut[INNER]).any(0)

@@ -40,7 +40,9 @@ class Roles(NamedTuple):
 
     def among(self, loops: Sequence[int]) -> "Roles":
         sample, head = (x if x in loops else NONE for x in (self.sample, self.head))
-        positions, features = ([x for x in each if x in loops] for each in self[1::2])
+        positions, features = (
+            [x for x in each if x in loops] for each in (self.positions, self.features)
+        )
         return Roles(sample, positions, head, features)
 
     @property
@@ -140,7 +142,12 @@ class TokenTiler(Tiler):
 
     def _usual(self, roles: Roles) -> Sharding:
         position, *keys = roles.positions or [NONE]
-        return self._placed(roles.head, [*keys * (roles.head != NONE), *roles.features, NONE][0], roles.sample, position)
+        return self._placed(
+            roles.head,
+            [*keys * (roles.head != NONE), *roles.features, NONE][0],
+            roles.sample,
+            position,
+        )
 
     def _is_placed(self, node: Node) -> bool:
         follows = node.is_last or node.is_update or node.overwrites in self.decisions

@@ -29,6 +29,13 @@ MOST_NPZ_BYTES = 4 * GIB
 MOST_SETTINGS_BYTES = 1 * MIB
 MOST_KGRAPH_LINE = 4096
 
+MOST_CONFIG_BYTES = 16 * MIB
+MOST_LAYERS = 4096
+MOST_LABELS = 2**20
+MOST_MODULES = 200_000
+# An HDF5 checkpoint may unpack to so many times its size, or else to so many bytes.
+MOST_UNPACKED_RATIO, MOST_UNPACKED_BYTES = 1000, 1 * GIB
+
 
 def shape_excess(shape: Sequence[int], most: int = MOST_ELEMENTS) -> str | None:
     """Why a tensor of this shape is too large, if it is."""

@@ -1,6 +1,7 @@
 """Reads the checkpoints that TensorFlow wrote. Each is known by the prefix of its files."""
 
 import glob
+import math
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 from estimator_api.capture.steps import GLOBAL_STEP, Arrays
 from frontends.extras import require
 from wafer_model.errors import Error
+from wafer_model.limits import shape_excess
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
@@ -34,6 +36,16 @@ def prefixes_in(folder: Path) -> dict[int, Path]:
     return {int(n[1]) if (n := re.search(r"-(\d+)$", path.name)) else -1: path for path in whole}
 
 
+def _check_sizes(prefix: Path, shapes: dict[str, list[int]]) -> None:
+    """TensorFlow makes room for a tensor before it looks at what the files hold."""
+    stored = sum(x.stat().st_size for x in prefix.parent.glob(f"{glob.escape(prefix.name)}.data-*"))
+    for name, shape in sorted(shapes.items()):
+        if excess := shape_excess(shape):
+            raise Error(f"{prefix}: in {name!r}, {excess}. Check that it is the right file.")
+        if math.prod(shape) > stored:
+            raise Unreadable(f"{name!r} has more elements than its data files have bytes")
+
+
 def read(prefix: Path) -> Arrays:
     try:
         tf = require("tensorflow")
@@ -42,6 +54,7 @@ def read(prefix: Path) -> Arrays:
     try:
         reader = tf.compat.v1.train.NewCheckpointReader(str(prefix))
         types = reader.get_variable_to_dtype_map()
+        _check_sizes(prefix, reader.get_variable_to_shape_map())
         keys = {key: key for key in types}
         if _OBJECT_GRAPH in types:
             # tf.train.Checkpoint files a value under its attribute path, and notes its name.

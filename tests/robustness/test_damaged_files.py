@@ -18,8 +18,9 @@ from tests.fixtures.record import FOLDER
 from wafer_model.target import resolve_target
 from waferc.cli.npz import read_arrays, write_arrays
 
-# Each use of these traces or compiles a training step.
+# Each use of these traces or compiles several layers, or a training step.
 COSTLY = {"resealed-training", "resealed-relays", "resealed-checkpoint", "params"}
+COSTLY |= {"resealed-shared-batch", "resealed-chain", "config"}
 
 
 @pytest.mark.parametrize(

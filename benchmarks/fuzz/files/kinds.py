@@ -14,7 +14,7 @@ import yaml
 
 import waferc
 from benchmarks.fuzz.cases import Dice
-from benchmarks.fuzz.files import samples
+from benchmarks.fuzz.files import foreign, samples
 from benchmarks.fuzz.files.damage import spoiled_arrays, spoiled_bytes, spoiled_text, spoiled_tree
 from dialects.text import module_text
 from estimator_api import run
@@ -44,7 +44,7 @@ class Kind(NamedTuple):
 def _damage_file(dice: Dice, path: Path) -> None:
     """Mostly in a way that leaves the format's outer syntax whole."""
     contents = path.read_bytes()
-    if dice.chance(0.25) or path.suffix in (".onnx", ".txt"):
+    if dice.chance(0.25) or path.suffix in (".onnx", ".txt", ".mdl"):
         path.write_bytes(spoiled_bytes(dice, contents))
     elif path.suffix == ".json":
         path.write_text(json.dumps(spoiled_tree(dice, json.loads(contents))))
@@ -126,8 +126,23 @@ KINDS: dict[str, Kind] = {
     **_artifacts("host-op", samples.with_a_host_op),
     **_artifacts("loops", lambda: waferc.assemble(_LOOPS)),
     **_artifacts("relays", samples.wse3),
+    **_artifacts("shared-batch", samples.shared_batch),
+    **_artifacts("chain", samples.wafer_chain),
     "checkpoint": Kind("model_dir", _train, _damage_bytes, _train, True),
     "resealed-checkpoint": Kind("model_dir", _train, _edit_checkpoint, _train),
+    "pytorch-checkpoint": Kind("saved", foreign.save_pytorch, _damage_bytes, foreign.load_pytorch),
+    "hdf5": Kind("model.mdl", foreign.copy_hdf5, _damage_file, foreign.load_hdf5),
+    "edited-hdf5": Kind("model.mdl", foreign.copy_hdf5, foreign.edit_hdf5, foreign.load_hdf5),
+    "tensorflow-checkpoint": Kind(
+        "saved", foreign.save_tensorflow, _damage_bytes, foreign.load_tensorflow
+    ),
+    "config": _text_file(
+        "config.json",
+        lambda: json.dumps(samples.CONFIG),
+        lambda path: waferc.plan(
+            path, "4x4", task="prefill", batch=1, sequence=3, mode="pipelined"
+        ),
+    ),
     "target": _text_file(
         "target.json",
         lambda: json.dumps(samples.TARGET),

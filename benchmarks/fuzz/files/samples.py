@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import onnx
 import onnx.parser
@@ -68,6 +70,21 @@ input[0]:_ -> conv[1]:x, shape:[12][12][3]
 conv[1]:y -> cblock[2]:x, shape:[12][12][8]
 cblock[2]:y -> dblock[3]:x, shape:[6][6][16]
 """
+CONFIG = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 8,
+    "intermediate_size": 12,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "vocab_size": 19,
+    "max_position_embeddings": 16,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
+    "tie_word_embeddings": True,
+}
 TARGET = waferc.Target(width=8, height=6).model_dump(mode="json") | {
     "version": 1,
     "base": "wse2",
@@ -118,6 +135,30 @@ def replicated_training() -> waferc.Program:
 
 def with_a_host_op() -> waferc.Program:
     return waferc.compile(onnx.parser.parse_model(_WITH_A_HOST_OP), "4x4", allow_host=True)
+
+
+def _layers(training: bool, **options: Any) -> waferc.Program:
+    def forward(weights: Any, x: Any) -> Any:
+        for w in weights:
+            x = jnp.tanh(x @ w)
+        return x
+
+    def step(weights: Any, x: Any) -> Any:
+        loss, slopes = jax.value_and_grad(lambda weights: forward(weights, x).sum())(weights)
+        return loss, [w - slope for w, slope in zip(weights, slopes)]
+
+    examples = [whole_numbers(5, 5) + n for n in range(4)], whole_numbers(8, 5)
+    options |= {"state": {"weights": "output_1"}} if training else {"weights": ["weights"]}
+    return waferc.compile(step if training else forward, "4x3", example_inputs=examples, **options)
+
+
+def shared_batch() -> waferc.Program:
+    """Two wafers, each with a loop over micro-batches around loops over streamed layers."""
+    return _layers(True, mode="streaming", wafers=2, micro_batch=2)
+
+
+def wafer_chain() -> waferc.Program:
+    return _layers(False, mode="pipelined", wafers=2)
 
 
 def model_fn(features: Any, labels: Any, mode: str, params: Any) -> EstimatorSpec:

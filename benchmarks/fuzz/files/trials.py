@@ -3,13 +3,36 @@
 import contextlib
 import io
 import shutil
+import signal
+from collections.abc import Iterator
 from pathlib import Path
 
 import waferc
 from benchmarks.fuzz.cases import Dice
 from benchmarks.fuzz.files.kinds import Kind
 
-_MOST_CHARACTERS = 2000
+_MOST_CHARACTERS, _MOST_CPU_SECONDS = 2000, 30
+
+
+class Endless(BaseException):
+    """No `except Exception` can take it for a sign of damage."""
+
+
+@contextlib.contextmanager
+def _limited_time() -> Iterator[None]:
+    def stop(*_: object) -> None:
+        raise Endless
+
+    before = signal.signal(signal.SIGPROF, stop)
+    signal.setitimer(signal.ITIMER_PROF, _MOST_CPU_SECONDS)
+    try:
+        yield
+    except Endless as error:
+        failure = AssertionError(f"it took over {_MOST_CPU_SECONDS} CPU-seconds")
+        raise failure.with_traceback(error.__traceback__) from None
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, before)
 
 
 class Sample:
@@ -29,7 +52,8 @@ class Sample:
             ):
                 if seed is not None:
                     self._kind.damage(Dice(seed), path)
-                self._kind.use(path)
+                with _limited_time():
+                    self._kind.use(path)
         except (waferc.Error, SystemExit) as error:
             message = str(error) if isinstance(error, waferc.Error) else printed.getvalue()
             assert 0 < len(message) <= _MOST_CHARACTERS, f"a long message: {message[:200]}"

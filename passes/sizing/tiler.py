@@ -418,7 +418,11 @@ class Tiler:
                 cycles = np.where(
                     moves, flows.receive_cost(target, spec, spec.shape, held, tile).blocking, cycles
                 )
-            return Supply(held, np.True_, gathers, elements, cycles, size, follows * elements)
+            later = follows * elements
+            if root.is_stack_access:
+                # The whole stack will lie as this item does.
+                later = later + self.thrift.byte_price * size * (root.edges[0].spec.shape[0] - 1)
+            return Supply(held, np.True_, gathers, elements, cycles, size, later)
         if not root.is_constant:
             origin = (
                 "kernel" if not root.is_input else "prefetched" if self._hides_flows else "host"

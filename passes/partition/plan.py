@@ -141,14 +141,12 @@ def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partiti
         store, results = shares.joined(store, results)
     execution = Execution(half)
     overlay = target.sram_bytes // _OVERLAY_SHARE // max(target.instruction_bytes, 1)
-    overlay = min(max(overlay, _LEAST_OVERLAY), _MOST_OVERLAY)
+    tight = options.micro_batch != "off" or options.chunk == "on"
+    overlay = min(max(overlay, _LEAST_OVERLAY), _TIGHT_OVERLAY if tight else _MOST_OVERLAY)
     if not streaming and _is_long_training_step(module, target):
         execution = Execution(half, spare_overlay=overlay)
     if streaming:
-        tight = options.micro_batch != "off" or options.chunk == "on"
-        execution = Execution(
-            half, min(overlay, _TIGHT_OVERLAY) if tight else overlay, split.streamed
-        )
+        execution = Execution(half, overlay, split.streamed)
     if execution.overlay or execution.spare_overlay:
         # No engine reads these words; they stand for the code's time and memory.
         words = np.zeros(execution.code_words(target), np.uint32)

@@ -7,6 +7,7 @@ import argparse
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ import transformers
 import waferc
 
 MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
-PROMPT, TOKENS, ROUNDS = "The largest computer chip in the world is", 32, 3
+PROMPT, TOKENS, ROUNDS = "The largest computer chip in the world is", 32, 2
+THREADS = [1, torch.get_num_threads()]
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float, float]:
@@ -33,12 +35,14 @@ def compare(name: str, target: str) -> bool:
     def on_the_wafer() -> list[int]:
         return generator.generate(ids, TOKENS, end_tokens=[]).token_ids
 
-    def in_pytorch() -> list[int]:
+    def in_pytorch(threads: int) -> list[int]:
+        torch.set_num_threads(threads)
         options = {"max_new_tokens": TOKENS, "do_sample": False, "eos_token_id": None}
         return model.generate(torch.tensor([ids]), **options)[0, len(ids) :].tolist()
 
     _, _, first = timed(on_the_wafer)
-    rounds = [(timed(on_the_wafer), timed(in_pytorch)) for _ in range(ROUNDS)]
+    # On a busy machine PyTorch is faster with one thread, so its better rate counts.
+    rounds = [(timed(on_the_wafer), timed(partial(in_pytorch, n))) for n in THREADS * ROUNDS]
     same = all(ours[0] == theirs[0] for ours, theirs in rounds)
     print(f"{name}: the {TOKENS} tokens {'agree' if same else 'DIFFER'}")
     print(f"  CPU time: {compiling:.0f} s to compile, {first:.0f} s for the first text")

@@ -18,8 +18,12 @@ from codegen.report.system import system_text
 _WIDTH = 100
 _DECODING = {
     "tokens_per_second_per_user": ("Tokens/s per user", ""),
-    "longest_context": ("Longest context", " tokens, estimated"),
+    "longest_context": ("Longest context", " tokens, {limit}"),
     "fewest_wafers": ("Fewest wafers", ""),
+}
+_CONTEXT_LIMITS = {
+    "memory": "by an estimate of the memory",
+    "positions": "which is all that the model has positions for",
 }
 _COLUMNS = (
     "kernel",
@@ -114,6 +118,7 @@ def _plan(report: dict[str, Any]) -> dict[str, str]:
     if "tokens_per_second" not in report:
         return {}
     parts = kernel["bytes_by_part"] if (kernel := fullest_kernel(report)) else {}
+    limit = _CONTEXT_LIMITS.get(report.get("context_limit", ""))
     weights = "streamed" if report["mode"] == "streaming" else "resident"
     return {
         "Model": f"{printable(report['architecture'])}, {report['parameters']:,} parameters",
@@ -122,7 +127,7 @@ def _plan(report: dict[str, Any]) -> dict[str, str]:
         "Tokens/s": rate(report["tokens_per_second"]),
         **_first_token(report),
         **{
-            label: f"{report[key]:,.0f}{unit}"
+            label: f"{report[key]:,.0f}{unit.format(limit=limit)}"
             for key, (label, unit) in _DECODING.items()
             if report.get(key) is not None
         },

@@ -63,11 +63,15 @@ def state_roles(module: ModuleOp) -> dict[str, Role]:
 
 
 def feeds_on_itself(module: ModuleOp) -> bool:
-    """Whether a step reads a cache: as state, or as `past` inputs that were `present` outputs."""
+    """Whether a step reads a cache: as state, or as `past` inputs that were `present` outputs.
+
+    A step with state and no inputs has nothing else to feed on.
+    """
 
     def has(kind: type[nn.InputOp | nn.OutputOp], prefix: str) -> bool:
         return any(isinstance(op, kind) and op.record.name.startswith(prefix) for op in module.ops)
 
     roles = set(state_roles(module).values())
     handed_back = has(nn.InputOp, "past") and has(nn.OutputOp, "present")
-    return handed_back or ("cache" in roles and "parameter" not in roles)
+    unfed = bool(roles) and not has(nn.InputOp, "")
+    return handed_back or unfed or ("cache" in roles and "parameter" not in roles)

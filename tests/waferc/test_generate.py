@@ -68,6 +68,9 @@ def generator(model):
 def test_prompts_of_different_lengths_get_the_greedy_tokens(model, generator):
     found = generator.generate(PROMPTS, 10)
     assert [x.token_ids for x in found] == [greedy(model, prompt, 10) for prompt in PROMPTS]
+    step = found[0].report["cycles_per_step"] / found[0].report["target"]["clock_hz"]
+    waits = [x.report["seconds_to_first_token"] for x in found]
+    assert waits == pytest.approx([len(prompt) * step for prompt in PROMPTS])
 
 
 def test_an_end_token_stops_only_its_own_sequence(model, generator):
@@ -98,6 +101,7 @@ def test_samples_follow_the_seed_and_the_softmax(model, generator):
         (([], 1), {}, "no tokens"),
         (("text", 1), {}, "needs a tokenizer"),
         (([1], 0), {}, "max_new_tokens is 0"),
+        (([1], 1), {"end_tokens": [3, 97]}, "end_tokens: give a list of token ids from 0 to 96"),
         (([1], 1), {"temperature": float("nan")}, "temperature is nan"),
     ],
 )
@@ -194,6 +198,23 @@ def test_the_command_continues_a_text_as_transformers_does(name, run_line):
 
 
 @slow
+@pytest.mark.parametrize("flags", ["", "--mode streaming", "--wafers 2"])
+def test_the_command_continues_one_prompt_or_several(model, flags, tmp_path, run_line):
+    import tokenizers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(97)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
+    first, second = (" ".join(f"w{n}" for n in greedy(model, x, 6)) for x in PROMPTS)
+    line = f"waferc generate {tmp_path} --target 12x10 --max-new-tokens 6 {flags} --prompt w44"
+    code, out, errors = run_line(line)
+    assert (code, out.strip()) == (0, second) and "tokens/s" in errors
+    code, out, _ = run_line(f"{line} --prompt 'w5 w17 w80 w3' --json")
+    assert [x["text"] for x in json.loads(out)] == [second, first]
+
+
+@slow
 def test_a_cache_of_16_bits_changes_no_token_of_mixed_precision(model):
     from waferc.llm.decoding import RESIDENT, decoding_step
 
@@ -227,6 +248,17 @@ def test_a_plan_takes_the_fewest_wafers_and_its_longest_context_fits(tmp_path):
     assert several["cycles_per_step"] > sum(several["system"]["wafer_cycles"])
     with pytest.raises(waferc.Error):
         plan("9x9", wafers=several["wafers"] - 1)
+
+
+@slow
+def test_several_sequences_share_one_copy_of_the_weights(tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
+    config = SIZES | sizes | {"model_type": "llama", "num_key_value_heads": 8}
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(config | {"architectures": ["LlamaForCausalLM"]}))
+    # The weights fill over half of this fabric.
+    step = {"task": "decode", "batch": 8, "sequence": 16, "precision": "mixed"}
+    assert waferc.plan(path, "180x180", **step).report["wafers"] == 1
 
 
 class Exported(torch.nn.Module):

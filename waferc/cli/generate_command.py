@@ -11,11 +11,14 @@ import waferc
 from waferc.cli.options import TargetName, given_options, with_compile_flags
 
 
-@with_compile_flags("seed")
+@with_compile_flags("seed", mode="pipelined", objective="latency")
 def generate(
     context: typer.Context,
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a hub name.")],
-    prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue, as it is.")],
+    prompt: Annotated[
+        list[str],
+        typer.Option(metavar="TEXT", help="The text to continue, as it is. Repeat it for a batch."),
+    ],
     max_new_tokens: Annotated[int, typer.Option(metavar="N", help="The most to generate.")] = 32,
     temperature: Annotated[
         float, typer.Option(metavar="T", help="Above 0, sample; at 0, take the likeliest token.")
@@ -38,6 +41,7 @@ def generate(
     from frontends.extras import require
 
     require("transformers").logging.disable_progress_bar()
+    as_it_comes = len(prompt) == 1 and not as_json
     found = waferc.generate(
         model,
         prompt,
@@ -45,17 +49,18 @@ def generate(
         temperature=temperature,
         seed=seed,
         end_tokens=end_token or None,
-        on_text=None if as_json else lambda _, text: print(text, end="", flush=True),
+        on_text=(lambda _, text: print(text, end="", flush=True)) if as_it_comes else None,
         context=length,
         **given_options(context, "batch", "seed"),
     )
     if as_json:
-        print(json.dumps(dataclasses.asdict(found), indent=1))
+        results = list(map(dataclasses.asdict, found))
+        print(json.dumps(results if len(prompt) > 1 else results[0], indent=1))
         return
-    report = found.report
-    print(flush=True)
+    report = found[0].report
+    print("" if as_it_comes else "\n\n".join(x.text for x in found), flush=True)
     print(
         f"Estimated for {report['target']['name']}: {report['tokens_per_second']:,.0f} tokens/s, "
-        f"at {report['cycles_per_step']:,} cycles a token.",
+        f"at {report['cycles_per_step']:,} cycles a step.",
         file=sys.stderr,
     )

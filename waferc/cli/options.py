@@ -66,20 +66,24 @@ StopAfter = Annotated[
 ]
 
 
-def _flag(name: str) -> inspect.Parameter:
+def _flag(name: str, default: str | None) -> inspect.Parameter:
     """Its value stays text, for the option's own parser."""
     field, spelling = OPTIONS[name], f"--{name.replace('_', '-')}"
     meaning = field.metadata["help"]
     if isinstance(field.default, bool):
         return keyword(name, Annotated[bool, typer.Option(spelling, help=meaning)], field.default)
     option = typer.Option(spelling, metavar=field.metadata["metavar"], help=meaning)
-    return keyword(name, Annotated[str, option], str(field.default))
+    return keyword(name, Annotated[str, option], default or str(field.default))
 
 
-def with_compile_flags(*but: str) -> Callable[[F], F]:
-    """Gives a command a flag for each compile option. `given_options` reads them."""
+def with_compile_flags(*but: str, **defaults: str) -> Callable[[F], F]:
+    """Gives a command a flag for each compile option. `given_options` reads them.
+
+    `defaults` are those that the command has in place of a compile's, for its help.
+    """
     # `--batch` would seem to set the batch, which only --dim and --shape do.
-    return with_keywords(_flag(name) for name in OPTIONS if name not in (*but, "batch"))
+    names = (name for name in OPTIONS if name not in (*but, "batch"))
+    return with_keywords(_flag(name, defaults.get(name)) for name in names)
 
 
 def _assignments(

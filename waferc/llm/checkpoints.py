@@ -69,11 +69,14 @@ class Checkpoint:
         if isinstance(prompt, str) and self.tokenizer is None:
             raise Error("prompt: text needs a tokenizer. Pass tokenizer=, or give token ids.")
         ids = self.tokenizer(prompt)["input_ids"] if isinstance(prompt, str) else prompt
+        if not self.checked(ids, "prompt: give text, or"):
+            raise Error("prompt: it has no tokens. Give some text to continue.")
+        return ids
+
+    def checked(self, ids: Any, lead: str) -> list[int]:
         size = self.config.get_text_config().vocab_size
         if not isinstance(ids, list) or not all(type(x) is int and 0 <= x < size for x in ids):
-            raise Error(f"prompt: give text, or a list of token ids from 0 to {size - 1:,}.")
-        if not ids:
-            raise Error("prompt: it has no tokens. Give some text to continue.")
+            raise Error(f"{lead} a list of token ids from 0 to {size - 1:,}.")
         return ids
 
     def decode(self, ids: list[int]) -> str:

@@ -25,7 +25,8 @@ _UNFINISHED_CHARACTER = "\ufffd"
 
 @dataclass(frozen=True)
 class Generation:
-    """The new tokens, with the end token if one came, and their text."""
+    """The new tokens, with the end token if one came, their text, and the compile's report with
+    this prompt's `seconds_to_first_token`."""
 
     text: str
     token_ids: list[int]
@@ -54,6 +55,10 @@ def _encoded(checkpoint: Checkpoint, prompts: Any) -> tuple[list[list[int]], boo
     prompts = plain(prompts)
     several = isinstance(prompts, list) and any(isinstance(plain(x), str | list) for x in prompts)
     return [checkpoint.encode(plain(x)) for x in (prompts if several else [prompts])], several
+
+
+def _end_tokens(checkpoint: Checkpoint, given: Any) -> list[int]:
+    return checkpoint.checked(np.ravel(given).tolist(), "end_tokens: give")
 
 
 def _check_room(prompts: list[list[int]], new: int, room: int, holder: str, remedy: str) -> int:
@@ -124,7 +129,10 @@ class Generator:
         step = decoding_step(module, batch, context, sampling, penalty, job.mixed_format)
         self.program = compile_decoder(module, step, target, batch, options)
         self.context, self.batch, self.sampling = context, batch, sampling
-        self._checkpoint, self._ends = checkpoint, getattr(settings, "eos_token_id", None)
+        self._report = self.program.report
+        self._checkpoint = checkpoint
+        ends = getattr(settings, "eos_token_id", None)
+        self._ends = [] if ends is None else np.ravel(ends).tolist()
 
     def generate(
         self,
@@ -150,8 +158,7 @@ class Generator:
             raise Error(f"prompts: there are {len(encoded)}. Compile with batch={len(encoded)}.")
         if temperature and not self.sampling:
             raise Error("temperature: this generator is greedy. Compile with sampling=True.")
-        ends = self._ends if end_tokens is None else end_tokens
-        ends = set() if ends is None else set(np.ravel(ends).tolist())
+        ends = self._ends if end_tokens is None else _end_tokens(self._checkpoint, end_tokens)
         sequences = [_Sequence(prompt, self._checkpoint) for prompt in encoded]
         decoding.restart(self.program, (temperature, seed) if self.sampling else None)
         position, tokens = 0, np.zeros((self.batch, 1), np.int64)
@@ -165,9 +172,14 @@ class Generator:
                     sequence.done = token in ends or len(sequence.new) == max_new_tokens
                     if on_text and (text := sequence.unshown_text()):
                         on_text(number, text)
-        report = self.program.report
-        found = [Generation(self._checkpoint.decode(x.new), x.new, report) for x in sequences]
+        found = list(map(self._result, sequences))
         return found if several else found[0]
+
+    def _result(self, sequence: _Sequence) -> Generation:
+        """The prompt went through the same step as the new tokens, one token at a time."""
+        seconds = len(sequence.prompt) / self._report["tokens_per_second_per_user"]
+        report = self._report | {"seconds_to_first_token": seconds}
+        return Generation(self._checkpoint.decode(sequence.new), sequence.new, report)
 
 
 @with_compile_options("batch", "seed", "mode", "objective")
@@ -192,6 +204,7 @@ def generate(
     _check_settings(max_new_tokens, temperature, seed)
     checkpoint = Checkpoint(model, tokenizer)
     encoded, _ = _encoded(checkpoint, prompt)
+    _end_tokens(checkpoint, [] if end_tokens is None else end_tokens)
     most = checkpoint.positions or 2**31
     needed = _check_room(encoded, max_new_tokens, most, checkpoint.name, "")
     if context is None:

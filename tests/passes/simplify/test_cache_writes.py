@@ -124,3 +124,10 @@ def test_no_pe_copies_or_sends_a_module_s_cache(held):
         (found,) = program.run({"x": x, "at": np.array([at])}, "tiles").values()
         np.testing.assert_allclose(found, reference(torch.tensor(x), torch.tensor([at])), atol=1e-5)
     np.testing.assert_array_equal(program.get_state()["cache"], reference.cache)
+
+
+def test_a_step_without_inputs_feeds_on_itself():
+    def step(cache):
+        return cache.sum(), jnp.tanh(cache @ normal(8, 8))
+
+    assert waferc.compile(step, "4x4", example_inputs=(normal(2, 8),), state=STATE).report["serial"]

@@ -134,6 +134,7 @@ class Configuration(NamedTuple):
     batch: int = 1
     micro_batch: int | None = None
     chunk: str = "off"
+    recompute: str = "off"
     short_sums: int = 0
     objective: str = "throughput"
     planned_cycles: int = 0
@@ -146,6 +147,7 @@ class Configuration(NamedTuple):
 ADDED_SINCE_FORMAT_1 = (
     "micro_batch",
     "chunk",
+    "recompute",
     "short_sums",
     "objective",
     "planned_cycles",

@@ -56,6 +56,7 @@ def manner_text(report: dict[str, Any]) -> str:
     replicas += f", {report['wafers']} wafers" if report.get("wafers", 1) > 1 else ""
     if report.get("micro_batch"):
         replicas += f", micro-batches of {report['micro_batch']}"
+    replicas += ", layers recomputed" * (report.get("recompute") == "on")
     replicas += ", large tensors in chunks" * (report.get("chunk") == "on")
     if share := report.get("assumed_sparsity"):
         precision += f", {share * 100:g}% of the weights assumed zero"
@@ -119,6 +120,8 @@ def _plan(report: dict[str, Any]) -> dict[str, str]:
         return {}
     parts = kernel["bytes_by_part"] if (kernel := fullest_kernel(report)) else {}
     limit = _CONTEXT_LIMITS.get(report.get("context_limit", ""))
+    roles = report.get("stored_bytes", {}).items()
+    stored = ", ".join(f"{size:,} {role.replace('_', ' ')}s" for role, size in roles)
     weights = "streamed" if report["mode"] == "streaming" else "resident"
     return {
         "Model": f"{printable(report['architecture'])}, {report['parameters']:,} parameters",
@@ -134,6 +137,7 @@ def _plan(report: dict[str, Any]) -> dict[str, str]:
         "Bytes of a PE": ", ".join(
             f"{size:,} {part.replace('_', ' ')}" for part, size in parts.items() if size
         ),
+        **({"Bytes in the store": stored} if stored else {}),
     }
 
 

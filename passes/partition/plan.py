@@ -9,6 +9,7 @@ from xdsl.passes import ModulePass
 
 from dialects import nn
 from dialects.kernel import Execution, ExecutionOp
+from dialects.nn.recomputed import is_recomputed
 from passes.manager.stages import PLAN, Runner
 from passes.options import CompileOptions
 from passes.partition.heads import SeparateHeadsPass, has_attention_in_loop
@@ -79,6 +80,8 @@ def partition(
         rewrites = with_plugins([WriteCachesInPlace(), *SIMPLIFY])
         run_passes(rewrites, simplified := simplified.clone(), runner)
     simplified = with_loops(simplified, target, options, runner)
+    again = any(is_recomputed(op.layer) for op in simplified.ops if isinstance(op, nn.ComputeOp))
+    options = replace(options, recompute="on" if again else "off")
     passes: list[Any] = [UnrollPass(), *SIMPLIFY] * must_unroll(simplified, options)
     passes += [RecomputePositions()] * has_cache(simplified)
     batch = options.batch or batch_of(simplified)

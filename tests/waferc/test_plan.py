@@ -129,6 +129,10 @@ def test_a_plan_has_the_programs_of_the_model_with_weights(written, config, task
     report = planned.report
     assert report["tokens_per_second"] == pytest.approx(14 * 850e6 / report["cycles_per_step"])
     assert report["parameters"] == model.num_parameters()
+    if options.get("mode") == "streaming":
+        stored = report["stored_bytes"]
+        assert stored["parameter"] == pytest.approx(4 * report["parameters"], rel=0.01)
+        assert stored["optimizer_slot"] == 8 * report["parameters"]
 
 
 def test_the_command_counts_the_backward_pass_and_saves(written, run_line):

@@ -1,12 +1,15 @@
 """Whether a language model fits and how fast it runs, from a compile of its step."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
 from wafer_model.errors import Error
+from wafer_model.isa import TensorSpec
+from wafer_model.runtime.store import STATE_PREFIX
 from wafer_model.spelling import chosen_word
 from wafer_model.target import resolve_target
 from waferc.compiler.driver import TargetLike, compile
@@ -48,10 +51,21 @@ def plan(
         "sequence": sequence,
         "tokens_per_second": report["samples_per_second"] * sequence,
     }
+    if program.streams:
+        facts["stored_bytes"] = _stored_bytes(program)
     if task == "prefill":
         facts["seconds_to_first_token"] = report["first_step_cycles"] / program.target.clock_hz
     program._set_report(report | facts)
     return program
+
+
+def _stored_bytes(program: Program) -> dict[str, int]:
+    """By role. A tensor that is no state is a parameter that the step leaves as it is."""
+    roles, found = program.report["state_roles"], Counter[str]()
+    for port in program._artifact.interface.absent:
+        role = roles.get(port.name.removeprefix(STATE_PREFIX), "parameter")
+        found[role] += TensorSpec(port.shape, port.dtype).nbytes
+    return dict(found)
 
 
 def steps_by_batch(

@@ -120,4 +120,4 @@ def test_twenty_streamed_steps_in_micro_batches(cstorch, use, executor, name, si
     found = torch.stack([step(batch) for batch in executor(batches, micro_batch_size=size)])
     assert_within_scale(model.state_dict() | {"": found}, eager.state_dict() | {"": wanted})
     report = backend.programs["step"].report
-    assert (report["micro_batch"], report["chunk"]) == (size, "on")
+    assert (report["micro_batch"], report["chunk"], report["recompute"]) == (size, "on", "on")

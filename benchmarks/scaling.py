@@ -10,14 +10,9 @@ from typing import Any
 
 import waferc
 from benchmarks.arguments import case_parser
+from benchmarks.plans import gpt
 from codegen.report.breakdown import LABELS
 
-CONFIG = {
-    "model_type": "gpt2",
-    "architectures": ["GPT2LMHeadModel"],
-    **{"n_layer": 32, "n_embd": 4096, "n_head": 32, "n_positions": 2048},
-    **{"activation_function": "gelu", "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
-}
 STEP = {"task": "train", "batch": 256, "sequence": 2048, "mode": "streaming", "precision": "mixed"}
 CASES: dict[str, dict[str, Any]] = {
     **{f"wafers-{n}": {"wafers": n} for n in (1, 2, 4, 8, 16)},
@@ -41,7 +36,7 @@ def describe(name: str, report: dict[str, Any]) -> str:
 def main() -> None:
     names = case_parser(__doc__, CASES).parse_args().names
     with tempfile.TemporaryDirectory() as folder:
-        (config := Path(folder, "config.json")).write_text(json.dumps(CONFIG))
+        (config := Path(folder, "config.json")).write_text(json.dumps(gpt(32, 4096, 32)))
         for name in names:
             print(describe(name, waferc.plan(config, **STEP, **CASES[name]).report), flush=True)
 

@@ -64,7 +64,10 @@ def _largest(peak: Callable[[int], int], room: float, batch: int, fixed: int) ->
         last, size = (size, peak(size)), micro_batch_within(max(most, 1), batch)
         if size == 1 or peak(size) <= room:
             break
-    return size
+    # A line through larger sizes may have missed one that just fits.
+    most = min(int(size * (room - fixed) / max(peak(size) - fixed, 1)), batch - 1)
+    larger = micro_batch_within(max(most, size), batch)
+    return larger if peak(larger) <= room else size
 
 
 def _smaller(size: int, batch: int) -> Iterator[int]:

@@ -20,6 +20,9 @@ from passes.simplify.factoring import factor_axes
 from passes.simplify.rewriter import Rewriter
 from wafer_model import isa
 
+# Rotary positions may turn only a part of each head.
+_LEAST_BLOCK = 32
+
 
 @dataclass(frozen=True)
 class SeparateHeadsPass(ModulePass):
@@ -29,7 +32,7 @@ class SeparateHeadsPass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         Rewriter(op).sweep(_join_pads)
-        factor_axes(op, optimizer_ops(op), reshapes_states=False)
+        factor_axes(op, optimizer_ops(op), reshapes_states=False, least_block=_LEAST_BLOCK)
         ShareSubexpressions().apply(ctx, op)
         RemoveDeadCode().apply(ctx, op)
 

@@ -37,12 +37,15 @@ class FactorAxes(ModulePass):
 
 
 def factor_axes(
-    module: ModuleOp, skipped: Container[Operation] = (), reshapes_states: bool = True
+    module: ModuleOp,
+    skipped: Container[Operation] = (),
+    reshapes_states: bool = True,
+    least_block: int = 1,
 ) -> None:
     """The `skipped` ops run in their own shapes."""
     if any(isinstance(op, nn.ProblemOp) for op in module.ops):
         return
-    rebuilt = _Rebuilder(Factors(op for op in module.ops if op not in skipped))
+    rebuilt = _Rebuilder(Factors((op for op in module.ops if op not in skipped), least_block))
     for op in module.ops:
         of_state = isinstance(op, nn.StateOp | nn.UpdateOp)
         rebuilt.add(op, as_it_is=op in skipped or (of_state and not reshapes_states))
@@ -262,6 +265,8 @@ class _Rebuilder:
         if len(axes := sliced_axes(cut, spec_of(old).shape)) != 1:
             return None
         (axis,) = axes
+        if not self._factors.block(old, axis):
+            return None
         factoring, block = self._in_blocks(old, axis)
         outer = _spans(factoring)[axis][0]
         x = self._get(old, _flat(factoring)).stretched([outer])
@@ -276,7 +281,7 @@ class _Rebuilder:
         return _Factored(value, tuple(n for n, _ in kept), tuple(a for _, a in kept))
 
     def _concat(self, axis: int, operands: list[SSAValue], result: SSAValue) -> _Factored | None:
-        if len(operands) == 1:
+        if len(operands) == 1 or not self._factors.block(result, axis):
             return None
         factoring, block = self._in_blocks(result, axis)
         sizes, outer, parts = _flat(factoring), _spans(factoring)[axis][0], []

@@ -17,6 +17,7 @@ from dialects import nn
 from dialects.nn import isa, spec_of
 from passes.simplify.axes import reshape_groups
 
+_FEW_BLOCKS = 3
 Axis = tuple[SSAValue, int]
 # For each axis, the sizes of its factors from the outermost. An axis of size 1 has none.
 Factoring = tuple[tuple[int, ...], ...]
@@ -40,9 +41,11 @@ def _all_axes(value: SSAValue) -> list[Axis]:
 
 
 class Factors:
-    """A cut is a stride within an axis."""
+    """A cut is a stride within an axis. Slices do not cut one into many blocks under `least_block`,
+    which would leave no factor long enough for a stretch of PEs."""
 
-    def __init__(self, ops: Iterable[Operation]) -> None:
+    def __init__(self, ops: Iterable[Operation], least_block: int = 1) -> None:
+        self._least_block = least_block
         self._classes = nx.utils.UnionFind()
         self._whole: list[Axis] = []
         self._reshapes: list[tuple[list[Axis], list[Axis]]] = []
@@ -68,8 +71,10 @@ class Factors:
         return tuple(map(self._sizes, _all_axes(value)))
 
     def block(self, value: SSAValue, axis: int) -> int:
-        """What divides the bounds of all slices of an axis, or of the parts that make it up."""
-        return self._blocks[value, axis]
+        """What divides the bounds of all slices of an axis, or of the parts that make it up.
+        0 if the axis is not to be cut there."""
+        block = self._blocks[value, axis]
+        return block * (block >= self._least_block or _FEW_BLOCKS * block >= _size((value, axis)))
 
     def _sizes(self, axis: Axis) -> tuple[int, ...]:
         strides = sorted({1, _size(axis), *self._cuts[self._classes[axis]]}, reverse=True)
@@ -120,6 +125,8 @@ class Factors:
             case isa.Elementwise() | isa.Broadcast() | isa.Reduce() | isa.Reverse():
                 for axes in ins:
                     self._pair(axes, out)
+            case isa.Iota():
+                pass
             case _:
                 self._whole += itertools.chain(*ins, out)
 
@@ -147,6 +154,8 @@ class Factors:
         return _nest(strides) and sum(cuts) > 0
 
     def _through_parts(self, whole: Axis) -> bool:
-        block, axes = self._blocks[whole], [whole, *self._parts[whole]]
+        block, axes = self.block(*whole), [whole, *self._parts[whole]]
+        if not block:
+            return False
         known = functools.reduce(set.union, (self._cuts[self._classes[x]] for x in axes), {block})
         return sum(self._cut(x, (n for n in known if block % n == 0)) for x in axes) > 0

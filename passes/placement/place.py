@@ -19,10 +19,16 @@ from passes.sizing.planner import Planner, Share
 from passes.sizing.rectangles import fine
 from passes.sizing.tables import Row, Sizer
 from passes.sizing.verdict import crowding, oversized
+from wafer_model.isa.operation import ceil_div
 
 _WIRE_SHARE = 0.2
 # Where the weights alone are too many, only the heaviest layers are tried by themselves.
 _MOST_NAMED = 3
+# A lone kernel's sides are tried at these fractions of the fabric's.
+_SIDE_SHARES = (1, 2, 4, 12)
+# On so many PEs the greedy tiler does not match a transformer's fixed places, unless those need
+# so many times the memory that they cannot be the right ones.
+_LARGE_FABRIC, _MISPLACED = 128 * 128, 1.5
 
 
 class _Placed(NamedTuple):
@@ -55,8 +61,13 @@ class PlacePass(ModulePass):
             return
         if sizer.stage(sizer.everything).weight_bytes > sizer.target.usable_pes * sizer.budget:
             raise ValidationError(oversized(sizer, _MOST_NAMED) or [crowding(sizer)])
-        if sizer.fills_fabric and not self.frugal:
-            _write(op, sizer, _on_whole_fabric(sizer))
+        if not self.frugal and (rows := _rows_alone(sizer)):
+            row = min(rows, key=lambda row: row.cycles(True))
+            _write(
+                op,
+                sizer,
+                _Placed(row.cycles(True), [(sizer.everything, row, Rect(0, 0, *row.size))]),
+            )
             return
         serial = not sizer.policy.overlap or self.objective == "latency"
         planner = Planner(sizer, serial, self.joined)
@@ -79,7 +90,8 @@ class PlacePass(ModulePass):
         if len(plan) == 1 and rows[0] and not self.frugal:
             # The first op that wants stretches is seldom the one that should choose them.
             best = min(rows[0], key=lambda row: row.cycles(planner.serial))
-            rows[0] += sizer.lone_table(best.size).rows
+            tables = sizer.stretched_table(best.size), sizer.token_table([best.size])
+            rows[0] += [row for table in tables if table for row in table.rows]
         shapes = tuple(
             Shapes(
                 np.array([r.size[0] for r in each]),
@@ -107,13 +119,21 @@ class PlacePass(ModulePass):
         return _Placed(cost(problem, placement).time, kernels)
 
 
-def _on_whole_fabric(sizer: Sizer) -> _Placed:
-    run, target = sizer.everything, sizer.target
-    rows, leanest = sizer.lone_table((target.width, target.height))
-    if not rows:
+def _rows_alone(sizer: Sizer) -> list[Row]:
+    """For a step that is bound to be one kernel, and is very long or a large transformer."""
+    target, fills = sizer.target, sizer.fills_fabric
+    whole, large = (target.width, target.height), target.usable_pes >= _LARGE_FABRIC
+    if not (fills or (large and sizer.is_one_kernel)):
+        return []
+    shares = (1,) if fills else _SIDE_SHARES
+    sizes = [(ceil_div(whole[0], a), ceil_div(whole[1], b)) for a in shares for b in shares]
+    rows, leanest = sizer.token_table(sizes) or ([], None)
+    if fills and not (large and leanest and leanest.bytes < _MISPLACED * sizer.budget):
+        more, leanest = sizer.stretched_table(whole)
+        rows = rows + more
+    if fills and not rows:
         raise ValidationError(oversized(sizer, _MOST_NAMED) or [crowding(sizer, leanest)])
-    row = min(rows, key=lambda row: row.cycles(True))
-    return _Placed(row.cycles(True), [(run, row, Rect(0, 0, *row.size))])
+    return rows
 
 
 def _wire_weight(shapes: tuple[Shapes, ...], edges: tuple[Edge, ...], plan: list[Share]) -> float:

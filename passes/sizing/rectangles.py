@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from passes.analysis.usable import has_room, largest_rectangles
 from wafer_model.target import Target
 
+Size = tuple[int, int]
 _COARSE = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536)
 # Steps of about a tenth, through sizes with many divisors.
 _FINE = (
@@ -46,6 +47,12 @@ class Rectangles:
     @property
     def areas(self) -> np.ndarray:
         return self.sides.prod(0)[0]
+
+    @classmethod
+    def joined(cls, several: Iterable["Rectangles"]) -> "Rectangles":
+        """Of those that have `stretches`."""
+        pairs = {pair: None for each in several for pair in zip(each.sizes, each.stretches)}
+        return cls(tuple(size for size, _ in pairs), tuple(lengths for _, lengths in pairs))
 
     def where(self, mask: np.ndarray) -> "Rectangles":
         return Rectangles(
@@ -98,7 +105,7 @@ def stretched(
             }
         )
     pairs = [tuple(zip(x, y)) for x, y in itertools.product(*choices)]
-    found = Rectangles(*(tuple(column) for column in zip(*pairs)))
+    found = Rectangles(tuple(size for size, _ in pairs), tuple(lengths for _, lengths in pairs))
     return found.where(has_room(target, *found.sides[:, 0]))
 
 

@@ -12,7 +12,7 @@ from dialects.kernel import Tiling, execution_of
 from passes.analysis.graph import Node, decodes, read_graph, read_groups, steps_overlap
 from passes.sizing.decoding import placed_tiler
 from passes.sizing.policy import THRIFTS, TOKEN_THRIFTS, Dataflow, Policy
-from passes.sizing.rectangles import Rectangles, stretched
+from passes.sizing.rectangles import Rectangles, Size, stretched
 from passes.sizing.stage import Stage
 from passes.sizing.tiler import Tiler
 from passes.sizing.tokens import TokenTiler, rectangles_for, roles_of
@@ -92,12 +92,17 @@ class Sizer:
         return self._stages[run]
 
     @property
+    def is_one_kernel(self) -> bool:
+        """And free to take any rectangle."""
+        return (self.has_loops or self.execution.streaming) and not self.target.unusable
+
+    @property
     def fills_fabric(self) -> bool:
         """Whether the step is one kernel, with so much work that no smaller one could be faster."""
-        target, alone = self.target, self.has_loops or self.execution.streaming
+        target = self.target
         each = self.stage(self.everything).work / target.usable_pes
         runs = sum(node.times for nodes in self.members for node in nodes)
-        return alone and not target.unusable and each > runs * max(target.width, target.height, 256)
+        return self.is_one_kernel and each > runs * max(target.width, target.height, 256)
 
     def replicas(self, run: range) -> int:
         return len({self.members[number][0].op.replica for number in run})
@@ -122,27 +127,25 @@ class Sizer:
             self._tables[key] = self._tiled(stage, rectangles, policy)
         return self._tables[key]
 
-    def lone_table(self, size: tuple[int, int]) -> Table:
+    def token_table(self, sizes: Sequence[Size]) -> Table | None:
+        """For a transformer as one kernel of about one of these sizes."""
+        stage, rows = self.stage(self.everything), []
+        if self.policy.decodes or self.policy.dataflow != "auto" or not (roles := roles_of(stage)):
+            return None
+        policy = self.policy._replace(overlay=self._overlay(self.everything))
+        rectangles, leanest = rectangles_for(stage, roles, sizes), None
+        for thrift in TOKEN_THRIFTS if len(rectangles) else ():
+            tiler = TokenTiler(stage, rectangles, policy, thrift, roles)
+            rows += [Row(tiler, n) for n in np.flatnonzero(tiler.bytes <= self.budget).tolist()]
+            leanest = Row(tiler, int(tiler.bytes.argmin()))
+            if tiler.bytes[np.argmin(tiler.cycles[True])] <= self.budget:
+                break
+        return Table(rows, leanest)
+
+    def stretched_table(self, size: Size) -> Table:
         """For one kernel of about this size, with its stretches chosen beforehand."""
-        stage, placed = self.stage(self.everything), Table([], None)
-        if (
-            not self.policy.decodes
-            and self.policy.dataflow == "auto"
-            and (roles := roles_of(stage))
-        ):
-            policy = self.policy._replace(overlay=self._overlay(self.everything))
-            rectangles = rectangles_for(stage, roles, size)
-            for thrift in TOKEN_THRIFTS:
-                tiler = TokenTiler(stage, rectangles, policy, thrift, roles)
-                rows = [Row(tiler, n) for n in np.flatnonzero(tiler.bytes <= self.budget).tolist()]
-                placed = Table(placed.rows + rows, Row(tiler, int(tiler.bytes.argmin())))
-                if tiler.bytes[np.argmin(tiler.cycles[True])] <= self.budget:
-                    break
-            if self.fills_fabric:
-                return placed
-        counts = stage.stretch_counts()
-        found = self.table(self.everything, stretched(self.target, size, counts, counts))
-        return found._replace(rows=placed.rows + found.rows)
+        counts = self.stage(self.everything).stretch_counts()
+        return self.table(self.everything, stretched(self.target, size, counts, counts))
 
     def _tiled(self, stage: Stage, rectangles: Rectangles, policy: Policy) -> Table:
         """Where the fastest tiling does not fit, it tries thriftier ones."""

@@ -15,7 +15,7 @@ from passes.analysis.graph import Node
 from passes.sizing.candidates import loops_of
 from passes.sizing.dimensions import loop_classes
 from passes.sizing.policy import Policy, Thrift
-from passes.sizing.rectangles import Rectangles, stretched
+from passes.sizing.rectangles import Rectangles, Size, stretched
 from passes.sizing.roles import feature_loops
 from passes.sizing.sharding import NONE, Sharding
 from passes.sizing.stage import Stage, is_pointwise, work_of
@@ -103,16 +103,18 @@ def _best_counts(work: Counter[tuple[int, int]], side: int) -> list[int]:
     return counts[np.argsort(cycles, kind="stable")[:_COUNTS]].tolist()
 
 
-def rectangles_for(stage: Stage, roles: dict[Node, Roles], size: tuple[int, int]) -> Rectangles:
-    """Those of about this size whose stretches waste least on the products' tiles."""
+def rectangles_for(stage: Stage, roles: dict[Node, Roles], sizes: Sequence[Size]) -> Rectangles:
+    """Those of about these sizes whose stretches waste least on the products' tiles."""
     across, down = Counter[tuple[int, int]](), Counter[tuple[int, int]]()
     for node, (sample, positions, head, features) in roles.items():
         if isinstance(node.operation, isa.Product) and positions and features:
-            sizes, work = (*node.rule.loops, 0), round(work_of(node, stage.target))
-            across[sizes[head], sizes[features[-1 if head != NONE else 0]]] += work
-            down[sizes[sample], sizes[positions[0]]] += work
-    counts = _best_counts(across, size[0]), _best_counts(down, size[1])
-    return stretched(stage.target, size, *counts)
+            loops, work = (*node.rule.loops, 0), round(work_of(node, stage.target))
+            across[loops[head], loops[features[-1 if head != NONE else 0]]] += work
+            down[loops[sample], loops[positions[0]]] += work
+    return Rectangles.joined(
+        stretched(stage.target, (w, h), _best_counts(across, w), _best_counts(down, h))
+        for w, h in sizes
+    )
 
 
 class TokenTiler(Tiler):

@@ -4,7 +4,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 LOWEST ?= build/lowest
 LOWEST_EXTRAS ?= examples,flax,tensorflow,torch,transformers
 LOWEST_INSTALL := $(LOWEST)/bin/pip install --quiet --prefer-binary --constraint $(LOWEST)/pins.txt
-BENCHMARKS ?= engine_speed compile_time cycle_speed placement report_page cluster streaming loops
+BENCHMARKS ?= engine_speed compile_time cycle_speed placement report_page cluster streaming loops \
+	scoreboard awkward_sizes dataflows products large_tensors
 
 .PHONY: setup demo test test-quick test-slow test-slurm test-lowest browser lint bench conformance fuzz
 

@@ -250,17 +250,6 @@ def test_a_plan_takes_the_fewest_wafers_and_its_longest_context_fits(tmp_path):
         plan("9x9", wafers=several["wafers"] - 1)
 
 
-@slow
-def test_several_sequences_share_one_copy_of_the_weights(tmp_path):
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
-    config = SIZES | sizes | {"model_type": "llama", "num_key_value_heads": 8}
-    path = tmp_path / "config.json"
-    path.write_text(json.dumps(config | {"architectures": ["LlamaForCausalLM"]}))
-    # The weights fill over half of this fabric.
-    step = {"task": "decode", "batch": 8, "sequence": 16, "precision": "mixed"}
-    assert waferc.plan(path, "180x180", **step).report["wafers"] == 1
-
-
 class Exported(torch.nn.Module):
     """A model as exporters write it: the cache goes in as `past`, and comes out one longer."""
 

@@ -12,6 +12,7 @@ from passes.lowering.lower import LowerPass
 from passes.manager import plugins
 from passes.manager.stages import Runner
 from passes.match import MatchPass
+from passes.partition.flat_stacks import FlattenStacksPass
 from passes.partition.heads import SeparateHeadsPass
 from passes.partition.large_tensors import ChunkLargePass
 from passes.partition.long_axes import BlockAxesPass
@@ -46,6 +47,7 @@ OPTIONAL: tuple[ModulePass, ...] = (
     WriteCachesInPlace(),
     RecomputePositions(),
     SeparateHeadsPass(),
+    FlattenStacksPass(),
     MicroBatchPass(),
     ChunkLargePass(),
     MixedPrecisionPass(),

@@ -52,6 +52,15 @@ def last_of(carry: nn.CarryOp) -> nn.LastOp:
     return next(op for op in users if isinstance(op, nn.LastOp))
 
 
+def stacked_by(op: object) -> nn.ComputeOp | None:
+    """If this is the `last` of a stack that its loop only writes, the scatter that does."""
+    if isinstance(op, nn.LastOp) and operation_of(write := op.value.owner) == isa.Scatter(0, "set"):
+        assert isinstance(write, nn.ComputeOp)
+        alone = {use.operation for use in op.carry.uses} == {op, write}
+        return write if alone and write.result.has_one_use() else None
+    return None
+
+
 def fed_values(module: ModuleOp) -> set[SSAValue]:
     """What depends on an input."""
     waiting: list[SSAValue] = [op.result for op in module.ops if isinstance(op, nn.InputOp)]

@@ -12,6 +12,7 @@ from dialects.kernel import Execution, ExecutionOp
 from dialects.nn.recomputed import is_recomputed
 from passes.manager.stages import PLAN, Runner
 from passes.options import CompileOptions
+from passes.partition.flat_stacks import FlattenStacksPass
 from passes.partition.heads import SeparateHeadsPass, has_attention_in_loop
 from passes.partition.large_tensors import CHUNK_LOOP, ChunkLargePass
 from passes.partition.long_axes import BlockAxesPass, has_long_axes, longest_axis
@@ -49,6 +50,8 @@ _MOST_INSTRUCTIONS_AN_OP = 3
 _CHUNK_SHARE = 48
 # A tensor that could be made again is not kept through a loop if it has this part of memory.
 _REGROWN_SHARE = 500
+# With so many of its elements on each PE, a resident layer's weight both matters and pads.
+_FLATTENED = 0.25, 32
 
 
 class Partition(NamedTuple):
@@ -91,6 +94,8 @@ def partition(
     chunking = _in_chunks(target, options, batch)
     if (chunking or has_attention_in_loop(simplified)) and not has_cache(simplified):
         passes += [SeparateHeadsPass()]
+    if chunking and not streaming and any(isinstance(op, nn.UpdateOp) for op in simplified.ops):
+        passes += [FlattenStacksPass(*(int(n * target.usable_pes) for n in _FLATTENED))]
     passes += chunking
     passes += (
         [MixedPrecisionPass(half, options.short_sums)] if (half := options.mixed_format) else []

@@ -12,7 +12,14 @@ from xdsl.passes import ModulePass
 
 from dialects import nn
 from dialects.nn import Value
-from passes.partition.editing import Inserter, fed_values, is_item, operation_of, replace_values
+from passes.partition.editing import (
+    Inserter,
+    fed_values,
+    is_item,
+    operation_of,
+    replace_values,
+    stacked_by,
+)
 from passes.simplify.rewriter import Rewriter
 from wafer_model import isa
 from wafer_model.isa.halves import encode
@@ -77,15 +84,6 @@ def _only_narrowed(value: SSAValue) -> bool:
     return all(narrows(use.operation) for use in value.uses)
 
 
-def _stacked_by(op: object) -> nn.ComputeOp | None:
-    """If this is the `last` of a stack that its loop only writes, the scatter that does."""
-    if isinstance(op, nn.LastOp) and operation_of(write := op.value.owner) == isa.Scatter(0, "set"):
-        assert isinstance(write, nn.ComputeOp)
-        alone = {use.operation for use in op.carry.uses} == {op, write}
-        return write if alone and write.result.has_one_use() else None
-    return None
-
-
 class _Stacks:
     """Narrows stacks rather than their items, so that they are stored and moved in 16 bits."""
 
@@ -116,7 +114,7 @@ class _Stacks:
             weights = table not in self.fed and not isinstance(source.owner, nn.CarryOp)
             # The host sends an input's items as they are.
             return weights or (_only_narrowed(source) and not isinstance(source.owner, nn.InputOp))
-        return bool(_stacked_by(op)) and _only_narrowed(value)
+        return bool(stacked_by(op)) and _only_narrowed(value)
 
     def _narrowed(self, value: SSAValue) -> Value:
         if value in self.known:
@@ -132,7 +130,7 @@ class _Stacks:
             found = b.apply(operation, self._narrowed(op.operands[0]))
         elif not self._moves(value):
             found = b.apply(self.narrowing, b.value(value))
-        elif write := _stacked_by(op):
+        elif write := stacked_by(op):
             carry, index, item = write.operands
             assert isinstance(carry.owner, nn.CarryOp)
             b.place = write

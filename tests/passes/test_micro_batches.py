@@ -17,6 +17,7 @@ from frontends.stablehlo import Signature, import_stablehlo
 from passes.options import CompileOptions
 from passes.partition.editing import fed_values
 from passes.partition.fitting import micro_batch_within
+from passes.partition.flat_stacks import FlattenStacksPass
 from passes.partition.heads import SeparateHeadsPass
 from passes.partition.large_tensors import ChunkLargePass
 from passes.partition.micro_batches import MicroBatchPass
@@ -84,6 +85,15 @@ def test_separate_heads_leave_no_activation_to_reshape():
     assert error < 1e-5
     assert specs(module, nn.StateOp) == specs(simplified_gpt()[0], nn.StateOp)
     assert reshaped(simplified_gpt()[0]) and not reshaped(module)
+
+
+def test_flat_stacks_hold_the_weights_and_their_gradients():
+    module, error = rewritten_gpt(FlattenStacksPass(), MicroBatchPass(3))
+    assert error < 1e-5
+    assert specs(module, nn.StateOp) == specs(simplified_gpt()[0], nn.StateOp)
+    carried = {x.shape for x in specs(module, nn.CarryOp)}
+    assert (GPT.layers, GPT.weights["up"][0].size) in carried
+    assert GPT.weights["up"].shape not in carried
 
 
 def test_what_grows_from_little_is_made_in_each_turn():

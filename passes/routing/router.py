@@ -223,12 +223,14 @@ class Router:
         return list(self._at[kernel])
 
     def _weigh_own(self, demand: Demand, sign: int) -> None:
-        """Takes off the links, or puts back, the traffic that cannot meet this transfer."""
+        """Takes off the links, or puts back, the traffic that cannot meet this transfer. Receives
+        and collectives take turns, but what a kernel sends leaves while it goes on."""
         if self.links:
             kernels = [kernel for kernel in (demand.source, demand.sink) if not kernel.on_host]
             for net in dict.fromkeys(net for k in kernels for net in self._at[k.name]):
-                self.links.add(net.footprint, sign * sum(net.users.values()))
-                self._priced += net.footprint.size
+                if net.pair[1] == demand.sink.name or not self.movable(net):
+                    self.links.add(net.footprint, sign * sum(net.users.values()))
+                    self._priced += net.footprint.size
 
     def _colored(
         self, pair: Pair, key: Ends | CollectiveKey, course: Course | None, footprint: Footprint

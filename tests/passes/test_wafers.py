@@ -144,15 +144,22 @@ def shared(weights, tokens, labels, target=FABRIC, **options):
 
 
 @pytest.mark.parametrize(
-    ("layers", "micro_batch"),
-    [(1, "auto"), *(pytest.param(5, size, marks=pytest.mark.slow) for size in (1, "auto"))],
+    ("layers", "options"),
+    [
+        (1, {}),
+        pytest.param(5, {}, marks=pytest.mark.slow),
+        pytest.param(
+            5, {"micro_batch": 1, "recompute": "on", "chunk": "on"}, marks=pytest.mark.slow
+        ),
+    ],
 )
-def test_three_wafers_train_as_the_host_does(layers, micro_batch, tmp_path):
+def test_three_wafers_train_as_the_host_does(layers, options, tmp_path):
     weights, feeds = weights_of(layers), {"tokens": tokens_of(6), "labels": tokens_of(6)}
-    shared(weights, *feeds.values(), wafers=3, micro_batch=micro_batch).save(tmp_path)
+    shared(weights, *feeds.values(), wafers=3, **options).save(tmp_path)
     program = waferc.load(tmp_path)
     report = program.report
     assert (report["mode"], report["usable_pes"]) == ("streaming", 60)
+    assert report["recompute"] == options.get("recompute", "off")
     assert sum(report["cycles_by_part"].values()) == pytest.approx(report["cycles_per_step"])
     for engine in ("cycle", "tiles", "fast", "fast"):
         wanted = jax.jit(training)(weights, *feeds.values())

@@ -1,6 +1,7 @@
 """Plans language models for a whole WSE-2: their rates beside the published ones of a CS-2, and
-the host's CPU time and memory for each plan. docs/timing.md names the sources."""
+the host's CPU time and memory for each plan. docs/internals/timing.md names the sources."""
 
+import itertools
 import json
 import multiprocessing
 import resource
@@ -37,6 +38,7 @@ def llama(*sizes: int, key_heads: int = 8, words: int = 128_256) -> dict[str, An
     return kind | _sizes(*sizes) | more
 
 
+GPT2 = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "n_positions": 2048}
 BERT = {"model_type": "bert", "architectures": ["BertForMaskedLM"]} | _sizes(24, 1024, 4096, 16)
 
 
@@ -57,6 +59,7 @@ CASES = {
     "gpt-2.7b": Case(gpt(32, 2560, 32), 256, published=46.8, mode="streaming"),
     "gpt-6.7b": Case(gpt(32, 4096, 32), 256, published=22.7, mode="streaming"),
     "gpt-20b": Case(gpt(44, 6144, 64), 256, published=7.72, mode="streaming"),
+    "gpt2-small": Case(GPT2, 112, published=516, mode="streaming"),
     "llama-7b": Case(
         llama(32, 4096, 11008, 32, key_heads=32, words=32_000), 99, 2048, 20.45, mode="streaming"
     ),
@@ -69,14 +72,16 @@ CASES = {
 }
 
 
-def measure(name: str) -> tuple[str, bool]:
+def measure(name: str, short_sums: int) -> tuple[str, bool]:
     """A line of the table, and whether the case meets its goals."""
     case = CASES[name]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(case.config))
         sizes = {"task": case.task, "batch": case.batch, "sequence": case.sequence}
         try:
-            program = waferc.plan(folder, **sizes, precision="mixed", mode=case.mode)
+            program = waferc.plan(
+                folder, **sizes, precision="mixed", mode=case.mode, short_sums=short_sums
+            )
         except waferc.Error as error:
             return f"{name:21} refused: {error}", False
     program.verify()
@@ -94,11 +99,13 @@ def measure(name: str) -> tuple[str, bool]:
 
 
 def main() -> None:
-    names, met = case_parser(__doc__, CASES).parse_args().names, []
+    parser, met = case_parser(__doc__, CASES), []
+    parser.add_argument("--short-sums", type=int, default=0, help="as for waferc plan")
+    args = parser.parse_args()
     print(f"{'':21} mode      micro samples/s  tokens/s efficiency published ratio   CPU  GiB")
     spawning = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawning, max_tasks_per_child=1) as pool:
-        for line, meets in pool.map(measure, names):
+        for line, meets in pool.map(measure, args.names, itertools.repeat(args.short_sums)):
             print(line + "  missed" * (not meets), flush=True)
             met.append(meets)
     sys.exit(not all(met))

@@ -16,6 +16,7 @@ from xdsl.dialects.builtin import ModuleOp
 from dialects import nn
 from dialects.diagnostics import Problem, ValidationError
 from dialects.fabric import target_of
+from passes.analysis.state import state_roles
 from passes.manager.stages import Runner
 from passes.options import CompileOptions
 from passes.partition.cutting import divisors
@@ -106,6 +107,9 @@ def partitions(
     gives_up = not last_resort and any(isinstance(op, nn.ScanOp) for op in simplified.ops)
     if gives_up and fixed > memory * options.wafers:
         raise _too_large("the state takes", fixed, memory * options.wafers)
+    if gives_up and options.wafers > 1 and "parameter" in state_roles(simplified).values():
+        cause = "a training step cannot be cut across wafers"
+        raise ValidationError([Problem("the model", cause, "Use --mode streaming")])
     plain = made(runner, chunk="on" if options.chunk == "on" else "off")
     # A loop lies in one kernel, which neither replicas nor a chain of wafers can share.
     if options.least_replicas > 1 or (options.wafers > 1 and options.mode != "streaming"):

@@ -136,7 +136,7 @@ def test_a_plan_has_the_programs_of_the_model_with_weights(written, config, task
 
 
 def test_the_command_counts_the_backward_pass_and_saves(written, run_line):
-    written(LLAMA)
+    written(LLAMA)[0].write_text(json.dumps(LLAMA), "utf-8-sig")
     line = "waferc plan . --task train --batch 2 --sequence 7 --target 32x32 --json -o out"
     report = json.loads(run_line(line)[1])
     per_token = 2 * (4 * 24 * 24 + 3 * 24 * 40 + 2 * 7 * 24) + 24 * 53

@@ -1,8 +1,10 @@
 """A Hugging Face config as a PyTorch module that has no weights."""
 
+import codecs
 import itertools
 import os
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +38,17 @@ def _check_entry(place: object, key: str, value: Any, depth: int = 0) -> None:
                 raise Error(f"{place}: {key} is past the limit of {most:,}. Mend the config.")
 
 
-def _check_config(transformers: Any, path: Path) -> None:
+def _checked_config(transformers: Any, path: Path) -> Any:
     file = path if path.is_file() else Path(transformers.utils.cached_file(path, "config.json"))
     if file.stat().st_size > limits.MOST_CONFIG_BYTES:
         raise limits.too_large(file, limits.MOST_CONFIG_BYTES, "a model's config")
-    _check_entry(path, "", transformers.PreTrainedConfig.get_config_dict(str(path))[0])
+    with tempfile.TemporaryDirectory() as folder:
+        source = path
+        # transformers takes no byte order mark.
+        if (text := file.read_bytes()).startswith(codecs.BOM_UTF8):
+            (source := Path(folder, file.name)).write_bytes(text.removeprefix(codecs.BOM_UTF8))
+        _check_entry(path, "", transformers.PreTrainedConfig.get_config_dict(str(source))[0])
+        return transformers.AutoConfig.from_pretrained(str(source), trust_remote_code=False)
 
 
 def read_config(model: str | os.PathLike[str]) -> Any:
@@ -50,8 +58,7 @@ def read_config(model: str | os.PathLike[str]) -> Any:
     if looks_local and not path.exists():
         raise Error(f"{model}: there is no such file or folder. Check the path of the config.")
     try:
-        _check_config(transformers, path)
-        return transformers.AutoConfig.from_pretrained(str(path), trust_remote_code=False)
+        return _checked_config(transformers, path)
     except Error:
         raise
     except Exception as error:  # Each config class has checks of its own.
@@ -82,9 +89,12 @@ def build_module(config: Any, place: object) -> Any:
             torch.device("meta"),
             torch.nn.modules.module.register_module_module_registration_hook(count),
         ):
-            return kind(config).float()
+            module = kind(config).float()
     except Exception as error:
         cause = f"{type(error).__name__}: {first_lines(error, 1)}"
         raise Error(
             f"{place}: {name} cannot be built from it ({cause}). Mend the config."
         ) from None
+    # Where a class's name gives no loss, transformers takes this one after a warning.
+    module.loss_type = module.loss_type or "ForCausalLM"
+    return module

@@ -39,17 +39,27 @@ def _sums(op: Operation) -> bool:
     return isinstance(record, isa.Product) or getattr(record, "combine", None) == "add"
 
 
+def _is_loss(output: nn.OutputOp) -> bool:
+    spec = nn.spec_of(output.operands[0])
+    return spec.size == 1 and spec.dtype in isa.FLOATS
+
+
 def state_roles(module: ModuleOp) -> dict[str, Role]:
-    """The outputs read parameters and caches. Only a parameter's update needs a gradient, which
-    is a sum that no output uses. A slot serves only such updates. Counters are "other"."""
+    """The outputs read parameters and caches. Only a parameter's update needs a gradient: a sum
+    that some output which reads a state, such as the loss, does not use. A slot serves only such
+    updates. Counters are "other"."""
     states = [op for op in module.ops if isinstance(op, nn.StateOp)]
     if not states:
         return {}
     updates = {op.state.owner: op for op in module.ops if isinstance(op, nn.UpdateOp)}
-    forward = _ancestors(module, (op for op in module.ops if isinstance(op, nn.OutputOp)))
+    outputs = [op for op in module.ops if isinstance(op, nn.OutputOp)]
+    forward = _ancestors(module, outputs)
     fed = _descendants(op for op in module.ops if isinstance(op, nn.InputOp))
-    backward = _descendants(op for op in fed - forward if _sums(op))
-    parameters = {op for op in states if op in forward and updates.get(op) in backward}
+    parameters: set[nn.StateOp] = set()
+    # Other outputs may tell of the gradients, as their norm does.
+    for used in (forward, *(_ancestors(module, [op]) for op in outputs if _is_loss(op))):
+        backward = _descendants(op for op in fed - used if _sums(op))
+        parameters |= {op for op in states if op in used and updates.get(op) in backward}
     optimizer = _ancestors(module, (updates[op] for op in parameters))
 
     def role(op: nn.StateOp) -> Role:

@@ -68,24 +68,21 @@ class BalancePass(ModulePass):
         relays = _relays(op)
         if any(getattr(step, "sparse", False) for port in ports for step in port.program):
             flows = {getattr(step, "flow", "") for port in ports for step in port.program}
-            placed = [
-                streamed(k, target, cycles, flows, relays.within(k).most_on_a_pe()) for k in placed
-            ]
+            placed = [streamed(k, target, cycles, flows, relays.within(k)) for k in placed]
             ports = [in_order_of(port, placed) for port in ports]
         elif self.overlaps:
-            placed = [
-                overlapped(k, target, cycles, inputs, relays.within(k).most_on_a_pe())
-                for k in placed
-            ]
+            placed = [overlapped(k, target, cycles, inputs, relays.within(k)) for k in placed]
         write_kernels(op, placed + ports, weights)
 
 
 def _relays(module: ModuleOp) -> Relays:
+    """Lanes have no numbers yet, so their colors stand for them."""
     rows = [
         row for op in module.ops if isinstance(op, RoutesOp) for row in op.record.rows if row.relay
     ]
     y, x = cells_of(np.array(rows, np.int64).reshape(-1, len(Route._fields)))
-    return Relays(x - 1, y - 1, 0 * x)
+    colors = np.repeat([row.color for row in rows], [row.width * row.height for row in rows])
+    return Relays(x - 1, y - 1, colors)
 
 
 def _stage(kernel: Kernel) -> _Stage:

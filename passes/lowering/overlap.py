@@ -5,13 +5,13 @@ ahead is awaited a step later. Both only loosen the order of events, so neither 
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 
 from passes.lowering.allocate import spare_bytes
-from passes.lowering.streams import Streams
-from wafer_model.loader.checks.overlap import check_overlap
+from passes.lowering.queues import spare_transfers
+from passes.lowering.streams import Room, Streams
+from wafer_model.loader.checks.rules import Relays
 from wafer_model.program.instructions import Recv, Send, Wait
 from wafer_model.program.kernel import Kernel
 from wafer_model.target import Target
@@ -58,15 +58,9 @@ def _prefetching(kernel: Kernel, index: int, recv: Recv, from_host: bool) -> Ker
     return kernel.with_contents(buffers, program)
 
 
-def _fits(kernel: Kernel, target: Target, relays: int) -> bool:
-    overlap = check_overlap(kernel)
-    most: Counter[str] = Counter()
-    for indices in overlap.together:
-        most |= overlap.needs(indices)
-    queues = all(
-        count + relays <= getattr(target, name) for name, count in most.items() if name != "filters"
-    )
-    return queues and spare_bytes(kernel, target) >= 0
+def _fits(kernel: Kernel, target: Target, relays: Relays) -> bool:
+    queues = spare_transfers(kernel, target, relays).min(initial=0) >= 0
+    return bool(queues) and spare_bytes(kernel, target) >= 0
 
 
 def _longest_first(kernel: Kernel, cycles: Mapping[str, int]) -> Iterator[str]:
@@ -79,24 +73,25 @@ def _longest_first(kernel: Kernel, cycles: Mapping[str, int]) -> Iterator[str]:
 
 
 def streamed(
-    kernel: Kernel, target: Target, cycles: Mapping[str, int], with_host: Set[str], relays: int
+    kernel: Kernel, target: Target, cycles: Mapping[str, int], with_host: Set[str], relays: Relays
 ) -> Kernel:
     """With its weights and gradients moving beside its work, as far as memory allows."""
     loads = (step for step in kernel.program if isinstance(step, Recv) and step.code)
     code = min((kernel.by_name[step.buffer].bytes_per_pe for step in loads), default=math.inf)
     longest = code / max(target.instruction_bytes, 1)
+    spare = spare_transfers(kernel, target, relays)
     for share in _STREAM_SHARES:
-        changed = Streams(kernel, target, cycles, with_host, share, longest).kernel()
+        changed = Streams(kernel, target, cycles, with_host, Room(share, longest, spare)).kernel()
         if max(changed.overlays().values()) <= longest and _fits(changed, target, relays):
             return changed
     return kernel
 
 
 def overlapped(
-    kernel: Kernel, target: Target, cycles: Mapping[str, int], inputs: Set[str], relays: int
+    kernel: Kernel, target: Target, cycles: Mapping[str, int], inputs: Set[str], relays: Relays
 ) -> Kernel:
-    """`cycles` is each flow's time, and `inputs` are the flows from the host. At most `relays`
-    lanes pass through any of the kernel's cores."""
+    """`cycles` is each flow's time, and `inputs` are the flows from the host. `relays` are
+    those in the kernel."""
     if len(kernel.overlays()) > 1 or kernel.repeats:
         return kernel
     for flow in _longest_first(kernel, cycles):

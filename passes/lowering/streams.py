@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from passes.lowering.allocate import free_bytes
 from wafer_model import costs
 from wafer_model.program.instructions import Instruction, Recv, Reduction, Repeat, Send, Wait
@@ -28,10 +30,17 @@ class _Flight(NamedTuple):
     ends: float
 
 
+class Room(NamedTuple):
+    """Buffers that last longer may take `share` of the memory that is free. An overlay holds
+    `longest` instructions, and `spare` more transfers can run beside each."""
+
+    share: float
+    longest: float
+    spare: np.ndarray
+
+
 class Streams:
-    """`cycles` is each flow's time, and `with_host` names those to or from the host. Buffers that
-    last longer may take `share` of the memory that is free, and an overlay has room for
-    `longest` instructions."""
+    """`cycles` is each flow's time, and `with_host` names those to or from the host."""
 
     def __init__(
         self,
@@ -39,12 +48,11 @@ class Streams:
         target: Target,
         cycles: Mapping[str, int],
         with_host: Set[str],
-        share: float,
-        longest: float,
+        room: Room,
     ) -> None:
         self._kernel, self._program, self._target = kernel, kernel.program, target
-        self._longest, self._loads = longest, [*kernel.overlays(), len(kernel.program)]
-        self._free = share * free_bytes(kernel, target)
+        self._room, self._loads = room, [*kernel.overlays(), len(kernel.program)]
+        self._free = room.share * free_bytes(kernel, target)
         self._flows = [cycles.get(getattr(step, "flow", ""), 0) for step in kernel.program]
         self._local = costs.instruction_cycles(target, kernel)
         self._streams = {
@@ -100,7 +108,7 @@ class Streams:
         loads = (n for n, step in enumerate(found) if getattr(step, "code", False))
         used = len(found) - max(loads, default=len(found) + start - at)
         to_come = stop - at + len(self._streams.intersection(range(at, stop)))
-        return used + to_come + _WITH_WAITS <= self._longest
+        return used + to_come + _WITH_WAITS <= self._room.longest
 
     def _last_gradient(self, streams: list[int], pieces: list[range], times: int) -> int | None:
         """The longest of those after which the turn has too little work left to hide them."""
@@ -156,7 +164,9 @@ class Streams:
             fits = self._free[at:index].min() >= self._bytes(index) + sum(map(self._bytes, sends()))
             return bool(fits) and not any(self._blocks(piece, index) for piece in between)
 
-        def is_worth_starting(token: str, hidden_by: float) -> bool:
+        def is_worth_starting(token: str, hidden_by: float, most: int) -> bool:
+            if not queues[token] or len({token, *flying}) > most:
+                return False
             left = flying[token].ends - now if token in flying else 0
             return left <= _WORTH_WAITING * min(
                 hidden_by, sum(self._flows[i] for i in queues[token])
@@ -179,12 +189,17 @@ class Streams:
                 or sum(map(self._bytes, sends())) > room
             ):
                 flush_sends()
+            most = self._room.spare[piece.start : piece.stop].min()
+            for token in sorted(flying, key=lambda token: flying[token].ends)[
+                : max(len(flying) - most, 0)
+            ]:
+                wait(token)
             # Code comes before anything else.
             while not getattr(step, "code", False) and self._has_room(found, piece.start):
                 held_back = list(queues[_OUT]) == [last] and piece.start < streams_end
-                if queues[_OUT] and not held_back and is_worth_starting(_OUT, cycles):
+                if not held_back and is_worth_starting(_OUT, cycles, most):
                     start(_OUT)
-                elif queues[_IN] and is_worth_starting(_IN, cycles) and may_fetch(number):
+                elif is_worth_starting(_IN, cycles, most) and may_fetch(number):
                     self._free[piece.start : queues[_IN][0]] -= self._bytes(queues[_IN][0])
                     start(_IN)
                 else:

@@ -62,11 +62,13 @@ class PlacePass(ModulePass):
         if sizer.stage(sizer.everything).weight_bytes > sizer.target.usable_pes * sizer.budget:
             raise ValidationError(oversized(sizer, _MOST_NAMED) or [crowding(sizer)])
         if not self.frugal and (rows := _rows_alone(sizer)):
-            row = min(rows, key=lambda row: row.cycles(True))
+            row, target = min(rows, key=lambda row: row.cycles(True)), sizer.target
+            # The cores of its first row relay its all-gathers, so they keep off an I/O channel's.
+            top = int(not target.color_swap and row.size[1] < target.height)
             _write(
                 op,
                 sizer,
-                _Placed(row.cycles(True), [(sizer.everything, row, Rect(0, 0, *row.size))]),
+                _Placed(row.cycles(True), [(sizer.everything, row, Rect(0, top, *row.size))]),
             )
             return
         serial = not sizer.policy.overlap or self.objective == "latency"

@@ -23,6 +23,9 @@ from wafer_model import isa
 # Rotary positions may turn only a part of each head.
 _LEAST_BLOCK = 32
 
+# Those of two layers.
+_LEAST_PRODUCTS = 4
+
 
 @dataclass(frozen=True)
 class SeparateHeadsPass(ModulePass):
@@ -37,17 +40,17 @@ class SeparateHeadsPass(ModulePass):
         RemoveDeadCode().apply(ctx, op)
 
 
-def has_attention_in_loop(module: ModuleOp) -> bool:
-    """Whether a loop multiplies activations for each sample and head."""
-    loops = Loops(module.ops)
-    fed = fed_values(module) if loops.scans else set()
-    return any(
-        isinstance(product := operation_of(op), isa.Contract)
-        and loops.varies[op]
-        and fed.issuperset(op.operands)
-        and set(product.terms[0]).intersection(*product.terms)
+def has_attention_layers(module: ModuleOp) -> bool:
+    """Whether several layers multiply activations for each sample and head."""
+    loops, fed = Loops(module.ops), fed_values(module)
+    products = sum(
+        _LEAST_PRODUCTS if loops.varies[op] else len(shared) > 1
         for op in loops.ops
+        if isinstance(product := operation_of(op), isa.Contract)
+        and fed.issuperset(op.operands)
+        and (shared := set(product.terms[0]).intersection(*product.terms))
     )
+    return products >= _LEAST_PRODUCTS
 
 
 def _join_pads(b: Rewriter, operation: isa.Operation, operands: Sequence[Value]) -> Value | None:

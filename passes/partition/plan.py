@@ -13,7 +13,7 @@ from dialects.nn.recomputed import is_recomputed
 from passes.manager.stages import PLAN, Runner
 from passes.options import CompileOptions
 from passes.partition.flat_stacks import FlattenStacksPass
-from passes.partition.heads import SeparateHeadsPass, has_attention_in_loop
+from passes.partition.heads import SeparateHeadsPass, has_attention_layers
 from passes.partition.large_tensors import CHUNK_LOOP, ChunkLargePass
 from passes.partition.long_axes import BlockAxesPass, has_long_axes, longest_axis
 from passes.partition.micro_batches import MICRO_BATCH_LOOP, BatchIsWhole, MicroBatchPass
@@ -92,7 +92,7 @@ def partition(
         most = options.micro_batch if isinstance(options.micro_batch, int) else batch
         options = replace(options, micro_batch=size_on_each(batch, options.wafers, most))
     chunking = _in_chunks(target, options, batch)
-    if (chunking or has_attention_in_loop(simplified)) and not has_cache(simplified):
+    if (chunking or has_attention_layers(simplified)) and not has_cache(simplified):
         passes += [SeparateHeadsPass()]
     if chunking and not streaming and any(isinstance(op, nn.UpdateOp) for op in simplified.ops):
         passes += [FlattenStacksPass(*(int(n * target.usable_pes) for n in _FLATTENED))]

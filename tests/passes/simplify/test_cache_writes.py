@@ -131,3 +131,13 @@ def test_a_step_without_inputs_feeds_on_itself():
         return cache.sum(), jnp.tanh(cache @ normal(8, 8))
 
     assert waferc.compile(step, "4x4", example_inputs=(normal(2, 8),), state=STATE).report["serial"]
+
+
+def test_weights_are_no_cache_though_an_output_tells_of_their_gradient():
+    def step(w, x):
+        loss, slope = jax.value_and_grad(lambda w: jnp.tanh(x @ w).sum())(w)
+        return loss, w - 0.1 * slope, (slope * slope).sum()
+
+    examples = np.ones((5, 3), np.float32), np.ones((2, 5), np.float32)
+    report = waferc.compile(step, "2x2", example_inputs=examples, state={"w": "output_1"}).report
+    assert (report["state_roles"], report["serial"]) == ({"w": "parameter"}, False)

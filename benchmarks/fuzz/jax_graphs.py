@@ -120,45 +120,77 @@ def training_case(dice: Dice) -> Case:
     return _case(dice, _trained(forward), (g.feeds | {"labels": labels}, {}, g.weights), g.ops)
 
 
+class _Layers:
+    """One random block on each sample of a batch, several times over. Blocks that are written out
+    differ in small ways, as those of real models do, which rolling them must not lose."""
+
+    def __init__(self, dice: Dice) -> None:
+        g = self.block = Graph(dice, SAMPLE_STEPS, dice.between(1, 3), _MOST_SAMPLE_ELEMENTS)
+        self.shape, self.samples = g.shapes["x0"], dice.pick((2, 3, 4, 4, 6, 6, 7, 8, 12))
+        self.mixer = g.given(dice.floats((g.shapes[g.last][-1], self.shape[-1])), fed=0)
+        depth = self.depth = dice.pick((1, 2, 3, 3, 4, 4, 5, 6))
+        self.scanned = dice.chance(0.25)
+        drawn = [dice.mixed(g.feeds) for _ in range(self.samples)]
+        self.feeds = {name: np.stack([each[name] for each in drawn]) for name in g.feeds}
+        self.ways = {
+            name: dice.pick(("shared", "stacked", "stacked", "own", "own", "own", "alternate"))
+            for name in g.weights
+        }
+        self.weights: Arrays = {}
+        for name, way in self.ways.items():
+            each = [dice.floats(g.weights[name].shape) for _ in range(depth)]
+            if self.scanned or way == "stacked":
+                self.weights[name] = each[0] if way == "shared" else np.stack(each)
+            else:
+                self.weights |= {self._name(name, n): each[n] for n in range(depth)}
+        self.rows = dice.pick((range(depth), range(depth)[::-1], dice.shuffled(range(depth))))
+        first, step = dice.between(20, 30), dice.between(-3, 3)
+        numbers = dice.pick(([first + step * n for n in range(depth)], dice.several(depth, 0, 9)))
+        self.numbers = np.array(numbers, dice.pick((np.float32, np.int32, np.uint32)))
+        self.lag, self.tapped = dice.pick((0, 0, 0, 1, 2)), dice.between(-depth, depth)
+
+    def _name(self, name: str, layer: int) -> str:
+        return f"{name}_{ {'shared': 0, 'alternate': layer % 2, 'own': layer}[self.ways[name]] }"
+
+    def _layer(self, feeds: Tensors, x: Any, weights: Tensors, number: Any) -> Any:
+        def block(feeds: Tensors) -> Any:
+            y = tamed_both_ways(self.block.evaluate(feeds | weights)[self.block.last])
+            y = tamed_both_ways(jnp.resize(y @ weights[self.mixer], self.shape))
+            return feeds["x0"] + jax.nn.relu(y) * (y - 3)
+
+        counts = (lax.iota(self.numbers.dtype, self.shape[-1]) + number).astype(np.float32)
+        return tamed_both_ways(jax.vmap(block)(feeds | {"x0": x}) + counts)
+
+    def __call__(self, feeds: Tensors, weights: Tensors) -> Any:
+        found = [feeds["x0"]]
+        if self.scanned:
+            stacks = {name: weights[name] for name, way in self.ways.items() if way != "shared"}
+            return lax.scan(
+                lambda x, its: (self._layer(feeds, x, weights | its[0], its[1]), None),
+                found[0],
+                (stacks, self.numbers),
+            )[0]
+        for n, row in enumerate(self.rows):
+            its = {
+                name: weights[name][row] if way == "stacked" else weights[self._name(name, n)]
+                for name, way in self.ways.items()
+            }
+            x = self._layer(feeds, found[-1], its, self.numbers[n])
+            found.append(tamed_both_ways(x - found[max(n - self.lag, 0)]) if self.lag else x)
+        return found[-1] + (found[self.tapped] if self.tapped > 0 else 0)
+
+
 def layers_case(dice: Dice) -> Case:
-    """One random block on each sample of a batch, several times over, inferring or training."""
-    g = Graph(dice, SAMPLE_STEPS, dice.between(1, 3), _MOST_SAMPLE_ELEMENTS)
-    shape, samples = g.shapes["x0"], dice.pick((2, 3, 4, 4, 6, 6, 7, 8, 12))
-    mixer = g.given(dice.floats((g.shapes[g.last][-1], shape[-1])), fed=0)
-    depth, scanned = dice.pick((1, 2, 3, 3, 4, 5, 6)), dice.chance(0.25)
-    own = [name for name in g.weights if dice.chance(0.8)]
-    drawn = [dice.mixed(g.feeds) for _ in range(samples)]
-    feeds = {name: np.stack([each[name] for each in drawn]) for name in g.feeds}
-    weights = {name: x for name, x in g.weights.items() if name not in own}
-    for name in own:
-        each = [dice.floats(g.weights[name].shape) for _ in range(depth)]
-        weights |= (
-            {name: np.stack(each)} if scanned else {f"{name}_{n}": x for n, x in enumerate(each)}
-        )
-
-    def block(feeds: Tensors, weights: Tensors, number: Any) -> Any:
-        y = tamed_both_ways(g.evaluate(feeds | weights)[g.last]) @ weights[mixer]
-        return tamed_both_ways(feeds["x0"] + jnp.resize(y, shape) + number)
-
-    def forward(feeds: Tensors, weights: Tensors) -> Any:
-        def layer(x: Any, its: Tensors, number: Any) -> Any:
-            return jax.vmap(block, (0, None, None))(feeds | {"x0": x}, weights | its, number)
-
-        x = feeds["x0"]
-        if scanned:
-            stacks = {name: weights[name] for name in own}
-            return lax.scan(lambda x, its: (layer(x, its, 1), None), x, stacks, depth)[0]
-        for n in range(depth):
-            x = layer(x, {name: weights[f"{name}_{n}"] for name in own}, n + 2)
-        return x
-
-    ops = [f"{depth} {'scanned' if scanned else 'unrolled'} layers of", *g.ops]
+    layers = _Layers(dice)
+    feeds, weights, samples = layers.feeds, layers.weights, layers.samples
+    kind = "scanned" if layers.scanned else "unrolled"
+    ops = [f"{layers.depth} {kind} layers of", *layers.block.ops]
     if dice.chance(0.4):
         examples = feeds, weights, {}
-        return _case(dice, lambda x, w, _: ({"y": forward(x, w)}, {}), examples, ops, samples)
-    feeds["labels"] = dice.indices(feeds["x0"].shape, -1, 1, np.float32)
-    model = _trained(forward, dice.chance())
-    return _case(dice, model, (feeds, {}, weights), ["training", *ops], samples)
+        return _case(dice, lambda x, w, _: ({"y": layers(x, w)}, {}), examples, ops, samples)
+    labels = {"labels": dice.indices(feeds["x0"].shape, -1, 1, np.float32)}
+    model = _trained(layers, dice.chance())
+    return _case(dice, model, (feeds | labels, {}, weights), ["training", *ops], samples)
 
 
 def state_case(dice: Dice) -> Case:

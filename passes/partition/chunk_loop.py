@@ -157,7 +157,7 @@ class _Body:
             layer = _layer(value)
             self.b.layer = recomputed(layer) if value in self.region.again else layer
             if isinstance(op, nn.LastOp):
-                for form, forms in self.needed[op.carry].items():
+                for form, forms in self.needed.get(op.carry, {}).items():
                     if forms is not None:
                         carry, handed = (self._get(x, form) for x in op.operands)
                         self.made[value, form] = self.b.last(carry, handed)

@@ -1,0 +1,31 @@
+"""Small forms of the graphs that `make fuzz` once got wrong."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import waferc
+from benchmarks.fuzz.files.samples import whole_numbers
+from passes.sizing.candidates import following
+from passes.sizing.sharding import Sharding
+from wafer_model import isa
+
+
+def test_loops_that_follow_overlapping_tiles_do_not_overlap():
+    spec = isa.TensorSpec((12,), "float32")
+    rule = isa.Map("neg").rule([spec], spec)
+    columns = [0, -1, -1, -1], [-6, 1, 1, 1], [0, 0, 0, 0]
+    halos = Sharding(*(np.reshape(column, (4, 1, 1)) for column in columns))
+    assert following(halos, rule.operands[0], rule).layout((12,), 0)[0].parts == 6
+
+
+def test_a_loop_over_chunks_reads_the_result_of_an_earlier_loop():
+    x, w = whole_numbers(12, 2), whole_numbers(2, 19)
+
+    def function(x):
+        x = jax.lax.fori_loop(0, 5, lambda _, y: jnp.flip(y) - x, x)
+        return jax.nn.relu(x @ w).sum(1)
+
+    program = waferc.compile(function, "5x4", example_inputs=(x,), chunk="on")
+    assert program.report["chunk"] == "on"
+    np.testing.assert_array_equal(program.run({"x": x}, "tiles")["output"], function(x))

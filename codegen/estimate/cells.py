@@ -1,5 +1,6 @@
 """A kernel's PEs in blocks that share a clock, which is that of the block's latest PE."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -27,10 +28,15 @@ class Cells(NamedTuple):
 
     def of(self, members: np.ndarray) -> np.ndarray:
         """The cell of each PE, both numbered row by row."""
-        (y, x), (rows, columns) = np.divmod(members, self.grid.width), self.shape
-        return y * rows // self.grid.height * columns + x * columns // self.grid.width
+        return _cell_of_each(self)[members]
 
     def largest(self, members: np.ndarray, values: np.ndarray) -> Clock:
         found = np.zeros(self.shape)
         np.maximum.at(found.ravel(), self.of(members), values.astype(float))
         return found
+
+
+@functools.lru_cache(maxsize=4)
+def _cell_of_each(cells: Cells) -> np.ndarray:
+    (y, x), (rows, columns) = np.indices(cells.grid, sparse=True), cells.shape
+    return (y * rows // cells.grid.height * columns + x * columns // cells.grid.width).ravel()

@@ -86,8 +86,23 @@ def through_views(
             view = isa.Pad(view.low, view.high, view.interior, PADDING)
         result = view.infer(isa.spec_of_array(labels))
         _check_flow(result.shape)
-        labels = isa.evaluate(view, [labels], result)
+        if isinstance(view, isa.Reshape) and labels.size:
+            labels = _reshaped(labels, view)
+        else:
+            labels = isa.evaluate(view, [labels], result)
     return labels
+
+
+def _reshaped(labels: np.ndarray, view: isa.Reshape) -> np.ndarray:
+    """NumPy would write out the dimensions along which labels only repeat."""
+    layer, shape = [slice(None)] * labels.ndim, list(view.shape)
+    for old, new in view.blocks(isa.spec_of_array(labels)):
+        if not any(labels.strides[axis] for axis in old):
+            for axis in old:
+                layer[axis] = slice(0, 1)
+            for axis in new:
+                shape[axis] = 1
+    return np.broadcast_to(labels[*layer].reshape(shape), view.shape)
 
 
 def count_labels(labels: np.ndarray, regions: Sequence[Region], kinds: int) -> np.ndarray:

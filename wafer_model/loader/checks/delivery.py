@@ -55,7 +55,8 @@ def _check_form(kernel: Kernel, recv: Recv, found: IndexMap) -> None:
         and (starts[0], starts[-1]) == (0, len(senders))
         and (np.diff(starts) > 0).all()
         and 0 <= senders.min() <= senders.max() < source.width * source.height
-        and np.array_equal(np.unique(listens), np.arange(found.lanes.size))
+        and (listens.min(), listens.max()) == (0, found.lanes.size - 1)
+        and np.bincount(listens.ravel()).all()
     )
     if not sound:
         raise Fault("its index map is malformed")

@@ -31,3 +31,8 @@ class ValidationError(Error):
             lines.append(f"and {len(self.problems) - _MOST_SHOWN} more")
         heading = [f"the model has {len(self.problems)} problems:"] if len(lines) > 1 else []
         super().__init__("\n  ".join(heading + lines))
+
+
+def first_lines(error: object, count: int = 2) -> str:
+    """As much of a framework's error as one of ours can quote."""
+    return " ".join(str(error).strip().splitlines()[:count])[:400]

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from dialects.diagnostics import Error
+from dialects.diagnostics import Error, first_lines
 from frontends.stablehlo import Functions, Signature, import_stablehlo, read_module
 from frontends.trees import bind_examples, named_outputs
 
@@ -53,7 +53,3 @@ def _described(name: str, example: Any) -> jax.ShapeDtypeStruct:
             "a key, jax.random.key_data), and bind other arguments with functools.partial."
         )
     return jax.ShapeDtypeStruct(example.shape, example.dtype)
-
-
-def first_lines(error: object, count: int = 2) -> str:
-    return " ".join(str(error).strip().splitlines()[:count])[:400]

@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from dialects.diagnostics import Error
+from dialects.diagnostics import Error, first_lines
 from frontends.arguments import keep_as_state
 from frontends.extras import require
-from frontends.jax.functions import first_lines, import_jax
+from frontends.jax.functions import import_jax
 from frontends.stablehlo import Functions, Signature, import_stablehlo, narrowed, read_text
 from frontends.trees import bind_examples, named_outputs
 

@@ -20,8 +20,7 @@ from torch.nn.modules import module as module_hooks
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from dialects.diagnostics import Error
-from frontends.jax.functions import first_lines
+from dialects.diagnostics import Error, first_lines
 from frontends.torch.graph import Graph, ancestors
 from frontends.torch.nesting import leaves
 from frontends.torch.ops import decompositions

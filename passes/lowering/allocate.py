@@ -16,9 +16,42 @@ from wafer_model.program.kernel import Kernel, word_aligned
 from wafer_model.program.lifetimes import lifetimes, overwritable
 from wafer_model.target import Target
 
+_MOST_ORDERS = 24
+
 
 class OutOfMemory(Error):
     """A kernel's buffers do not fit in a PE."""
+
+
+def _first_fit(sizes: np.ndarray, born: np.ndarray, dead: np.ndarray, base: int) -> np.ndarray:
+    low, high = np.zeros((2, len(sizes)), np.int64)
+    for index, size in enumerate(sizes.tolist()):
+        alive = np.flatnonzero((born[:index] <= dead[index]) & (born[index] <= dead[:index]))
+        alive = alive[np.argsort(low[alive])]
+        starts = np.maximum.accumulate(np.append(base, high[alive]))
+        low[index] = starts[np.append(low[alive] - starts[:-1] >= size, True).argmax()]
+        high[index] = low[index] + size
+    return low
+
+
+def _packed(buffers: np.ndarray, base: int, end: int) -> np.ndarray:
+    """The addresses of rows of (size, born, dead), taken in order. If gaps push some past `end`,
+    those that are alive at the fullest moments go first, and then those that still do not fit."""
+    sizes, born, dead = buffers.T
+    found = [_first_fit(sizes, born, dead, base)]
+    changes = np.zeros(dead.max(initial=0) + 2, np.int64)
+    np.add.at(changes, np.append(born, dead + 1), np.append(sizes, -sizes))
+    used = base + changes.cumsum()
+    if used.max() <= end < (found[0] + sizes).max(initial=0):
+        fullest = np.array([used[first : last + 1].max() for first, last in zip(born, dead)])
+        rank = np.lexsort((born - dead, -fullest)).argsort().astype(float)
+        for _ in range(_MOST_ORDERS):
+            order = np.argsort(rank, kind="stable")
+            found.append(_first_fit(*buffers[order].T, base)[order.argsort()])
+            if not (over := found[-1] + sizes > end).any():
+                break
+            rank[over] /= 2
+    return min(found, key=lambda low: (low + sizes).max(initial=0))
 
 
 def with_addresses(kernel: Kernel, target: Target) -> Kernel:
@@ -32,16 +65,9 @@ def with_addresses(kernel: Kernel, target: Target) -> Kernel:
             spans[home[old]] = (spans[home[old]][0], spans[new][1])
     buffers = [buffer for buffer in kernel.buffers if home.get(buffer.name) == buffer.name]
     buffers.sort(key=lambda buffer: (spans[buffer.name] != always, -buffer.bytes_per_pe))
-    born, dead = np.array([spans[b.name] for b in buffers], np.int64).reshape(-1, 2).T
-    low, high = np.zeros((2, len(buffers)), np.int64)
+    rows = np.array([(b.bytes_per_pe, *spans[b.name]) for b in buffers], np.int64).reshape(-1, 3)
     base = word_aligned(kernel.code_bytes(target), "uint8")
-    for index, buffer in enumerate(buffers):
-        alive = np.flatnonzero((born[:index] <= dead[index]) & (born[index] <= dead[:index]))
-        alive = alive[np.argsort(low[alive])]
-        starts = np.maximum.accumulate(np.append(base, high[alive]))
-        fits = np.append(low[alive] - starts[:-1] >= buffer.bytes_per_pe, True)
-        low[index] = starts[fits.argmax()]
-        high[index] = low[index] + buffer.bytes_per_pe
+    low = _packed(rows, base, target.sram_bytes)
     address = {buffer.name: int(start) for buffer, start in zip(buffers, low)}
     placed = (
         dataclasses.replace(b, address=address[home[b.name]]) if b.name in home else b

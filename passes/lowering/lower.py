@@ -40,7 +40,7 @@ from wafer_model.program.layout import Layout, Split, is_partition, layout_for, 
 from wafer_model.runtime.store import CODE, OVERLAYS
 
 CONSTANT_PREFIX = "constant:"
-_LEAST_SPARE, _LONGEST_LOOP = 48, 11
+_LEAST_SPARE, _LONGEST_LOOP, _ROOM_FOR_STREAMS = 48, 11, 18
 _MOST_RELAYED_ELEMENTS, _MOST_SERVED = 4096, 3
 
 
@@ -272,7 +272,9 @@ class _Lowering:
             program.steps, room = [], 0
             if self.execution.streaming:
                 # Streams that run beside the work will add their waits.
-                length = max(length * 3 // 4, min(length, _LONGEST_LOOP + 1))
+                length = max(
+                    min(length * 3 // 4, length - _ROOM_FOR_STREAMS), min(length, _LONGEST_LOOP + 1)
+                )
             for piece in _uncut(steps, length - 1):
                 # The start of a repeat is still there when its next turn loads the code after it.
                 if len(piece) > room or isinstance(program.steps[-1], Repeat):

@@ -81,9 +81,11 @@ def streamed(
     longest = code / max(target.instruction_bytes, 1)
     spare = spare_transfers(kernel, target, relays)
     for share in _STREAM_SHARES:
-        changed = Streams(kernel, target, cycles, with_host, Room(share, longest, spare)).kernel()
-        if max(changed.overlays().values()) <= longest and _fits(changed, target, relays):
-            return changed
+        room = Room(share, longest, spare)
+        tried = (Streams(kernel, target, cycles, with_host, room, x) for x in (True, False))
+        for changed in (x.kernel for x in sorted(tried, key=lambda x: x.waits)):
+            if max(changed.overlays().values()) <= longest and _fits(changed, target, relays):
+                return changed
     return kernel
 
 

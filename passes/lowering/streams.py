@@ -1,7 +1,7 @@
 """Keeps the I/O channels busy while a streamed step computes.
 
 Weights are asked for before they are needed, and gradients leave while the next are made. Each
-direction has one transfer in flight. Weights keep their order. The shortest gradient goes first.
+direction has one transfer in flight, and weights keep their order.
 """
 
 import bisect
@@ -40,7 +40,8 @@ class Room(NamedTuple):
 
 
 class Streams:
-    """`cycles` is each flow's time, and `with_host` names those to or from the host."""
+    """`cycles` is each flow's time, and `with_host` names those to or from the host. Gradients
+    leave `shortest_first`, or else in order. The result is `kernel`, idle for `waits`."""
 
     def __init__(
         self,
@@ -49,6 +50,7 @@ class Streams:
         cycles: Mapping[str, int],
         with_host: Set[str],
         room: Room,
+        shortest_first: bool,
     ) -> None:
         self._kernel, self._program, self._target = kernel, kernel.program, target
         self._room, self._loads = room, [*kernel.overlays(), len(kernel.program)]
@@ -61,10 +63,9 @@ class Streams:
             if isinstance(step, Send | Recv) and step.flow in with_host
             if isinstance(step, Send) or not (step.spread or step.code)
         }
-
-    def kernel(self) -> Kernel:
+        self._shortest_first, self.waits = shortest_first, 0.0
         program = self._scheduled(range(len(self._program)))
-        return self._kernel.with_contents(self._kernel.buffers, program)
+        self.kernel = kernel.with_contents(kernel.buffers, program)
 
     def _pieces(self, body: range) -> list[range]:
         """Each instruction alone, but a repeat whole, and a loop with the waits after it."""
@@ -138,17 +139,24 @@ class Streams:
             nonlocal now
             if flight := flying.pop(token, None):
                 found.append(Wait(token))
+                self.waits += times * max(flight.ends - now, 0)
                 now = max(now, flight.ends)
 
         def start(token: str) -> None:
+            nonlocal now
             wait(token)
             if token == _OUT:
                 queues[token] = deque(
-                    sorted(queues[token], key=lambda i: (i == last, self._flows[i]))
+                    sorted(
+                        queues[token],
+                        key=lambda i: (i == last, self._flows[i] * self._shortest_first),
+                    )
                 )
             step = self._program[index := queues[token].popleft()]
             found.append(replace(step, token=token))
             flying[token] = _Flight(index, now + self._flows[index])
+            # A core hears every word of its channel.
+            now += (token == _IN) * self._flows[index] / self._target.io_cycles_per_word
 
         def flush_sends() -> None:
             while queues[_OUT]:

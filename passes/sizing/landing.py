@@ -39,14 +39,23 @@ def banded_dimension(shape: isa.Shape, layout: Layout, grid: Grid) -> int | None
     return None
 
 
-def landing_dimensions(shape: isa.Shape) -> tuple[int, int]:
-    """Those that x and y cut, for a weight that cannot arrive as its user needs it."""
-    first, second, *_ = *sorted(range(len(shape)), key=lambda dim: -shape[dim]), 0
-    return first, second
-
-
 def landing_layout(shape: isa.Shape, grid: Grid) -> Layout:
+    """For a weight that cannot arrive as its user needs it. x cuts its longest dimension, and y
+    the next two, since one such as a head's features would leave most rows empty."""
+    first, second, third, *_ = *sorted(range(len(shape)), key=lambda dim: -shape[dim]), 0, 0
+    counts = [n for n in range(grid.height, 0, -1) if grid.height % n == 0][
+        : 1 if len(shape) < 3 else None
+    ]
+    rows = min(
+        counts, key=lambda n: ceil_div(shape[second], n) * ceil_div(shape[third], grid.height // n)
+    )
     layout: list = [None] * len(shape)
-    for dim, axis, parts in zip(landing_dimensions(shape), "xy", grid[::-1]):
-        layout[dim] = cut_again(layout[dim], shape[dim], axis, parts) if parts > 1 else layout[dim]
+    cuts = (
+        (first, "x", grid.width, 1),
+        (third, "y", grid.height // rows, rows),
+        (second, "y", rows, 1),
+    )
+    for dim, axis, parts, stride in cuts:
+        if parts > 1:
+            layout[dim] = cut_again(layout[dim], shape[dim], axis, parts, stride)
     return tuple(layout)

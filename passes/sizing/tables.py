@@ -15,7 +15,7 @@ from passes.sizing.policy import THRIFTS, TOKEN_THRIFTS, Dataflow, Policy
 from passes.sizing.rectangles import Rectangles, Size, stretched
 from passes.sizing.stage import Stage
 from passes.sizing.tiler import Tiler
-from passes.sizing.tokens import TokenTiler, rectangles_for, roles_of
+from passes.sizing.tokens import TokenTiler, rectangles_for, ways_to_place
 
 # A rectangle under this share of a stage's due is not worth a thriftier tiling.
 _LEAST_SHARE = 0.3
@@ -129,18 +129,19 @@ class Sizer:
 
     def token_table(self, sizes: Sequence[Size]) -> Table | None:
         """For a transformer as one kernel of about one of these sizes."""
-        stage, rows = self.stage(self.everything), []
-        if self.policy.decodes or self.policy.dataflow != "auto" or not (roles := roles_of(stage)):
+        if self.policy.decodes or self.policy.dataflow != "auto":
             return None
+        stage, rows, leanest = self.stage(self.everything), list[Row](), list[Row]()
         policy = self.policy._replace(overlay=self._overlay(self.everything))
-        rectangles, leanest = rectangles_for(stage, roles, sizes), None
-        for thrift in TOKEN_THRIFTS if len(rectangles) else ():
-            tiler = TokenTiler(stage, rectangles, policy, thrift, roles)
-            rows += [Row(tiler, n) for n in np.flatnonzero(tiler.bytes <= self.budget).tolist()]
-            leanest = Row(tiler, int(tiler.bytes.argmin()))
-            if tiler.bytes[np.argmin(tiler.cycles[True])] <= self.budget:
-                break
-        return Table(rows, leanest)
+        for roles in (ways := ways_to_place(stage)):
+            rectangles = rectangles_for(stage, roles, sizes)
+            for thrift in TOKEN_THRIFTS if len(rectangles) else ():
+                tiler = TokenTiler(stage, rectangles, policy, thrift, roles)
+                rows += [Row(tiler, n) for n in np.flatnonzero(tiler.bytes <= self.budget).tolist()]
+                leanest.append(Row(tiler, int(tiler.bytes.argmin())))
+                if tiler.bytes[np.argmin(tiler.cycles[True])] <= self.budget:
+                    break
+        return Table(rows, min(leanest, key=lambda row: row.bytes, default=None)) if ways else None
 
     def stretched_table(self, size: Size) -> Table:
         """For one kernel of about this size, with its stretches chosen beforehand."""

@@ -3,6 +3,9 @@
 Samples take the stretches along y and positions the PEs within one. Features lie along x, or heads
 take its stretches and a head's features, or its keys, the PEs within one. Every op then finds its
 operands in place or an all-gather away, which the greedy tiler reaches only by luck.
+
+A chunk of the queries may be too short for a stretch along y. It can lie along x instead, and the
+keys then stay where their positions are.
 """
 
 from collections import Counter
@@ -31,19 +34,28 @@ _ORDER = np.array([3, 2, 1, 0]).reshape(4, 1, 1)
 
 
 class Roles(NamedTuple):
-    """An op's loops. Features come longest first, and positions in the order of the result."""
+    """An op's loops. Features come longest first, and positions in the order of the result.
+    `query` is a position that lies along x."""
 
     sample: int
     positions: list[int]
     head: int
     features: list[int]
+    query: int = NONE
 
     def among(self, loops: Sequence[int]) -> "Roles":
-        sample, head = (x if x in loops else NONE for x in (self.sample, self.head))
+        sample, head, query = (
+            x if x in loops else NONE for x in (self.sample, self.head, self.query)
+        )
         positions, features = (
             [x for x in each if x in loops] for each in (self.positions, self.features)
         )
-        return Roles(sample, positions, head, features)
+        return Roles(sample, positions, head, features, query)
+
+    @property
+    def beside_query(self) -> int:
+        """What takes the query's place along y: the keys, or else a head's features."""
+        return next(x for x in (*self.positions, *self.features, NONE) if x != self.query)
 
     @property
     def are_placed(self) -> bool:
@@ -59,9 +71,30 @@ def _shared(node: Node) -> set[int]:
     return set.intersection(*(set(loops_of(x)) for x in (*node.rule.operands, node.rule.result)))
 
 
-def roles_of(stage: Stage) -> dict[Node, Roles]:
+def ways_to_place(stage: Stage) -> list[dict[Node, Roles]]:
+    """None without attention, and two if its queries come in chunks."""
+    classes, whole = loop_classes(stage)
+    if not (roles := _roles_of(stage, classes, whole)):
+        return []
+    queries = set()
+    for node, (_, positions, head, *_) in roles.items():
+        if isinstance(node.operation, isa.Contract) and head != NONE and len(positions) == 2:
+            short, long = sorted(positions, key=node.rule.loops.__getitem__)
+            if node.rule.loops[short] < node.rule.loops[long]:
+                queries.add(classes[node, short])
+    turned = dict(roles)
+    for node, own in roles.items():
+        for loop in own.positions * (own.head != NONE):
+            if classes[node, loop] in queries:
+                turned[node] = own._replace(query=loop)
+    return [roles, turned][: 1 + bool(queries)]
+
+
+def _roles_of(
+    stage: Stage, classes: dict[tuple[Node, int], Hashable], whole: set[Hashable]
+) -> dict[Node, Roles]:
     """Attention tells: it shares samples and heads, and only heads are features."""
-    (classes, whole), features = loop_classes(stage), feature_loops(stage.nodes)
+    features = feature_loops(stage.nodes)
     is_feature = {name for (node, loop), name in classes.items() if loop in features[node]}
     shared = {classes.get((node, loop)) for node in stage.nodes for loop in _shared(node)}
     stacks = ((n, n.rule.operands[0][:1]) for n in stage.nodes if n.is_stack_access)
@@ -106,11 +139,14 @@ def _best_counts(work: Counter[tuple[int, int]], side: int) -> list[int]:
 def rectangles_for(stage: Stage, roles: dict[Node, Roles], sizes: Sequence[Size]) -> Rectangles:
     """Those of about these sizes whose stretches waste least on the products' tiles."""
     across, down = Counter[tuple[int, int]](), Counter[tuple[int, int]]()
-    for node, (sample, positions, head, features) in roles.items():
-        if isinstance(node.operation, isa.Product) and positions and features:
+    for node, own in roles.items():
+        if isinstance(node.operation, isa.Product) and own.positions and own.features:
             loops, work = (*node.rule.loops, 0), round(work_of(node, stage.target))
-            across[loops[head], loops[features[-1 if head != NONE else 0]]] += work
-            down[loops[sample], loops[positions[0]]] += work
+            inner, position = own.features[-1 if own.head != NONE else 0], own.positions[0]
+            if own.query != NONE:
+                inner, position = own.query, own.beside_query
+            across[loops[own.head], loops[inner]] += work
+            down[loops[own.sample], loops[position]] += work
     return Rectangles.joined(
         stretched(stage.target, (w, h), _best_counts(across, w), _best_counts(down, h))
         for w, h in sizes
@@ -143,6 +179,8 @@ class TokenTiler(Tiler):
         return self._known[key]
 
     def _usual(self, roles: Roles) -> Sharding:
+        if roles.query != NONE:
+            return self._placed(roles.head, roles.query, roles.sample, roles.beside_query)
         position, *keys = roles.positions or [NONE]
         return self._placed(
             roles.head,
@@ -164,6 +202,8 @@ class TokenTiler(Tiler):
 
     def _of_product(self, node: Node, roles: Roles) -> list[Sharding]:
         """A tensor with heads keeps them on the stretches, and one without has whole rows."""
+        if roles.query != NONE:
+            return []
         sides = zip((*node.rule.operands, node.rule.result), (*(e.root for e in node.edges), node))
         tensors = [loops_of(access) for access, x in sides if x.activation]
         tensors = [x for x in tensors if roles.among(x).are_placed]

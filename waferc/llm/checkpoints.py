@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from dialects.diagnostics import first_lines
 from frontends.extras import require
-from frontends.jax.functions import first_lines
 from wafer_model.errors import Error
 from waferc.llm.configs import read_config
 

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from dialects.diagnostics import first_lines
 from frontends.extras import require
-from frontends.jax.functions import first_lines
 from wafer_model import limits
 from wafer_model.errors import Error
 

@@ -195,11 +195,16 @@ def _line_elements(size: int, split: Split | None, grid: Grid, axis: Axis) -> li
         )
         return list(map(slice, *ends))
     place[across(axis)] = np.arange(grid.length(across(axis)))
-    found = []
-    for low, high in zip(*bounds(size, split, **place)):
-        depth = np.bincount(low, minlength=size + 1) - np.bincount(high, minlength=size + 1)
-        found.append(np.flatnonzero(depth.cumsum()))
-    return found
+    return [_covered(low, high) for low, high in zip(*bounds(size, split, **place))]
+
+
+def _covered(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """The positions in any of these spans, in order. Halos make spans overlap."""
+    order = np.argsort(low, kind="stable")
+    low, high = low[order], high[order]
+    low = np.maximum(low, np.append(0, np.maximum.accumulate(high)[:-1]))
+    lengths = np.maximum(high - low, 0)
+    return np.repeat(low - lengths.cumsum() + lengths, lengths) + np.arange(lengths.sum())
 
 
 @functools.lru_cache(maxsize=64)

@@ -47,7 +47,7 @@ def _view(g: Tape, shape: Shape, axis: int) -> Entry:
         lambda x: x[(*[slice(None)] * axis, slice(None, None, -step))],
         lambda x: tf.tile(x, resized((1,) * len(shape), axis, step)),
         lambda x: tf.concat([x, tf.reverse(x, [axis])], axis),
-        lambda x: tf.linalg.band_part(x[None], step, 0),
+        lambda x: tf.linalg.band_part(x[None], min(step, (1, *shape)[-2]), 0),
     )
     return g.dice.pick(ways), ()
 

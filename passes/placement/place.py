@@ -15,20 +15,14 @@ from dialects.kernel import Price, PriceAttr, TilingAttr, group_ops
 from passes.analysis.usable import blocked_regions
 from passes.placement import cost, solve
 from passes.placement.problem import Edge, Problem, Rect, Shapes
-from passes.sizing.planner import Planner, Share
+from passes.sizing.planner import Planner, Share, lone_table
 from passes.sizing.rectangles import fine
 from passes.sizing.tables import Row, Sizer
 from passes.sizing.verdict import crowding, oversized
-from wafer_model.isa.operation import ceil_div
 
 _WIRE_SHARE = 0.2
 # Where the weights alone are too many, only the heaviest layers are tried by themselves.
 _MOST_NAMED = 3
-# A lone kernel's sides are tried at these fractions of the fabric's.
-_SIDE_SHARES = (1, 2, 4, 12)
-# On so many PEs the greedy tiler does not match a transformer's fixed places, unless those need
-# so many times the memory that they cannot be the right ones.
-_LARGE_FABRIC, _MISPLACED = 128 * 128, 1.5
 
 
 class _Placed(NamedTuple):
@@ -61,7 +55,10 @@ class PlacePass(ModulePass):
             return
         if sizer.stage(sizer.everything).weight_bytes > sizer.target.usable_pes * sizer.budget:
             raise ValidationError(oversized(sizer, _MOST_NAMED) or [crowding(sizer)])
-        if not self.frugal and (rows := _rows_alone(sizer)):
+        rows, leanest = ([], None) if self.frugal else lone_table(sizer)
+        if leanest and sizer.fills_fabric and not rows:
+            raise ValidationError(oversized(sizer, _MOST_NAMED) or [crowding(sizer, leanest)])
+        if rows:
             row, target = min(rows, key=lambda row: row.cycles(True)), sizer.target
             # The cores of its first row relay its all-gathers, so they keep off an I/O channel's.
             top = int(not target.color_swap and row.size[1] < target.height)
@@ -119,23 +116,6 @@ class PlacePass(ModulePass):
             for share, each, (shape, rect) in zip(plan, rows, placement)
         ]
         return _Placed(cost(problem, placement).time, kernels)
-
-
-def _rows_alone(sizer: Sizer) -> list[Row]:
-    """For a step that is bound to be one kernel, and is very long or a large transformer."""
-    target, fills = sizer.target, sizer.fills_fabric
-    whole, large = (target.width, target.height), target.usable_pes >= _LARGE_FABRIC
-    if not (fills or (large and sizer.is_one_kernel)):
-        return []
-    shares = (1,) if fills else _SIDE_SHARES
-    sizes = [(ceil_div(whole[0], a), ceil_div(whole[1], b)) for a in shares for b in shares]
-    rows, leanest = sizer.token_table(sizes) or ([], None)
-    if fills and not (large and leanest and leanest.bytes < _MISPLACED * sizer.budget):
-        more, leanest = sizer.stretched_table(whole)
-        rows = rows + more
-    if fills and not rows:
-        raise ValidationError(oversized(sizer, _MOST_NAMED) or [crowding(sizer, leanest)])
-    return rows
 
 
 def _wire_weight(shapes: tuple[Shapes, ...], edges: tuple[Edge, ...], plan: list[Share]) -> float:

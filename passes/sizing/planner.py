@@ -12,7 +12,8 @@ import numpy as np
 
 from passes.sizing.rectangles import coarse
 from passes.sizing.runs import Run, run_tree
-from passes.sizing.tables import Row, Sizer
+from passes.sizing.tables import Row, Sizer, Table
+from wafer_model.isa.operation import ceil_div
 
 _PACES = 400
 # The share of the fabric that several rectangles can be expected to fill.
@@ -20,6 +21,11 @@ _PACKING = 0.9
 # Two kernels wait for each other and take colors, so one may cost this much more than its halves:
 # little if a single flow joins them. Past the third figure, joining still more is not tried.
 _CHAIN_BONUS, _JOIN_BONUS, _PROMISING = 1.06, 1.15, 1.4
+# A lone kernel's sides are tried at these fractions of the fabric's.
+_SIDE_SHARES = (1, 2, 4, 12)
+# On so many PEs the greedy tiler does not match a transformer's fixed places, unless those need
+# so many times the memory that they cannot be the right ones.
+_LARGE_FABRIC, _MISPLACED = 128 * 128, 1.5
 
 
 class Share(NamedTuple):
@@ -35,6 +41,22 @@ class _Curve(NamedTuple):
 
 
 _UNFIT = _Curve(*np.full((2, _PACES), np.inf))
+
+
+def lone_table(sizer: Sizer) -> Table:
+    """For a step that is bound to be one kernel, and is very long or a large transformer. Any
+    other has an empty table, and needs the planner."""
+    target, fills = sizer.target, sizer.fills_fabric
+    whole, large = (target.width, target.height), target.usable_pes >= _LARGE_FABRIC
+    if not (fills or (large and sizer.is_one_kernel)):
+        return Table([], None)
+    shares = (1,) if fills else _SIDE_SHARES
+    sizes = [(ceil_div(whole[0], a), ceil_div(whole[1], b)) for a in shares for b in shares]
+    rows, leanest = sizer.token_table(sizes) or ([], None)
+    if fills and not (large and leanest and leanest.bytes < _MISPLACED * sizer.budget):
+        more, leanest = sizer.stretched_table(whole)
+        rows = rows + more
+    return Table(rows, leanest)
 
 
 class Planner:

@@ -6,6 +6,7 @@ import numpy as np
 
 from dialects.diagnostics import Problem
 from passes.analysis.usable import reachable
+from passes.sizing.planner import Planner, lone_table
 from passes.sizing.rectangles import coarse, largest
 from passes.sizing.remedies import LARGER, LESS_INPUT, can_grow, remedy
 from passes.sizing.tables import Row, Sizer
@@ -97,6 +98,13 @@ def _packs(sizer: Sizer, pes: int) -> bool:
     return area <= _SAFE_AREA * pes
 
 
+def _has_a_plan(sizer: Sizer) -> bool:
+    """A layer that does not fit alone may fit with its neighbours, which saves flows."""
+    if lone_table(sizer).rows:
+        return True
+    return not sizer.fills_fabric and any(Planner(sizer, not sizer.policy.overlap).plans())
+
+
 def judge(sizer: Sizer) -> Verdict:
     if not sizer.groups:
         return Verdict([], True, 0)
@@ -110,4 +118,6 @@ def judge(sizer: Sizer) -> Verdict:
             certain = together <= _SAFE_MEMORY * sizer.budget or _packs(sizer, pes)
             return Verdict([], certain and colors, weights)
     problems = oversized(sizer) or ([] if may_fit else [crowding(sizer)])
+    if problems and may_fit and _has_a_plan(sizer):
+        return Verdict([], False, weights)
     return Verdict(problems, not problems and colors and _packs(sizer, pes), weights)

@@ -6,6 +6,7 @@ import numpy as np
 
 import waferc
 from benchmarks.fuzz.files.samples import whole_numbers
+from benchmarks.fuzz.trials import draw
 from passes.sizing.candidates import following
 from passes.sizing.sharding import Sharding
 from wafer_model import isa
@@ -29,3 +30,9 @@ def test_a_loop_over_chunks_reads_the_result_of_an_earlier_loop():
     program = waferc.compile(function, "5x4", example_inputs=(x,), chunk="on")
     assert program.report["chunk"] == "on"
     np.testing.assert_array_equal(program.run({"x": x}, "tiles")["output"], function(x))
+
+
+def test_validation_passes_a_layer_that_fits_only_beside_its_neighbours():
+    trial = draw(575)
+    assert not waferc.validate(trial.module, trial.target, **trial.settings).certain
+    waferc.compile(trial.module, trial.target, **trial.settings).verify()

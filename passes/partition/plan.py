@@ -92,9 +92,11 @@ def partition(
         most = options.micro_batch if isinstance(options.micro_batch, int) else batch
         options = replace(options, micro_batch=size_on_each(batch, options.wafers, most))
     chunking = _in_chunks(target, options, batch)
-    if (chunking or has_attention_layers(simplified)) and not has_cache(simplified):
-        passes += [SeparateHeadsPass()]
-    if chunking and not streaming and any(isinstance(op, nn.UpdateOp) for op in simplified.ops):
+    updates_in_place = not streaming and any(isinstance(op, nn.UpdateOp) for op in simplified.ops)
+    # A resident training step that fits whole is short, and a further axis costs it more sums.
+    gains = chunking or (has_attention_layers(simplified) and not updates_in_place)
+    passes += [SeparateHeadsPass()] * bool(gains and not has_cache(simplified))
+    if chunking and updates_in_place:
         passes += [FlattenStacksPass(*(int(n * target.usable_pes) for n in _FLATTENED))]
     passes += chunking
     passes += (

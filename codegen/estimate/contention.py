@@ -36,13 +36,11 @@ class Contention:
         self.busiest = [float(loads.data[start:stop].max(initial=0)) for start, stop in spans]
         # The share of a transfer's time for which it keeps each link busy.
         loads.data /= np.repeat(np.maximum(durations, self.busiest), np.diff(loads.indptr))
-        self._links = _contested(loads.T.tocsr())
-        self._links_of: list[list[int]] = [[] for _ in durations]
-        self.rivals: list[set[int]] = [set() for _ in durations]
-        for number, shares in enumerate(self._links):
-            for t in shares:
-                self._links_of[t].append(number)
-                self.rivals[t] |= shares.keys() - {t}
+        # For each transfer and each link that may be overfilled.
+        self._shares = _contested(loads.T.tocsr()).T.copy()
+        users = (self._shares > 0).astype(np.float32)
+        meets = users @ users.T > 0
+        self.rivals = [set(np.flatnonzero(row).tolist()) - {t} for t, row in enumerate(meets)]
         self._known: dict[frozenset[int], dict[int, float]] = {}
 
     def speeds_around(self, changed: int, active: Set[int]) -> dict[int, float]:
@@ -61,22 +59,19 @@ class Contention:
 
     def _fair_speeds(self, running: frozenset[int]) -> dict[int, float]:
         """All speed up together; those on a link that fills up stay at that speed."""
-        numbers = sorted({number for t in running for number in self._links_of[t]})
-        links = [{t: x for t, x in self._links[n].items() if t in running} for n in numbers]
-        speeds: dict[int, float] = {}
-        while links := [link for link in links if len(link) > 1 and link.keys() - speeds.keys()]:
-            limits = [
-                (1 - sum(x * speeds.get(t, 0) for t, x in link.items()))
-                / sum(x for t, x in link.items() if t not in speeds)
-                for link in links
-            ]
-            if (limit := min(limits)) >= 1:
+        transfers = sorted(running)
+        shares, speeds = self._shares[transfers], np.ones(len(transfers))
+        shares, rising = shares[:, shares.sum(0) > 1], np.ones(len(transfers), bool)
+        while (shares := shares[:, shares[rising].any(0)]).size:
+            limits = (1 - speeds[~rising] @ shares[~rising]) / shares[rising].sum(0)
+            if limits[full := limits.argmin()] >= 1:
                 break
-            speeds = dict.fromkeys(links[limits.index(limit)], limit) | speeds
-        return dict.fromkeys(running, 1.0) | speeds
+            stopped = rising & (shares[:, full] > 0)
+            speeds[stopped], rising[stopped] = limits[full], False
+        return dict(zip(transfers, speeds.tolist()))
 
 
-def _contested(by_link: "csr_array") -> list[dict[int, float]]:
+def _contested(by_link: "csr_array") -> np.ndarray:
     """Of the links that the same transfers would overfill, the fullest: its share of each."""
     totals, links = by_link.sum(1), np.arange(by_link.shape[0])  # pyright: ignore[reportOptionalSubscript]
     links = links[totals > 1.001]
@@ -84,5 +79,4 @@ def _contested(by_link: "csr_array") -> list[dict[int, float]]:
     users = np.append(0, np.cumsum(marks[by_link.indices]))[by_link.indptr]
     links = links[np.argsort(-totals[links], kind="stable")]
     fullest = links[np.unique(np.diff(users)[links], return_index=True)[1]]
-    spans = (slice(by_link.indptr[link], by_link.indptr[link + 1]) for link in fullest)
-    return [dict(zip(by_link.indices[s].tolist(), by_link.data[s].tolist())) for s in spans]
+    return by_link[fullest].toarray().astype(float)

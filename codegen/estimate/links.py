@@ -89,18 +89,22 @@ class LinkLoads:
         """Each link of these lanes, with the node or sender that feeds it, and its pace."""
         network = self._loaded.network
         nodes = self._by_lane[joined_ranges(self._starts[lanes], np.diff(self._starts)[lanes])]
-        slots, which = np.nonzero(network.inputs[1:, nodes] != NONE)
-        nodes, leaves = nodes[which], np.isin(network.lane[self._outlets[0]], lanes)
-        givers = np.append(network.inputs[slots + 1, nodes], self._outlets[0][leaves])
-        links = network.link_ids(network.x[nodes], network.y[nodes], slots + 1)
-        slow = (givers >= len(network)) | (np.arange(len(givers)) >= len(nodes))
-        links = np.append(links, self._outlets[1][leaves])
-        kept = slice(None) if among is None else among[links]
-        return (
-            givers[kept],
-            links[kept],
-            np.where(slow[kept], self._loaded.target.io_cycles_per_word, 1),
-        )
+        leaves = np.isin(network.lane[self._outlets[0]], lanes)
+        entries = network.link_ids(network.x[nodes], network.y[nodes], 0)
+        givers, links = [], []
+        for slot in range(1, len(network.inputs)):
+            feeding = network.inputs[slot].take(nodes)
+            fed = np.flatnonzero(feeding != NONE)
+            givers.append(feeding[fed])
+            links.append(entries[fed] + slot)
+        inner = sum(map(len, links))
+        givers = np.concatenate([*givers, self._outlets[0][leaves]])
+        links = np.concatenate([*links, self._outlets[1][leaves]])
+        slow = givers >= len(network)
+        slow[inner:] = True
+        kept = slice(None) if among is None else np.flatnonzero(among[links])
+        pace = np.where(slow[kept], self._loaded.target.io_cycles_per_word, 1)
+        return givers[kept], links[kept], pace
 
     def _edges(self, bus: Bus, among: np.ndarray | None = None) -> _Edges:
         network = self._loaded.network

@@ -1,6 +1,7 @@
 """All that decides a compile besides the model, and the compile itself."""
 
 import dataclasses
+import gc
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,8 +25,20 @@ from waferc.tools.progress import Update, progress_bar
 
 # Gives a new module each time, which the compile may change.
 Source = Callable[[], ModuleOp]
+_OBJECTS_A_COLLECTION = 50_000
 _MILESTONES = (IMPORT, *(step.name for step in BACKEND), EMIT, REPORT)
 _log = logging.getLogger("waferc")
+
+
+@contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """Each full collection walks all objects of the frameworks, and a compile would cause many."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], _OBJECTS_A_COLLECTION))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 class _Progress(Instrument):
@@ -60,7 +73,7 @@ class Job(CompileOptions):
     def _simplified(
         self, source: Source, instruments: Sequence[Instrument], milestones: int | None, title: str
     ) -> Iterator[Compilation]:
-        with progress_bar(milestones) as show:
+        with progress_bar(milestones) as show, _seldom_collecting():
             runner = Runner([_Progress(show, title), *instruments])
             yield Compilation(runner.stage(IMPORT, None, source), self.target, self, runner)
 

@@ -28,6 +28,8 @@ from wafer_model.program.layout import Grid
 from wafer_model.target import Target
 
 Kind = Literal["all_gather", "all_reduce", "reduce_scatter", "reduce", "broadcast"]
+# On a smaller fabric they would take over 2% of the PEs.
+_LEAST_SIDE_FOR_MARGINS = 100
 
 
 def operation_cycles(
@@ -92,10 +94,18 @@ def corner_pace(target: Target) -> int:
     return 1 if target.color_swap else 2
 
 
+def wants_margins(target: Target) -> bool:
+    """Whether kernels keep a free line of PEs to their west and north. Those relay the all-gathers
+    of whole lines and need not hear them, so words pass at full speed."""
+    large = min(target.width, target.height) >= _LEAST_SIDE_FOR_MARGINS
+    return large and not (target.color_swap or target.unusable)
+
+
 class CollectiveCost(NamedTuple):
     """A collective on `length` PEs that moves `words`, of which a PE's own `piece` is the largest.
 
     All is done at the latest of each PE's start plus its `inward`; a PE then ends `outward` later.
+    An all-gather turns round at its first PE, or `in_margin` just before that.
     """
 
     target: Target
@@ -104,6 +114,12 @@ class CollectiveCost(NamedTuple):
     length: Count
     words: Count
     piece: Count
+    in_margin: Count = False
+
+    @property
+    def _pace(self) -> Count:
+        pace = corner_pace(self.target)
+        return pace - (pace - 1) * self.in_margin
 
     @property
     def _rounds(self) -> int:
@@ -128,7 +144,7 @@ class CollectiveCost(NamedTuple):
         if self.algorithm == "ring":
             return 2 * self._rounds * (self.words - self.words // self.length + 1)
         if self.kind == "all_gather":
-            return corner_pace(self.target) * (self.words + 1) + own + 1
+            return self._pace * (self.words + 1) + own + 1
         if self.kind == "all_reduce":
             return (2 + (self.algorithm == "tree")) * (self.words + 1)
         scatters = self.kind == "reduce_scatter"
@@ -145,7 +161,7 @@ class CollectiveCost(NamedTuple):
         if self.kind == "all_gather":
             # A sender's marker costs the lane a cycle. A chunk's holder lies anywhere on the line.
             holders = np.minimum(ceil_div(self.words, np.maximum(self.piece, 1)), length)
-            stream = corner_pace(target) * words + holders * (self.piece > 1)
+            stream = self._pace * words + holders * (self.piece > 1) + self.in_margin * (hop + 1)
             first = (length - holders) / 2
             behind = np.clip(1 - (position - first) / np.maximum(holders, 1), 0, 1)
             sending = np.where(position < first + holders, position + stream * behind, position)
@@ -188,14 +204,17 @@ class CollectiveCost(NamedTuple):
 
 
 def collective_cost(target: Target, kernel: Kernel, step: Collective) -> CollectiveCost:
-    """For the first stretch, whose tiles are the largest, and a chunk of the mean size."""
+    """For the first stretch, whose tiles are the largest, and a chunk of the mean size. Only the
+    routes can confirm a margin."""
     turns = max(kernel.by_name[name].turns for name in (step.buffer, *step.reads))
     words, piece = _piece_sizes(
         kernel.grid, step, kernel.by_name[step.reads[0]], kernel.by_name[step.buffer], turns
     )
     length = step.length if isinstance(step, Exchange) else kernel.grid.length(step.axis)
     kind: Any = step.mnemonic
-    return CollectiveCost(target, kind, getattr(step, "algorithm", "chain"), length, words, piece)
+    in_margin = wants_margins(target) and length == kernel.grid.length(step.axis)
+    algorithm = getattr(step, "algorithm", "chain")
+    return CollectiveCost(target, kind, algorithm, length, words, piece, in_margin)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -247,5 +266,5 @@ def lane_cycles(target: Target, words: Count, senders: Count, with_host: bool = 
 
 def line_gather_cycles(target: Target, length: Count, words: Count) -> Count:
     """The second leg of a flow."""
-    piece = ceil_div(words, length)
-    return CollectiveCost(target, "all_gather", "chain", length, words, piece).cycles
+    sizes = length, words, ceil_div(words, length)
+    return CollectiveCost(target, "all_gather", "chain", *sizes, wants_margins(target)).cycles

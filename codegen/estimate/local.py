@@ -48,7 +48,7 @@ class LocalTiming:
         self._work: dict[int, float] = defaultdict(float)
         self._known: dict[tuple[int, int, bytes], Clock] = {}
         self.cycles = [0.0] * len(kernel.program)
-        turns, timings = 1, {}
+        turns, timings, relays = 1, {}, loaded.relays.within(kernel).lanes
         # The turns of the loop that ends at each instruction.
         self._turns: dict[int, int] = {}
         for index, step in enumerate(kernel.program):
@@ -75,6 +75,8 @@ class LocalTiming:
                     cost = CollectiveCost(target, "all_gather", "chain", *sizes)
             self.cycles[index] = self._work[index]
             if cost:
+                relayed = np.isin(relays, np.concatenate(loaded.line_lanes[k].get(index) or [[]]))
+                cost = cost._replace(in_margin=not (target.color_swap or relayed.any()))
                 if (cost, axis) not in timings:
                     timings[cost, axis] = LineTiming(cost, cells, axis)
                 self._lines[index] = timings[cost, axis]

@@ -61,12 +61,9 @@ class PlacePass(ModulePass):
         if rows:
             row, target = min(rows, key=lambda row: row.cycles(True)), sizer.target
             # The cores of its first row relay its all-gathers, so they keep off an I/O channel's.
-            top = int(not target.color_swap and row.size[1] < target.height)
-            _write(
-                op,
-                sizer,
-                _Placed(row.cycles(True), [(sizer.everything, row, Rect(0, top, *row.size))]),
-            )
+            top = sizer.margin or int(not target.color_swap and row.size[1] < target.height)
+            kernel = sizer.everything, row, Rect(sizer.margin, top, *row.size)
+            _write(op, sizer, _Placed(row.cycles(True), [kernel]))
             return
         serial = not sizer.policy.overlap or self.objective == "latency"
         planner = Planner(sizer, serial, self.joined)
@@ -93,16 +90,16 @@ class PlacePass(ModulePass):
             rows[0] += [row for table in tables if table for row in table.rows]
         shapes = tuple(
             Shapes(
-                np.array([r.size[0] for r in each]),
-                np.array([r.size[1] for r in each]),
+                np.array([r.size[0] for r in each]) + sizer.margin,
+                np.array([r.size[1] for r in each]) + sizer.margin,
                 np.array([r.cycles(planner.serial) for r in each]) * self._correction(share),
             )
             for share, each in zip(plan, rows)
         )
         time, edges = "sum" if planner.serial else "max", _edges(sizer, plan)
         problem = Problem(
-            target.width,
-            target.height,
+            sizer.fabric.width,
+            sizer.fabric.height,
             shapes,
             edges,
             time,
@@ -112,8 +109,8 @@ class PlacePass(ModulePass):
         if (placement := solve(problem, effort=self.effort, seed=self.seed)) is None:
             return None
         kernels = [
-            (share.run, each[shape], rect)
-            for share, each, (shape, rect) in zip(plan, rows, placement)
+            (share.run, each[shape], Rect(x + sizer.margin, y + sizer.margin, *each[shape].size))
+            for share, each, (shape, (x, y, _, _)) in zip(plan, rows, placement)
         ]
         return _Placed(cost(problem, placement).time, kernels)
 

@@ -225,6 +225,20 @@ def _along_rows(pattern: Pattern, area: Area) -> list[Route]:
     return rows
 
 
-def pattern_routes(pattern: Pattern, area: Area, axis: Axis) -> list[Route]:
-    """On every line of an area. A multicast and a return use only color 1."""
-    return _along_rows(pattern, area) if axis == "x" else _flip(_along_rows(pattern, area.flipped))
+def _merge_in_margin(area: Area) -> list[Route]:
+    """Each row's words turn round one PE to its west."""
+    height = area.y1 - area.y0 + 1
+    inward = [
+        Route(area.x1, area.y0, 1, height, 0, RAMP, WEST),
+        Route(area.x0, area.y0, area.x1 - area.x0, height, 0, EAST | RAMP, WEST),
+    ]
+    return [*inward, Route(area.x0 - 1, area.y0, 1, height, 0, EAST, EAST, 1), *_reversed(inward)]
+
+
+def pattern_routes(pattern: Pattern, area: Area, axis: Axis, margin: bool = False) -> list[Route]:
+    """On every line of an area. A multicast and a return use only color 1. With `margin`, the PEs
+    just before the lines are free."""
+    if axis == "y":
+        return _flip(pattern_routes(pattern, area.flipped, "x", margin))
+    whole = area.x1 > area.x0 and pattern == Pattern("merge", area.x1 - area.x0 + 1)
+    return _merge_in_margin(area) if margin and whole else _along_rows(pattern, area)

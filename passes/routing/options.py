@@ -312,8 +312,10 @@ def options_for(demand: Demand, target: Target, plain: bool) -> list[Option]:
         return list(_to_host(demand, source, sink, target, plain))
     area, pace = area_of(demand.sink), costs.corner_pace(target)
     own = demand.source is demand.sink and min(sink.grid) > 1 and not plain
-    ways = [_on_lines, *[_crosswise] * demand.in_turn] if own else []
-    return [way(demand, source, sink, axis, pace) for way in ways for axis in AXES] + [
+    along_lines = 1 if costs.wants_margins(target) else pace
+    found = [_on_lines(demand, source, sink, axis, along_lines) for axis in AXES * own]
+    found += [_crosswise(demand, source, sink, axis, pace) for axis in AXES * own * demand.in_turn]
+    return found + [
         _option(
             plan,
             _senders(demand, plan, plain),

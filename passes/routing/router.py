@@ -10,7 +10,7 @@ from passes.lowering.allocate import free_bytes, spare_bytes
 from passes.routing.colors import Colors
 from passes.routing.drawings import Drawings
 from passes.routing.footprint import Footprint, hull
-from passes.routing.geometry import Course, Ends, pattern_routes
+from passes.routing.geometry import Area, Course, Ends, pattern_routes
 from passes.routing.links import Links
 from passes.routing.options import Demand, Option, area_of, borrowed, options_for
 from passes.routing.plans import Plan
@@ -113,6 +113,7 @@ class Router:
         self._collectives: dict[CollectiveKey, Footprint] = {}
         self._priced, self._clash_price = 0, 1.0
         placed = [kernel for kernel in kernels if not kernel.on_host]
+        self._areas = list(map(area_of, placed))
         streams = any(demand.recv.sparse or demand.recv.code for demand in demands)
         self._local = {} if streams else {k.name: costs.local_cycles(target, k) for k in placed}
         self._room = {
@@ -249,11 +250,16 @@ class Router:
         if net := self.nets[pair].get(key):
             return _Offer(0, (net,))
         if key not in self._collectives:
-            self._collectives[key] = Footprint(
-                [pattern_routes(pattern, area, axis)], None, self.target
-            )
+            routes = pattern_routes(pattern, area, axis, self._has_margin(area, axis))
+            self._collectives[key] = Footprint([routes], None, self.target)
         price, nets = self._colored(pair, key, None, self._collectives[key])
         return _Offer(price + self._history_price(self.colors.worst_history(area)), nets)
+
+    def _has_margin(self, area: Area, axis: Axis) -> bool:
+        x, y = area.x0 - 1, area.y0 - 1
+        line = area._replace(x0=x, x1=x) if axis == "x" else area._replace(y0=y, y1=y)
+        possible = costs.wants_margins(self.target) and min(line) >= 0
+        return possible and all(map(line.gap, self._areas))
 
     def _travel(self, footprint: Footprint, option: Option) -> float:
         """The cycles lost to a longer way than need be, and to other traffic."""

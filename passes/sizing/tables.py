@@ -16,6 +16,7 @@ from passes.sizing.rectangles import Rectangles, Size, stretched
 from passes.sizing.stage import Stage
 from passes.sizing.tiler import Tiler
 from passes.sizing.tokens import TokenTiler, rectangles_for, ways_to_place
+from wafer_model import costs
 
 # A rectangle under this share of a stage's due is not worth a thriftier tiling.
 _LEAST_SHARE = 0.3
@@ -65,7 +66,10 @@ class Sizer:
         for_latency: bool = False,
     ) -> None:
         nodes, self.execution = read_graph(module), execution_of(module)
-        self.target = target = target_of(module)
+        # `target` is what the rectangles may take of the `fabric`.
+        self.fabric, self.margin = (fabric := target_of(module)), int(costs.wants_margins(fabric))
+        sides = {side: getattr(fabric, side) - self.margin for side in ("width", "height")}
+        self.target = target = fabric.model_copy(update=sides) if self.margin else fabric
         grouped = read_groups(module, nodes)
         self.groups, self.members = list(grouped), list(grouped.values())
         # Streamed code takes room for the stretch that runs, and for the one that arrives.

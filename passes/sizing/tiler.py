@@ -496,7 +496,10 @@ class Tiler:
         for edge, access, supply in zip(node.edges, node.rule.operands, supplies):
             if np.any(supply.lengths > 1):
                 piece = word_count(supply.elements, edge.spec.dtype)
-                moving.append(Moving(access, edge.spec, "all_gather", supply.lengths.max(0), piece))
+                whole = (supply.lengths == self.sides) & (supply.lengths > 1)
+                in_margin = costs.wants_margins(self.target) and whole.any(0)
+                sizes = supply.lengths.max(0), piece, False, in_margin
+                moving.append(Moving(access, edge.spec, "all_gather", *sizes))
                 gathers = gathers + (supply.lengths > 1)
         # Two all-gathers on one axis would share their colors.
         may_overlap = np.all(gathers < 2, 0) if np.ndim(gathers) else True

@@ -34,6 +34,7 @@ class Moving(NamedTuple):
     length: Count
     piece: Count
     tree: Count = False
+    in_margin: Count = False
 
 
 class Turns(NamedTuple):
@@ -49,7 +50,9 @@ class Turns(NamedTuple):
 def blocking_cycles(target: Target, moving: Moving, words: Count, alone: Count = True) -> Count:
     """A collective that stands `alone`, outside any loop, may be a tree."""
     piece = np.minimum(moving.piece, words)
-    cost = CollectiveCost(target, moving.kind, "chain", moving.length, words, piece)
+    cost = CollectiveCost(
+        target, moving.kind, "chain", moving.length, words, piece, moving.in_margin
+    )
     cycles = cost.cycles
     if np.any(trees := moving.tree & alone):
         cycles = np.where(trees, np.minimum(cycles, cost._replace(algorithm="tree").cycles), cycles)
@@ -161,9 +164,8 @@ class Timing:
             )
             blocking = blocking_cycles(target, moving, words, ~inside)
             if overlaps:
-                cost = CollectiveCost(
-                    target, moving.kind, "chain", moving.length, words, moving.piece
-                )
+                sizes = moving.length, words, moving.piece, moving.in_margin
+                cost = CollectiveCost(target, moving.kind, "chain", *sizes)
                 busy = cost.setup() + cost.moves(words / moving.length) + target.issue_cycles
                 turn, once = turn + busy * (inside & active), once + blocking
                 waits.append(blocking * inside)

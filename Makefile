@@ -5,7 +5,7 @@ LOWEST ?= build/lowest
 LOWEST_EXTRAS ?= examples,flax,tensorflow,torch,transformers
 LOWEST_INSTALL := $(LOWEST)/bin/pip install --quiet --prefer-binary --constraint $(LOWEST)/pins.txt
 BENCHMARKS ?= engine_speed compile_time cycle_speed placement report_page cluster streaming loops \
-	scoreboard awkward_sizes dataflows products large_tensors
+	scoreboard scaled_down awkward_sizes dataflows products large_tensors plans scaling decoding generation
 
 .PHONY: setup demo test test-quick test-slow test-slurm test-lowest browser lint bench conformance fuzz
 

@@ -213,7 +213,7 @@ def collective_cost(target: Target, kernel: Kernel, step: Collective) -> Collect
     length = step.length if isinstance(step, Exchange) else kernel.grid.length(step.axis)
     kind: Any = step.mnemonic
     in_margin = wants_margins(target) and length == kernel.grid.length(step.axis)
-    algorithm = getattr(step, "algorithm", "chain")
+    algorithm: Any = getattr(step, "algorithm", "chain")
     return CollectiveCost(target, kind, algorithm, length, words, piece, in_margin)
 
 

@@ -93,9 +93,10 @@ Operand = Value | float
 class Builder:
     """Appends ops to `module`. No choice here depends on a float's value, for floats are data."""
 
-    def __init__(self) -> None:
-        self.module = ModuleOp([])
+    def __init__(self, module: ModuleOp | None = None) -> None:
+        self.module = module or ModuleOp([])
         self.layer = ""
+        self._previous: Any = None
 
     @contextmanager
     def in_layer(self, name: str) -> Iterator[None]:
@@ -105,9 +106,25 @@ class Builder:
         finally:
             self.layer = outer
 
+    @contextmanager
+    def after(self, op: Any) -> Iterator[None]:
+        """Adds ops there instead of at the end. Their order decides how long each value lives."""
+        outer, self._previous = self._previous, op
+        try:
+            yield
+        finally:
+            self._previous = outer
+
+    def of(self, ssa: SSAValue) -> Value:
+        return Value(self, ssa, spec_of(ssa))
+
     def _add(self, op: ops.NnOp[Any]) -> list[Value]:
-        self.module.body.block.add_op(op)
-        return [Value(self, ssa, spec_of(ssa)) for ssa in op.results]
+        if self._previous is None:
+            self.module.body.block.add_op(op)
+        else:
+            self.module.body.block.insert_op_after(op, self._previous)
+            self._previous = op
+        return list(map(self.of, op.results))
 
     def _data(self, kind: type[ops.DataOp], array: Any, name: str) -> Value:
         """A TensorSpec in place of the array gives a weight without values."""

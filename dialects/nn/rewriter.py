@@ -10,7 +10,6 @@ from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, Rewrite
 
 from dialects.nn import ops
 from dialects.nn.builder import Builder, Value
-from dialects.nn.types import spec_of
 from wafer_model import isa
 
 Rule = Callable[["Rewriter", isa.Operation, Sequence[Value]], Value | None]
@@ -24,8 +23,7 @@ class Rewriter(Builder):
     """A builder that inserts before the op being rewritten, and runs `tidy` on what it builds."""
 
     def __init__(self, module: ModuleOp, tidy: Rule = no_rule) -> None:
-        super().__init__()
-        self.module = module
+        super().__init__(module)
         self.tidy = tidy
         self.current: Operation = module
         self._built: list[Operation] = []
@@ -33,7 +31,7 @@ class Rewriter(Builder):
 
     def _add(self, op: ops.NnOp[Any]) -> list[Value]:
         self._built.append(self._rewriter.insert(op))
-        return [Value(self, ssa, spec_of(ssa)) for ssa in op.results]
+        return list(map(self.of, op.results))
 
     def apply(self, operation: isa.Operation, *operands: Value) -> Value:
         better = self.fold(operation, *operands) or self.tidy(self, operation, operands)
@@ -52,7 +50,7 @@ class Rewriter(Builder):
     def rewrite(self, op: ops.ComputeOp, rule: Rule, rewriter: PatternRewriter) -> None:
         self._rewriter, self._built = rewriter, []
         self.current, self.layer = op, op.layer
-        operands = [Value(self, ssa, spec_of(ssa)) for ssa in op.operands]
+        operands = list(map(self.of, op.operands))
         if better := self.fold(op.record, *operands) or rule(self, op.record, operands):
             rewriter.replace_all_uses_with(op.result, better.ssa)
         # Rules count a value's users, so dead ones must go at once.

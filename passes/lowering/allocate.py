@@ -47,7 +47,7 @@ def _packed(buffers: np.ndarray, base: int, end: int) -> np.ndarray:
         rank = np.lexsort((born - dead, -fullest)).argsort().astype(float)
         for _ in range(_MOST_ORDERS):
             order = np.argsort(rank, kind="stable")
-            found.append(_first_fit(*buffers[order].T, base)[order.argsort()])
+            found.append(_first_fit(sizes[order], born[order], dead[order], base)[order.argsort()])
             if not (over := found[-1] + sizes > end).any():
                 break
             rank[over] /= 2

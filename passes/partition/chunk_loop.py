@@ -172,7 +172,7 @@ class _Body:
     def _get(self, value: SSAValue, form: Form) -> Value:
         if (value, form) not in self.made:
             if form is None:
-                return self.b.value(value)
+                return self.b.of(value)
             whole = self._get(value, None)
             taken = self._chunk(whole, form) if isinstance(form, Cut) else self._term(whole, form)
             self.made[value, form] = taken

@@ -24,10 +24,7 @@ class Inserter(nn.Builder):
     def _add(self, op: nn.NnOp[Any]) -> list[Value]:
         assert self.place.parent is not None
         self.place.parent.insert_op_before(op, self.place)
-        return list(map(self.value, op.results))
-
-    def value(self, ssa: SSAValue) -> Value:
-        return Value(self, ssa, nn.spec_of(ssa))
+        return list(map(self.of, op.results))
 
     def filled(self, number: float, spec: nn.TensorSpec) -> Value:
         return self.broadcast(self.scalar(number, spec.dtype), spec.shape)

@@ -38,8 +38,8 @@ class FlattenStacksPass(ModulePass):
                 table, index = inner.operands
                 if table.owner in weights and self._takes(table):
                     b = _before(inner)
-                    rows = tables[table] = tables.get(table) or _rows(b, b.value(table))
-                    item = b.item(rows, b.value(index))
+                    rows = tables[table] = tables.get(table) or _rows(b, b.of(table))
+                    item = b.item(rows, b.of(index))
                     found[inner.result] = b.reshape(item, nn.spec_of(inner.result).shape).ssa
             elif isinstance(inner, nn.LastOp) and self._takes(inner.result):
                 is_gradient = optimizer.issuperset(use.operation for use in inner.result.uses)
@@ -69,10 +69,10 @@ def _restacked(last: nn.LastOp) -> Value | None:
     if not (write and is_zeros(carry.first)):
         return None
     b = _before(write)
-    index, item = map(b.value, write.operands[1:])
+    index, item = map(b.of, write.operands[1:])
     if index.rank:
         return None
     zeros = b.filled(0, nn.TensorSpec((spec.shape[0], item.spec.size), spec.dtype))
-    rows = b.carry(b.value(carry.turn), zeros)
+    rows = b.carry(b.of(carry.turn), zeros)
     written = b.apply(write.record, rows, index, b.reshape(item, (item.spec.size,)))
     return b.reshape(b.last(rows, written), spec.shape)

@@ -104,7 +104,7 @@ def _separate_scatters(module: ModuleOp) -> None:
         ):
             b = Inserter(op)
             b.layer = op.layer
-            table, *rest = map(b.value, op.operands)
+            table, *rest = map(b.of, op.operands)
             added = table + b.apply(op.record, b.filled(0, table.spec), *rest)
             op.result.replace_all_uses_with(added.ssa)
             module.body.block.erase_op(op)

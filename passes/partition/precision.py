@@ -97,7 +97,7 @@ class _Stacks:
         moved = [op for op in narrows if self._moves(op.operands[0])]
         for op in narrows:
             if op not in moved:
-                self.known[op.operands[0]] = Inserter(op).value(op.results[0])
+                self.known[op.operands[0]] = Inserter(op).of(op.results[0])
         found: dict[SSAValue, SSAValue] = {
             op.results[0]: self._narrowed(op.operands[0]).ssa for op in moved
         }
@@ -129,14 +129,14 @@ class _Stacks:
         elif isinstance(operation, isa.Broadcast):
             found = b.apply(operation, self._narrowed(op.operands[0]))
         elif not self._moves(value):
-            found = b.apply(self.narrowing, b.value(value))
+            found = b.apply(self.narrowing, b.of(value))
         elif write := stacked_by(op):
             carry, index, item = write.operands
             assert isinstance(carry.owner, nn.CarryOp)
             b.place = write
-            new = b.carry(b.value(carry.owner.turn), self._narrowed(carry.owner.first))
-            found = b.last(new, b.apply(write.record, new, b.value(index), self._narrowed(item)))
+            new = b.carry(b.of(carry.owner.turn), self._narrowed(carry.owner.first))
+            found = b.last(new, b.apply(write.record, new, b.of(index), self._narrowed(item)))
         else:
-            found = b.item(self._narrowed(op.operands[0]), b.value(op.operands[1]))
+            found = b.item(self._narrowed(op.operands[0]), b.of(op.operands[1]))
         self.known[value] = found
         return found

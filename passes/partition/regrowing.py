@@ -40,7 +40,7 @@ def regrow(module: ModuleOp, least_bytes: int) -> None:
 def _in_each_turn(op: nn.ComputeOp, scan: nn.ScanOp, user: Operation) -> nn.Value:
     """An op is in a loop if it depends on the turn, so its smallest operand is made to."""
     b = Inserter(user)
-    b.layer, operands = op.layer, list(map(b.value, op.operands))
+    b.layer, operands = op.layer, list(map(b.of, op.operands))
     number, seed = min(enumerate(operands), key=lambda entry: entry[1].spec.size)
-    operands[number] = b.map("select", b.map("ge", b.value(scan.result), 0), seed, seed)
+    operands[number] = b.map("select", b.map("ge", b.of(scan.result), 0), seed, seed)
     return b.apply(op.record, *operands)

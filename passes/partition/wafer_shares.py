@@ -71,7 +71,7 @@ class Shares:
         scan.record = nn.Scan(self._turns)
         users = list(dict.fromkeys(use.operation for use in scan.result.uses))
         b = self._after(scan)
-        self._turn, self._wafer = b.value(scan.result), b.input(WAFER, isa.TensorSpec((), "int32"))
+        self._turn, self._wafer = b.of(scan.result), b.input(WAFER, isa.TensorSpec((), "int32"))
         overall = self._wafer * self._turns + self._turn
         carries = [op for op in users if isinstance(op, nn.CarryOp)]
         updates = {last_of(op).value.owner for op in carries}
@@ -98,7 +98,7 @@ class Shares:
         for op in [op for op in self._module.ops if op in sources]:
             if not isinstance(op, nn.InputOp):
                 block.insert_op_before(op.clone(copies), item)
-        whole = b.value(copies.get(item.operands[0], item.operands[0]))
+        whole = b.of(copies.get(item.operands[0], item.operands[0]))
         shares = b.reshape(whole, (self._wafers, self._turns, *whole.shape[1:]))
         item.operands[0] = b.item(shares, self._wafer).ssa
         while before and (before := before.next_op) and before is not item:
@@ -109,9 +109,9 @@ class Shares:
         last, name = last_of(carry), f"{_PARTS}{len(self._joins)}"
         b, update, spec = self._after(last), last.value.owner, nn.spec_of(last.result)
         assert isinstance(update, nn.ComputeOp)
-        users, part = [use.operation for use in last.result.uses], b.value(last.result)
+        users, part = [use.operation for use in last.result.uses], b.of(last.result)
         if stacks := isinstance(update.record, isa.Scatter):
-            part = b.stack(self._turn, b.value(update.operands[2]))
+            part = b.stack(self._turn, b.of(update.operands[2]))
         b.output(name, part)
         parts = b.input(name, isa.TensorSpec((self._wafers, *part.shape), part.dtype))
         combine: Any = getattr(update.record, "function", "add")

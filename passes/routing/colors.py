@@ -100,7 +100,7 @@ class Colors:
         return int(np.bitwise_or.reduce(self._used[window(area)], axis=None))
 
     def ends_are_free(self, ends: Ends) -> bool:
-        """If not, no course between them is. The rows between a host's channels do not count."""
+        """If not, no path between them is. The rows between a host's channels do not count."""
         first, second = (
             self.in_use(hull(bands)) if 0 <= bands[0].x0 < self._target.width else 0
             for bands in (ends.sources, ends.sinks)

@@ -41,7 +41,7 @@ class Ends(NamedTuple):
     sink_axis: Axis
 
 
-class Course(NamedTuple):
+class Path(NamedTuple):
     """One of the ways to draw a bus. The default is the most direct.
 
     A trunk runs along the near or the far edge of its band. Parallel bands are joined by a jog,
@@ -118,12 +118,12 @@ def _edge(low: int, high: int, other_low: int, other_high: int, far: bool) -> in
     return high if (other_low + other_high > low + high) != far else low
 
 
-def _crossing(sources: Sequence[Area], sinks: Sequence[Area], course: Course) -> list[Lane]:
+def _crossing(sources: Sequence[Area], sinks: Sequence[Area], path: Path) -> list[Lane]:
     """From bands of rows to bands of columns: one bend."""
     lanes = []
     for source, sink in zip(sources, sinks):
-        y = _edge(source.y0, source.y1, sink.y0, sink.y1, course.far_source)
-        x = _edge(sink.x0, sink.x1, source.x0, source.x1, course.far_sink)
+        y = _edge(source.y0, source.y1, sink.y0, sink.y1, path.far_source)
+        x = _edge(sink.x0, sink.x1, source.x0, source.x1, path.far_sink)
         gather, rx = _comb(source, y, x)
         scatter, tx = _comb(sink.flipped, x, y)
         corner = Route(x, y, 1, 1, 0, rx, _FLIPPED_MASKS[tx], 1)
@@ -132,11 +132,11 @@ def _crossing(sources: Sequence[Area], sinks: Sequence[Area], course: Course) ->
 
 
 def _parallel(
-    sources: Sequence[Area], sinks: Sequence[Area], course: Course, limit: int
+    sources: Sequence[Area], sinks: Sequence[Area], path: Path, limit: int
 ) -> list[Lane] | None:
     """From bands of rows to bands of rows: lanes step over in columns beside the receivers."""
-    starts = [_edge(a.y0, a.y1, b.y0, b.y1, course.far_source) for a, b in zip(sources, sinks)]
-    ends = [_edge(b.y0, b.y1, y, y, course.far_sink) for b, y in zip(sinks, starts)]
+    starts = [_edge(a.y0, a.y1, b.y0, b.y1, path.far_source) for a, b in zip(sources, sinks)]
+    ends = [_edge(b.y0, b.y1, y, y, path.far_sink) for b, y in zip(sinks, starts)]
     # A lane that passes its neighbour's last row must step over one column further out.
     ranks = [0] * len(starts)
     for lane in range(1, len(ranks)):
@@ -146,10 +146,10 @@ def _parallel(
         if starts[lane] >= ends[lane + 1]:
             ranks[lane] = ranks[lane + 1] + 1
     sink, source = sinks[0], sources[0]
-    if (source.x0 + source.x1 > sink.x0 + sink.x1) != course.behind:
-        columns = [sink.x1 + 1 + course.clearance + rank for rank in ranks]
+    if (source.x0 + source.x1 > sink.x0 + sink.x1) != path.behind:
+        columns = [sink.x1 + 1 + path.clearance + rank for rank in ranks]
     else:
-        columns = [sink.x0 - 1 - course.clearance - rank for rank in ranks]
+        columns = [sink.x0 - 1 - path.clearance - rank for rank in ranks]
     if min(columns) < 0 or max(columns) >= limit:
         return None
     lanes = []
@@ -174,29 +174,29 @@ def _as_rows(ends: Ends) -> tuple[Sequence[Area], Sequence[Area]]:
     return [area.flipped for area in ends.sources], [area.flipped for area in ends.sinks]
 
 
-def courses(ends: Ends) -> list[Course]:
+def paths(ends: Ends) -> list[Path]:
     """The different drawings of a bus, the most direct first."""
     sources, sinks = _as_rows(ends)
     source, sink, parallel = sources[0], sinks[0], ends.source_axis == ends.sink_axis
     thick_source = source.y1 > source.y0
     thick_sink = sink.y1 > sink.y0 if parallel else sink.x1 > sink.x0
-    found = [Course(a, b) for a in {False, thick_source} for b in {False, thick_sink}]
+    found = [Path(a, b) for a in {False, thick_source} for b in {False, thick_sink}]
     if parallel:
         between = max(source.x0 - sink.x1, sink.x0 - source.x1, 0)
         wide = max(source.x1, sink.x1) - min(source.x0, sink.x0) + 1
         clearances = (between // 2, max(between - len(sources), 0), wide // 2, wide)
-        found += [Course(clearance=clearance) for clearance in clearances]
-        found += [Course(behind=True), Course(behind=True, clearance=wide // 2)]
+        found += [Path(clearance=clearance) for clearance in clearances]
+        found += [Path(behind=True), Path(behind=True, clearance=wide // 2)]
     return list(dict.fromkeys(found))
 
 
-def draw_lanes(ends: Ends, course: Course, target: Target) -> list[Lane] | None:
+def draw_lanes(ends: Ends, path: Path, target: Target) -> list[Lane] | None:
     """None if a jog would leave the fabric. A host's end is drawn too, as a router just off it."""
     flip = ends.source_axis == "x"
     if ends.source_axis == ends.sink_axis:
-        lanes = _parallel(*_as_rows(ends), course, target.height if flip else target.width)
+        lanes = _parallel(*_as_rows(ends), path, target.height if flip else target.width)
     else:
-        lanes = _crossing(*_as_rows(ends), course)
+        lanes = _crossing(*_as_rows(ends), path)
     return [_flip(lane) for lane in lanes] if lanes and flip else lanes
 
 

@@ -98,7 +98,7 @@ class _Negotiation:
             crowded = self._crowded()
             router.colors.history += crowded
             for net in self.clashes:
-                router.tried[net.key, net.course][net.color] += 1
+                router.tried[net.key, net.path][net.color] += 1
             if number % _PATIENCE == _PATIENCE - 1:
                 if number > _PATIENCE:
                     self._ration()

@@ -10,7 +10,7 @@ from passes.lowering.allocate import free_bytes, spare_bytes
 from passes.routing.colors import Colors
 from passes.routing.drawings import Drawings
 from passes.routing.footprint import Footprint, hull
-from passes.routing.geometry import Area, Course, Ends, pattern_routes
+from passes.routing.geometry import Area, Ends, Path, pattern_routes
 from passes.routing.links import Links
 from passes.routing.options import Demand, Option, area_of, borrowed, options_for
 from passes.routing.plans import Plan
@@ -28,9 +28,9 @@ CollectiveKey = tuple[str, Pattern, Axis]
 
 # Colors are scarce: a new bus has to save this many cycles, and this share, over one in place.
 _NEW_BUS_CYCLES, _NEW_BUS_SHARE = 16, 0.1
-# A course that loses less than this share to other traffic and to its length is good enough.
+# A path that loses less than this share to other traffic and to its length is good enough.
 _GOOD_ENOUGH = 0.03
-# A wide bus is slow to draw, and tries fewer courses.
+# A wide bus is slow to draw, and tries fewer paths.
 _MOST_LANES_TRIED = 100
 # The cycles that a lane is charged for each link beyond its Manhattan bound.
 _EXCESS_PRICE = 2
@@ -81,7 +81,7 @@ class Net:
 
     pair: Pair
     key: Ends | CollectiveKey
-    course: Course | None
+    path: Path | None
     footprint: Footprint
     color: int
     users: dict[int, int] = field(default_factory=dict)
@@ -234,12 +234,12 @@ class Router:
                     self._priced += net.footprint.size
 
     def _colored(
-        self, pair: Pair, key: Ends | CollectiveKey, course: Course | None, footprint: Footprint
+        self, pair: Pair, key: Ends | CollectiveKey, path: Path | None, footprint: Footprint
     ) -> _Offer:
         """A new net on the first free color, or else on the one with the cheapest clash."""
         self._priced += _PRICING_WORK + footprint.work
-        color, clash = self.colors.cheapest(footprint, self.tried.get((key, course), {}))
-        return _Offer(self._clash_price * clash, (Net(pair, key, course, footprint, color),))
+        color, clash = self.colors.cheapest(footprint, self.tried.get((key, path), {}))
+        return _Offer(self._clash_price * clash, (Net(pair, key, path, footprint, color),))
 
     def _history_price(self, rounds: int) -> float:
         return self._clash_price * _HISTORY_SHARE * min(rounds, _MOST_HISTORY)
@@ -269,14 +269,14 @@ class Router:
         return _EXCESS_PRICE * footprint.excess + delay
 
     def _new_bus(self, pair: Pair, option: Option, limit: float) -> _Offer:
-        """The cheapest course, if one costs less than `limit`."""
+        """The cheapest path, if one costs less than `limit`."""
         ends, best = option.ends, _NO_OFFER
         history = max(self.colors.worst_history(hull(side)) for side in (ends.sources, ends.sinks))
         base = self._history_price(history)
         floor = base + (0 if self.colors.ends_are_free(ends) else self._clash_price)
         drawings = self._drawings.of(ends) if floor < limit else ()
-        for number, (course, footprint) in enumerate(drawings):
-            price, nets = self._colored(pair, ends, course, footprint)
+        for number, (path, footprint) in enumerate(drawings):
+            price, nets = self._colored(pair, ends, path, footprint)
             price += base + self._travel(footprint, option)
             if self.tried:
                 price += self._history_price(self.colors.history_on_the_way(footprint))

@@ -11,7 +11,7 @@ import numpy as np
 
 from passes.analysis.graph import Node
 from passes.sizing.dimensions import Dimensions, Places
-from passes.sizing.policy import THRIFTS, Policy
+from passes.sizing.policy import MEMORY_PLANS, Policy
 from passes.sizing.rectangles import Rectangles
 from passes.sizing.sharding import Sharding
 from passes.sizing.stage import Stage, is_pointwise, most_kept_bytes
@@ -41,7 +41,7 @@ class _PlacedTiler(Tiler):
         scattered: dict[Hashable, np.ndarray],
     ) -> None:
         self._places, self._scattered = places, scattered
-        super().__init__(stage, rectangles, policy, THRIFTS[0])
+        super().__init__(stage, rectangles, policy, MEMORY_PLANS[0])
 
     @property
     def _least_dealt_bytes(self) -> int:

@@ -4,6 +4,7 @@ so all use the same: each I/O channel of both edges serves a band of columns."""
 import functools
 
 from passes.analysis.graph import Node
+from passes.partition.cutting import divisors
 from wafer_model import isa
 from wafer_model.isa.operation import Count, ceil_div
 from wafer_model.program.layout import Grid, Layout, cut_again, is_partition
@@ -42,13 +43,13 @@ def banded_dimension(shape: isa.Shape, layout: Layout, grid: Grid) -> int | None
 def landing_layout(shape: isa.Shape, grid: Grid) -> Layout:
     """For a weight that cannot arrive as its user needs it. x cuts its longest dimension, and y
     the next two, since one such as a head's features would leave most rows empty."""
-    first, second, third, *_ = *sorted(range(len(shape)), key=lambda dim: -shape[dim]), 0, 0
-    counts = [n for n in range(grid.height, 0, -1) if grid.height % n == 0][
-        : 1 if len(shape) < 3 else None
-    ]
-    rows = min(
-        counts, key=lambda n: ceil_div(shape[second], n) * ceil_div(shape[third], grid.height // n)
-    )
+    dims = sorted(range(len(shape)), key=lambda dim: -shape[dim])
+    first, second, third, *_ = *dims, 0, 0, 0
+
+    def tile(rows: int) -> int:
+        return ceil_div(shape[second], rows) * ceil_div(shape[third], grid.height // rows)
+
+    rows = min(divisors(grid.height)[::-1], key=tile) if len(dims) > 2 else grid.height
     layout: list = [None] * len(shape)
     cuts = (
         (first, "x", grid.width, 1),

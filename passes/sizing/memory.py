@@ -13,7 +13,7 @@ from wafer_model.isa.operation import Count
 START, END = -1.0, math.inf
 
 
-class Ledger:
+class MemoryProfile:
     """Time is a node's position in the step. `live` is what is in use at the latest one reached."""
 
     def __init__(self) -> None:

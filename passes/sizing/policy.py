@@ -1,11 +1,11 @@
-"""What the tiler is told: its memory, its colors, and how thrifty to be."""
+"""What the tiler is told: its memory, its colors, and how sparingly to use the memory."""
 
 from typing import Literal, NamedTuple
 
 Dataflow = Literal["auto", "result", "activations", "weights"]
 
 
-class Thrift(NamedTuple):
+class MemoryPlan(NamedTuple):
     """The shares of a PE's memory that copies of weights may take, and of what is free an op's
     own buffers; and the cycles that a byte which outlasts its op is worth. Unless it is `roomy`,
     flows have no memory for second legs, or to run beside work."""
@@ -16,15 +16,15 @@ class Thrift(NamedTuple):
     roomy: bool = True
 
 
-THRIFTS = (
-    Thrift(0.5, 0.75, 0),
-    Thrift(0.15, 0.5, 0.5),
-    Thrift(0, 0.7, 30),
-    Thrift(0, 0.1, 1000),
-    Thrift(0, 0.1, 1000, False),
+MEMORY_PLANS = (
+    MemoryPlan(0.5, 0.75, 0),
+    MemoryPlan(0.15, 0.5, 0.5),
+    MemoryPlan(0, 0.7, 30),
+    MemoryPlan(0, 0.1, 1000),
+    MemoryPlan(0, 0.1, 1000, False),
 )
 # Where dimensions have their places, a copy of a weight saves little.
-TOKEN_THRIFTS = THRIFTS[2:4]
+TOKEN_MEMORY_PLANS = MEMORY_PLANS[2:4]
 
 
 class Policy(NamedTuple):

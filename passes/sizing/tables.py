@@ -11,14 +11,14 @@ from dialects.fabric import target_of
 from dialects.kernel import Tiling, execution_of
 from passes.analysis.graph import Node, decodes, read_graph, read_groups, steps_overlap
 from passes.sizing.decoding import placed_tiler
-from passes.sizing.policy import THRIFTS, TOKEN_THRIFTS, Dataflow, Policy
+from passes.sizing.policy import MEMORY_PLANS, TOKEN_MEMORY_PLANS, Dataflow, Policy
 from passes.sizing.rectangles import Rectangles, Size, stretched
 from passes.sizing.stage import Stage
 from passes.sizing.tiler import Tiler
 from passes.sizing.tokens import TokenTiler, rectangles_for, ways_to_place
 from wafer_model import costs
 
-# A rectangle under this share of a stage's due is not worth a thriftier tiling.
+# A rectangle under this share of a stage's due is not worth a leaner tiling.
 _LEAST_SHARE = 0.3
 # First-fit allocation leaves gaps, and index tables take a little too.
 _USABLE_MEMORY = 0.97
@@ -139,8 +139,8 @@ class Sizer:
         policy = self.policy._replace(overlay=self._overlay(self.everything))
         for roles in (ways := ways_to_place(stage)):
             rectangles = rectangles_for(stage, roles, sizes)
-            for thrift in TOKEN_THRIFTS if len(rectangles) else ():
-                tiler = TokenTiler(stage, rectangles, policy, thrift, roles)
+            for memory_plan in TOKEN_MEMORY_PLANS if len(rectangles) else ():
+                tiler = TokenTiler(stage, rectangles, policy, memory_plan, roles)
                 rows += [Row(tiler, n) for n in np.flatnonzero(tiler.bytes <= self.budget).tolist()]
                 leanest.append(Row(tiler, int(tiler.bytes.argmin())))
                 if tiler.bytes[np.argmin(tiler.cycles[True])] <= self.budget:
@@ -153,7 +153,7 @@ class Sizer:
         return self.table(self.everything, stretched(self.target, size, counts, counts))
 
     def _tiled(self, stage: Stage, rectangles: Rectangles, policy: Policy) -> Table:
-        """Where the fastest tiling does not fit, it tries thriftier ones."""
+        """Where the fastest tiling does not fit, it tries leaner ones."""
         rows: list[Row] = []
         leanest, whole = None, self.stage(self.everything)
         due = stage.work / max(whole.work, 1) * self.target.usable_pes
@@ -164,10 +164,10 @@ class Sizer:
             leanest = Row(placed, int(placed.bytes.argmin()))
             if rows and stage.work < _THIN * stage.weight_bytes:
                 return Table(rows, leanest)
-        for thrift in THRIFTS:
-            if not len(rectangles) or (rows and rectangles.stretches and not thrift.roomy):
+        for memory_plan in MEMORY_PLANS:
+            if not len(rectangles) or (rows and rectangles.stretches and not memory_plan.roomy):
                 break
-            tiler = Tiler(stage, rectangles, policy, thrift)
+            tiler = Tiler(stage, rectangles, policy, memory_plan)
             fits, areas = tiler.bytes <= self.budget, rectangles.areas
             rows += [Row(tiler, number) for number in np.flatnonzero(fits).tolist()]
             closest = Row(tiler, int(tiler.bytes.argmin()))

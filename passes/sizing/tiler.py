@@ -15,7 +15,7 @@ from passes.sizing import flows
 from passes.sizing.candidates import Task, following, loops_of, searched, tile_extents
 from passes.sizing.decisions import Decision
 from passes.sizing.landing import takes_wide_bus
-from passes.sizing.memory import END, START, Ledger
+from passes.sizing.memory import END, START, MemoryProfile
 from passes.sizing.operands import (
     Held,
     Supply,
@@ -25,7 +25,7 @@ from passes.sizing.operands import (
     seen_through,
     wanted,
 )
-from passes.sizing.policy import Policy, Thrift
+from passes.sizing.policy import MemoryPlan, Policy
 from passes.sizing.rectangles import Rectangles
 from passes.sizing.results import Result, reduced
 from passes.sizing.sharding import INNER, NONE, Sharding, Shunned, pick
@@ -63,10 +63,15 @@ class Tiler:
         stage: Stage,
         rectangles: Rectangles,
         policy: Policy,
-        thrift: Thrift,
+        memory_plan: MemoryPlan,
     ) -> None:
-        self.stage, self.rectangles, self.policy, self.thrift = stage, rectangles, policy, thrift
-        self._hides_flows = policy.hides_flows and thrift.roomy
+        self.stage, self.rectangles, self.policy, self.memory_plan = (
+            stage,
+            rectangles,
+            policy,
+            memory_plan,
+        )
+        self._hides_flows = policy.hides_flows and memory_plan.roomy
         self.target, self.sides = stage.target, rectangles.sides
         self.streaming = stage.nodes[0].execution.streaming
         self.decisions: dict[Node, Decision] = {}
@@ -76,7 +81,7 @@ class Tiler:
         self.lanes: Count = 0
         # A streamed step's weights take turns on the channels, and so do its gradients.
         self._streams: list[Count] = [0, 0]
-        self._ledger, self._copies = Ledger(), Sharding.copies(self.sides)
+        self._memory, self._copies = MemoryProfile(), Sharding.copies(self.sides)
         self._held: dict[Node, list[Held]] = defaultdict(list)
         self._timings: dict[Node, Timing] = {}
         # The flows for one op come in turn, so their second legs share this many bytes.
@@ -101,14 +106,14 @@ class Tiler:
         for node in stage.repeated:
             self._repeat(node)
         for node in stage.nodes:
-            self._ledger.reach(node.position)
+            self._memory.reach(node.position)
             self._visit(node)
         for node in reversed(stage.nodes):
             if node in self._waiting:
                 self._settle(node)
         if self._timings:
             self._squeeze()
-        peak = self._ledger.peak() + 0 * self.busy
+        peak = self._memory.peak() + 0 * self.busy
         code = self._instructions * self.target.instruction_bytes * (not self.streaming)
         if policy.overlay:
             overlaid = peak + code > policy.budget
@@ -136,7 +141,7 @@ class Tiler:
         return self._instructions * size
 
     def _repeat(self, node: Node) -> None:
-        self._ledger.hold(word_aligned(node.spec.size, node.spec.dtype), START, END)
+        self._memory.hold(word_aligned(node.spec.size, node.spec.dtype), START, END)
         self._held[node].append(Held((), node.spec, self._copies, np.True_, END))
         if node.operation or node.is_update:
             shapes = [edge.spec.shape for edge in node.edges]
@@ -186,7 +191,7 @@ class Tiler:
         return self.stage.shunned[node] if self.rectangles.stretches else ((), ())
 
     def _task(self, node: Node) -> Task:
-        lean, weights = self.thrift.byte_price > 0, self.stage.weight_bytes
+        lean, weights = self.memory_plan.byte_price > 0, self.stage.weight_bytes
         free = tuple(
             e.root.is_constant and not lean and 4 * e.spec.nbytes >= weights for e in node.edges
         )
@@ -226,11 +231,11 @@ class Tiler:
         first_used = (
             sum(x.spec.nbytes for x in weights if not self._held[x]) / self.rectangles.areas
         )
-        unused = self.policy.budget - self._ledger.live - self._code - self._to_come + first_used
+        unused = self.policy.budget - self._memory.live - self._code - self._to_come + first_used
         # A stack that waits for its layout has its memory already.
         stacks = sum(x.spec.nbytes for x in self._waiting if x.is_carry)
         unused = unused - stacks / self.rectangles.areas
-        room = np.maximum(unused - first_used, 0) * self.thrift.buffers
+        room = np.maximum(unused - first_used, 0) * self.memory_plan.buffers
         supplies = [
             self._supply(node, edge, access, loops, cuts, steps, room)
             for edge, access in zip(node.edges, rule.operands)
@@ -250,7 +255,7 @@ class Tiler:
             )
             over = np.maximum(lasting + result.bytes + turns.bytes - unused, 0)
             price = cycles * self._surcharge(node, loops, supplies, result)
-            best = (price + OVERFLOW_PRICE * over + self.thrift.byte_price * lasting).argmin(0)
+            best = (price + OVERFLOW_PRICE * over + self.memory_plan.byte_price * lasting).argmin(0)
         supplies = [Supply(s.held.chosen(best), *(pick(x, best) for x in s[1:])) for s in supplies]
         turns = Turns(*(pick(x, best) for x in turns))
         decision = Decision(
@@ -392,7 +397,7 @@ class Tiler:
             word_aligned(elements, dtype),
         )
         share = (
-            self.thrift.weights
+            self.memory_plan.weights
             * self.policy.budget
             * min(spec.nbytes / max(stage.weight_bytes, 1), 1)
         )
@@ -421,7 +426,9 @@ class Tiler:
             later = follows * elements
             if root.is_stack_access:
                 # The whole stack will lie as this item does.
-                later = later + self.thrift.byte_price * size * (root.edges[0].spec.shape[0] - 1)
+                later = later + self.memory_plan.byte_price * size * (
+                    root.edges[0].spec.shape[0] - 1
+                )
             return Supply(held, np.True_, gathers, elements, cycles, size, later)
         if not root.is_constant:
             origin = (
@@ -441,7 +448,7 @@ class Tiler:
                 tile,
                 origin,
                 senders,
-                self.thrift.roomy,
+                self.memory_plan.roomy,
                 stage.rivals(root) * self.policy.overlap,
             )
             if takes_wide_bus(root, target) and not kept:
@@ -511,7 +518,7 @@ class Tiler:
 
     def _squeeze(self) -> None:
         """Shortens chunks where buffers that later ops asked for turned out to be there too."""
-        held, most = self._ledger.profile(), self.policy.budget - self._code
+        held, most = self._memory.profile(), self.policy.budget - self._code
         for node, timing in self._timings.items():
             old, over = self.decisions[node].turns, held[node.position] - most
             # A gathered operand that stays for later users has to come whole.
@@ -519,7 +526,7 @@ class Tiler:
                 new = timing.best(old.bytes - over)
                 new = Turns(*(np.where(lacks, x, y) for x, y in zip(new, old)))
                 self.decisions[node] = self.decisions[node]._replace(turns=new)
-                self._ledger.hold(new.bytes - old.bytes, node.position, node.position)
+                self._memory.hold(new.bytes - old.bytes, node.position, node.position)
                 self.busy = self.busy + (new.cycles - old.cycles) * node.times
 
     def _fetched(self, node: Node, edge: Edge, supply: Supply) -> None:
@@ -542,10 +549,10 @@ class Tiler:
             )
             self._settle(root, plain.renamed([names.get(dim) for dim in range(edge.spec.rank)]))
             moved = (supply.held.parts < 0).any(0) | bool(edge.views)
-            self._ledger.hold(supply.bytes * moved, first, last)
+            self._memory.hold(supply.bytes * moved, first, last)
             return
         if np.ndim(supply.bytes) or supply.bytes:
-            self._ledger.hold(supply.bytes * ~np.bool_(supply.fresh), first, last)
+            self._memory.hold(supply.bytes * ~np.bool_(supply.fresh), first, last)
         if not np.any(supply.fresh):
             return
         if root.is_kept or not self.streaming:
@@ -557,12 +564,12 @@ class Tiler:
             )
         elif self.policy.overlap and root not in stage.inside:
             first = START
-        self._ledger.hold(supply.bytes * supply.fresh, first, last)
+        self._memory.hold(supply.bytes * supply.fresh, first, last)
         if np.any(supply.lanes) and not self.streaming:
-            self._ledger.hold(supply.bytes * (supply.lanes > 0), START, END)
-        if self.thrift.roomy and not root.is_constant:
+            self._memory.hold(supply.bytes * (supply.lanes > 0), START, END)
+        if self.memory_plan.roomy and not root.is_constant:
             shares = flows.share_bytes(supply.held, supply.bytes) * supply.fresh
-            self._ledger.hold(more := np.maximum(shares - self._shares[first], 0), first, first)
+            self._memory.hold(more := np.maximum(shares - self._shares[first], 0), first, first)
             self._shares[first] = self._shares[first] + more
         present = supply.fresh & (supply.held.parts > 0).all(0)
         if not (root.is_constant and edge.views):
@@ -584,7 +591,7 @@ class Tiler:
             & (size <= most_kept_bytes(self.target))
         )
         if np.any(kept):
-            self._ledger.hold(size * kept, node.position + 0.5, last)
+            self._memory.hold(size * kept, node.position + 0.5, last)
             self._held[edge.root].append(Held(edge.views, edge.spec, gathered, kept, last))
 
     def _made(self, node: Node, decision: Decision, result: Result) -> None:
@@ -595,7 +602,7 @@ class Tiler:
         if np.ndim(turns.count):
             self._instructions = self._instructions + 2 * (turns.count > 1) + 3 * turns.overlaps
         if np.ndim(scratch := turns.bytes + result.bytes):
-            self._ledger.hold(scratch, position, position)
+            self._memory.hold(scratch, position, position)
         if (node.is_update or node.is_last) and node.partner in self._waiting:
             self._settle(node.partner, decision.result)
         if node.is_update:
@@ -608,7 +615,7 @@ class Tiler:
         if any(map(node.narrowed_for, node.users)):
             self.busy = self.busy + node.times * _RECODE.cycles(self.target, [], [result.elements])
             self._instructions = self._instructions + 2
-            self._ledger.hold(size // 2 + 2, position, leaving if others else last)
+            self._memory.hold(size // 2 + 2, position, leaving if others else last)
         for user in {user.site and user.site.group: user for user in others}.values():
             spec = (
                 isa.TensorSpec(node.spec.shape, "uint16") if node.narrowed_for(user) else node.spec
@@ -627,7 +634,7 @@ class Tiler:
             self.sending = self.sending + cycles * (not user.is_output)
             last = last if node.narrowed_for(user) else max(last, leaving)
         if others and self.policy.overlap and self._hides_flows:
-            self._ledger.hold(size, START, position - 1)
+            self._memory.hold(size, START, position - 1)
             self._to_come = self._to_come - node.spec.nbytes / self.rectangles.areas
         if node.is_state:
             first, last = START, END
@@ -637,7 +644,7 @@ class Tiler:
             leaves = (user.position for user in after.users)
             first, last = span.first, max(stage.last_use(after, span.last), *leaves, span.last)
         if not (node.overwrites or node.is_last):
-            self._ledger.hold(size, first, last)
+            self._memory.hold(size, first, last)
 
     def _overwrites(self, node: Node) -> bool:
         """Whether a result can take an operand's place, and so needs memory only once that dies."""

@@ -17,7 +17,7 @@ import numpy as np
 from passes.analysis.graph import Node
 from passes.sizing.candidates import loops_of
 from passes.sizing.dimensions import loop_classes
-from passes.sizing.policy import Policy, Thrift
+from passes.sizing.policy import MemoryPlan, Policy
 from passes.sizing.rectangles import Rectangles, Size, stretched
 from passes.sizing.roles import feature_loops
 from passes.sizing.sharding import NONE, Sharding
@@ -159,13 +159,13 @@ class TokenTiler(Tiler):
         stage: Stage,
         rectangles: Rectangles,
         policy: Policy,
-        thrift: Thrift,
+        memory_plan: MemoryPlan,
         roles: dict[Node, Roles],
     ) -> None:
         self._roles = roles
         self._has_samples = any(x.sample != NONE for x in roles.values())
         self._known: dict[tuple[int, ...], Sharding] = {}
-        super().__init__(stage, rectangles, policy, thrift)
+        super().__init__(stage, rectangles, policy, memory_plan)
 
     def _placed(self, head: int, feature: int, sample: int, position: int) -> Sharding:
         """Where an axis has no stretches, only its inner dimension is cut."""

@@ -46,7 +46,7 @@ def check(footprint, ends, target):
     np.testing.assert_array_equal(claimed, traced)
 
 
-def test_lanes_stay_apart_on_every_course():
+def test_lanes_stay_apart_on_every_path():
     traced = 0
     for ends in random_ends(np.random.default_rng(0), 15):
         for _, footprint in Drawings(TARGET).of(ends):
@@ -65,8 +65,8 @@ def test_lanes_stay_apart_on_detours():
         spots = [(x, y) for x, y in spots if not kept & members(Area(x, x + 1, y, y + 1))]
         unusable = tuple(Region(x=x, y=y, width=2, height=2) for x, y in spots)
         target = Target(width=24, height=24, unusable=unusable)
-        for course, footprint in Drawings(target).of(ends):
-            if course is None:
+        for path, footprint in Drawings(target).of(ends):
+            if path is None:
                 check(footprint, ends, target)
                 lanes_led_around.append(len(ends.sources))
     assert len(lanes_led_around) > 80

@@ -18,7 +18,6 @@ from frontends.torch.importer import import_graph
 from frontends.torch.modules import slots_of
 from frontends.torch.nesting import named_results
 from frontends.torch.recorder import Recorder
-from passes.partition.repeats.inserting import Inserter
 from passes.pipeline import run_passes
 from passes.simplify import SIMPLIFY
 from wafer_model.errors import Error
@@ -99,7 +98,7 @@ def training_step(module: Any, batch: int, sequence: int, as_loops: bool = True)
 
 def add_adamw(step: ModuleOp) -> None:
     """Turns each gradient that the step gives into an update."""
-    b = Inserter(step)
+    b = nn.Builder(step)
     states = {op.record.name: op for op in step.ops if isinstance(op, nn.StateOp)}
     outputs = [op for op in step.ops if isinstance(op, nn.OutputOp)]
     count = b.state("step", np.float32(0))
@@ -108,7 +107,7 @@ def add_adamw(step: ModuleOp) -> None:
     size, root = _RATE / first, b.map("sqrt", second)
     for output in (op for op in outputs if op.record.name.startswith(GRADIENT)):
         state = states[name := output.record.name.removeprefix(GRADIENT)]
-        weight, gradient, b.layer = b.value(state.result), b.value(output.value), state.layer
+        weight, gradient, b.layer = b.of(state.result), b.of(output.value), state.layer
         step.body.block.erase_op(output)
         zeros = np.zeros(weight.shape, np.float32) if state.weight.has_values else weight.spec
         mean, square = (b.state(f"{slot}.{name}", zeros) for slot in ("exp_avg", "exp_avg_sq"))

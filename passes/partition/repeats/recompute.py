@@ -12,7 +12,6 @@ from dialects import nn
 from dialects.nn import Value, isa
 from dialects.nn.loops import Loops, scan_of
 from dialects.nn.recomputed import recomputed
-from passes.partition.repeats.inserting import Inserter
 from passes.simplify.cleanup import RemoveDeadCode
 
 
@@ -117,7 +116,7 @@ class RecomputePass(ModulePass):
 
 class _Replay:
     def __init__(self, module: ModuleOp, stacks: _Stacks, half: isa.Half | None) -> None:
-        self._b, self._stacks = Inserter(module), stacks
+        self._b, self._stacks = nn.Builder(module), stacks
         self._half: isa.Half | None = half
         self._order = {op: position for position, op in enumerate(module.ops)}
         self._copies: dict[tuple[SSAValue, SSAValue], Value] = {}
@@ -126,9 +125,9 @@ class _Replay:
         self._rounded: dict[SSAValue, SSAValue] = {}
 
     def _keep(self, source: SSAValue) -> None:
-        b, owner, turn = self._b, source.owner, self._b.value(self._stacks.scan.result)
+        b, owner, turn = self._b, source.owner, self._b.of(self._stacks.scan.result)
         assert isinstance(owner, nn.NnOp)
-        value, uses = b.value(source), list(source.uses)
+        value, uses = b.of(source), list(source.uses)
         with b.after(owner), b.in_layer(owner.layer):
             if self._half and value.dtype == "float32" and value.rank:
                 value = b.apply(isa.Narrow(self._half), value)
@@ -152,11 +151,11 @@ class _Replay:
 
     def _again(self, wanted: SSAValue, index: SSAValue) -> SSAValue:
         b, stacks = self._b, self._stacks
-        self._copies[stacks.scan.result, index] = b.value(index)
+        self._copies[stacks.scan.result, index] = b.of(index)
 
         def copy_of(value: SSAValue) -> Value | None:
             value = self._rounded.get(value, value)
-            return self._copies.get((value, index)) if stacks.is_inside(value) else b.value(value)
+            return self._copies.get((value, index)) if stacks.is_inside(value) else b.of(value)
 
         missing: dict[SSAValue, Any] = {}
         pending = [wanted]
@@ -168,7 +167,7 @@ class _Replay:
         for value, op in sorted(missing.items(), key=lambda entry: self._order[entry[1]]):
             b.layer = recomputed(op.layer)
             if value in self._kept:
-                copy = b.item(self._kept[value], b.value(index))
+                copy = b.item(self._kept[value], b.of(index))
                 if self._half and value in self._rounded.values():
                     copy = b.apply(isa.Widen(self._half), copy)
             else:

@@ -16,7 +16,6 @@ from dialects import nn
 from dialects.nn import Value, isa
 from dialects.nn.weights import is_data
 from passes.partition.cutting import sliced
-from passes.partition.repeats.inserting import Inserter
 from passes.partition.repeats.periods import (
     LEAST_TURNS,
     Column,
@@ -85,7 +84,7 @@ class Roller:
     """Copies a module, with a loop in place of each run."""
 
     def __init__(self, module: ModuleOp, runs: Sequence[Run]) -> None:
-        self._module, self.b = module, Inserter(ModuleOp([], dict(module.attributes)))
+        self._module, self.b = module, nn.Builder(ModuleOp([], dict(module.attributes)))
         self._runs = {value: run for run in runs for value in run.places}
         self._loops: dict[Run, Loop] = {}
         self._copies: dict[SSAValue, Value] = {}
@@ -120,7 +119,7 @@ class Roller:
             return
         clone = op.clone_without_regions({x: self.outside(x).ssa for x in op.operands})
         b.module.body.block.add_op(clone)
-        self._copies |= {old: b.value(new) for old, new in zip(op.results, clone.results)}
+        self._copies |= {old: b.of(new) for old, new in zip(op.results, clone.results)}
 
     def count(self, run: Run) -> int:
         return len(run.turns)

@@ -9,6 +9,7 @@ from xdsl.ir import Operation, SSAValue
 
 from dialects import nn
 from dialects.nn.loops import Loops, Nest, scan_of
+from passes.partition.editing import Inserter
 from passes.partition.large_tensors import CHUNK_LOOP
 from wafer_model import isa
 
@@ -48,21 +49,16 @@ def _filling(value: SSAValue) -> SSAValue | None:
     return value if isinstance(op, nn.ConstantOp) else None
 
 
-class _Inserter(nn.Builder):
-    """Adds the store's ops before another op."""
+class _StoreInserter(Inserter):
+    """Marks its ops as the store's."""
 
     def __init__(self, before: nn.NnOp, hosted: set[Operation]) -> None:
-        super().__init__()
-        self._before, self._hosted, self.layer = before, hosted, before.layer
+        super().__init__(before)
+        self._hosted, self.layer = hosted, before.layer
 
     def _add(self, op: nn.NnOp) -> list[nn.Value]:
-        assert self._before.parent is not None
-        self._before.parent.insert_op_before(op, self._before)
         self._hosted.add(op)
-        return [self.of(result) for result in op.results]
-
-    def of(self, value: SSAValue) -> nn.Value:
-        return nn.Value(self, value, nn.spec_of(value))
+        return super()._add(op)
 
 
 class _Collector(NamedTuple):
@@ -97,7 +93,7 @@ def _collector(last: nn.LastOp, loops: Loops) -> _Collector | None:
     return None
 
 
-def _collected(b: _Inserter, stack: nn.Value, collectors: Sequence[_Collector]) -> nn.Value:
+def _collected(b: _StoreInserter, stack: nn.Value, collectors: Sequence[_Collector]) -> nn.Value:
     """`stack` has an axis for each of the `collectors`, of which the innermost comes first."""
     for axis, found in zip(reversed(range(len(collectors))), collectors):
         if found.order is None:
@@ -121,7 +117,7 @@ def serve_loops(module: ModuleOp, hosted: set[Operation]) -> TurnByTurn:
                 if first is not op:
                     op.result.replace_all_uses_with(first.result)
                     continue
-                b = _Inserter(op, hosted)
+                b = _StoreInserter(op, hosted)
                 items = b.of(table)
                 if index.ndim > 1 or not np.array_equal(index, np.arange(items.shape[0])):
                     items = b.item(items, b.constant(np.ascontiguousarray(index)))
@@ -141,7 +137,7 @@ def serve_loops(module: ModuleOp, hosted: set[Operation]) -> TurnByTurn:
         value = chain[0].value
         if value.owner in found.fed:
             continue
-        b, counts = _Inserter(last, hosted), [scan.record.count for scan in loops.nest(inner)]
+        b, counts = _StoreInserter(last, hosted), [scan.record.count for scan in loops.nest(inner)]
         spec = nn.spec_of(value)
         stack = b.input(
             f"turns:{len(found.returned)}", isa.TensorSpec((*counts, *spec.shape), spec.dtype)

@@ -36,6 +36,8 @@ class Deliveries:
         if not len(positions):
             return positions
         first, last = np.searchsorted(self._ends, positions[[0, -1]], "right")
+        if first == last:
+            return positions + self._shifts[first]
         lengths = np.diff(self._ends[first:last], prepend=low, append=positions[-1] + 1)
         return positions + np.repeat(self._shifts[first : last + 1], lengths)
 

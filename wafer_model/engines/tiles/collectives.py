@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from wafer_model.engines.tiles.memory import Memory, Tiles, part
-from wafer_model.engines.tiles.transport import Transport
+from wafer_model.engines.tiles.transport import NO_WORDS, Transport
 from wafer_model.isa.operation import COMBINERS
 from wafer_model.program import wire
 from wafer_model.program.collectives import ABSENT, Move, group_size, stages
@@ -59,17 +59,20 @@ class _Stretch:
 
     def ring(self, pieces: list[Tiles], reduces: bool) -> None:
         """pieces[p][j] is what p has of piece j. Each round, every PE passes one westward."""
-        for done in range(self.length - 1):
-            for p, own in enumerate(pieces):
-                self.put(0, p, own[(p + done + reduces) % self.length])
-            for p, own in enumerate(pieces):
-                j = (p + done + reduces + 1) % self.length
-                arrived = self.take(1, p, len(pieces[j][j]))
+        length, filled = self.length, [j for j, own in enumerate(pieces) if len(own[j])]
+        for done in range(length - 1):
+            for j in filled:
+                sender = (j - done - reduces) % length
+                self.put(0, sender, pieces[sender][j])
+                own = pieces[receiver := (sender - 1) % length]
+                arrived = self.take(1, receiver, len(pieces[j][j]))
                 own[j] = self.combined(own[j], arrived) if reduces else arrived
 
     def all_gather(self, own: Tiles, ring: bool) -> list[Tiles]:
         if ring:
-            pieces = [[own[p]] * self.length for p in range(self.length)]
+            pieces = [
+                [NO_WORDS] * p + [x] + [NO_WORDS] * (self.length - p - 1) for p, x in enumerate(own)
+            ]
             self.ring(pieces, False)
             return pieces
         for p, words in enumerate(own):

@@ -49,12 +49,19 @@ def test_replicas_train_as_one_does(count):
     assert len(homes) == program.report["replicas"] == count
 
 
-@pytest.mark.parametrize("kind", ["residual", pytest.param("attention", marks=pytest.mark.slow)])
-def test_the_compiler_picks_a_count_that_gains(kind):
-    case = random_case(3, kind, copies=32)
+def test_the_compiler_picks_a_count_that_gains():
+    case = random_case(3, "residual", copies=32)
     one, many = (waferc.compile(case.module, "128x128", replicas=n).report for n in (1, "auto"))
     assert many["replicas"] > 1
     assert many["samples_per_second"] > 1.05 * one["samples_per_second"]
+
+
+@pytest.mark.slow
+def test_the_compiler_keeps_one_copy_where_two_gain_nothing():
+    case = random_case(3, "attention", copies=32)
+    two, picked = (waferc.compile(case.module, "128x128", replicas=n).report for n in (2, "auto"))
+    assert picked["replicas"] == 1
+    assert two["cycles_per_step"] > 0.95 * picked["cycles_per_step"]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ def pytest_configure(config):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # The commands would compile each small model several times over.
     os.environ["WAFERC_ADVICE"] = "0"
+    # `waferc run` would otherwise write to the user's cache.
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 
 
 @pytest.fixture

@@ -195,9 +195,11 @@ def run(
     """Run one step of an artifact on the wafer model."""
     from codegen.report.formatting import printable
     from waferc.cli.npz import read_arrays, write_arrays
+    from waferc.cli.xla_cache import keep_compiles
 
     feeds = read_arrays(inputs)
     if is_in_process(cs_ip):
+        keep_compiles()
         outputs = waferc.load(folder).run(feeds, engine.lower(), trap_nan=trap_nan)
     elif engine.lower() == "fast":
         system, program = waferc.connect(str(cs_ip)), waferc.load(folder)

@@ -210,7 +210,7 @@ def test_a_small_streamed_model_fills_the_view(visit, build, make_model):
     program = build(make_model(width=8), "wse2", mode="streaming")
     page = visit(program)
     assert "weights stream from the host" in page.inner_text("#verdict")
-    assert {"first", "last"} <= set(column(page, 1, "#layers"))
+    assert {"first..last", "relu*"} <= set(column(page, 1, "#layers"))
     assert page.locator("#figures .value").nth(4).inner_text().startswith("0.0")
     assert max(rectangle(page, 0).bounding_box()[side] for side in ("width", "height")) > 150
 

@@ -56,10 +56,10 @@ def _has_own_weights(run: Run) -> bool:
 
 
 def common_name(names: Sequence[str]) -> str:
-    """The first name, with a star for each number in which the last one differs."""
+    """The first name, with a star for each number in which the last one differs; or else both."""
     first, last = (re.split(r"(\d+)", name) for name in (names[0], names[-1]))
     if first[::2] != last[::2]:
-        return names[0]
+        return "..".join(filter(None, (names[0], names[-1])))
     return "".join(one if one == other else "*" for one, other in zip(first, last))
 
 

@@ -77,7 +77,7 @@ def _compile_network(name: str, folder: Path) -> list[Figure]:
     program.save(folder / "artifact")
     np.savez(folder / "in.npz", **feeds)
     return [
-        Figure(f"{name}: compile", seconds, "s", 30),
+        Figure(f"{name}: compile", seconds, "s", 15),
         Figure(f"{name}: peak memory", _peak_gib(), "GiB", 4),
     ]
 

@@ -17,8 +17,9 @@ def pytest_configure(config):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # The commands would compile each small model several times over.
     os.environ["WAFERC_ADVICE"] = "0"
-    # `waferc run` would otherwise write to the user's cache.
+    # `waferc run` would otherwise write to the user's cache. Workers inherit this too.
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    jax.config.update("jax_enable_compilation_cache", True)
 
 
 @pytest.fixture

@@ -50,7 +50,7 @@ def test_other_settings_change_speed_memory_and_kernels(command, residual, build
 def test_weights_that_only_move_to_the_store_are_the_same(residual, build, make_model):
     found = waferc.diff(residual, build(make_model(), mode="streaming")).found
     assert found["weights"]["changed"] == found["weights"]["only_a"] == []
-    assert found["kernels"]["only_a"] == ["second", "third", "last"]
+    assert found["kernels"]["only_a"] == ["first", "second", "third", "last"]
 
 
 def test_kernels_without_an_estimate_can_be_compared(residual, deadlocked):

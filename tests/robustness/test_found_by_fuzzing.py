@@ -36,3 +36,9 @@ def test_validation_passes_a_layer_that_fits_only_beside_its_neighbours():
     trial = draw(575)
     assert not waferc.validate(trial.module, trial.target, **trial.settings).certain
     waferc.compile(trial.module, trial.target, **trial.settings).verify()
+
+
+def test_a_pe_without_terms_of_a_sum_gives_zeros():
+    x, y = np.broadcast_to(np.float32("nan"), (1, 0)), np.ones((14, 17), np.float32)[:, :0]
+    found = isa.evaluate(isa.Contract("mk,nk->mn"), [x, y], isa.TensorSpec((1, 14), "float32"))
+    np.testing.assert_array_equal(found, 0)

@@ -122,6 +122,9 @@ class Product(Operation):
 def _einsum(
     x: np.ndarray, x_axes: list[int], y: np.ndarray, y_axes: list[int], out: list[int]
 ) -> np.ndarray:
+    if not (x.size and y.size):
+        # NumPy would multiply the empty sum by whatever lies at an empty operand's address.
+        x, y = (np.broadcast_to(np.zeros((), z.dtype), z.shape) for z in (x, y))
     # Planning a contraction costs more than running a small one.
     large = x.size * y.size > 1 << 22
     return np.einsum(widened(x), x_axes, widened(y), y_axes, out, optimize=large)

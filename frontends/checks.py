@@ -31,6 +31,9 @@ class CheckingBuilder(Builder):
         self._wide = False
         self._ranges: dict[SSAValue, Range] = {}
         self._failures: dict[str, Value] = {}
+        # Sums of a remainder and its divisor, with those operands. A floored modulo selects
+        # such a sum only where it fits, so it is checked once something else uses it.
+        self._unchecked: dict[SSAValue, tuple[Value, ...]] = {}
 
     def fail_if(self, condition: Value, cause: str, remedy: str) -> None:
         """Has a step end in an error if any element of `condition` is true."""
@@ -69,16 +72,31 @@ class CheckingBuilder(Builder):
         return self._views[key]
 
     def apply(self, operation: isa.Operation, *operands: Value) -> Value:
+        for x in operands:
+            self._check_sum(x, operands[1:] if operation == isa.Map("select") else ())
         result = super().apply(operation, *operands)
         if result.dtype not in isa.INTEGERS or any(result is x for x in operands):
             return result
         (low, high), (least, most) = self._reach(operation, operands, result), _limits(result)
         if least <= low and high <= most:
             self._ranges[result.ssa] = low, high
+        elif self._wide and _adds_divisor(operation, operands):
+            self._unchecked[result.ssa] = operands
         elif self._wide and result.spec.size:
             with self.in_64_bits(False):
                 self._check(operation, operands, result)
         return result
+
+    def output(self, name: str, value: Value, declared: str | None = None) -> None:
+        self._check_sum(value, ())
+        super().output(name, value, declared)
+
+    def _check_sum(self, x: Value, branches: tuple[Value, ...]) -> None:
+        terms = self._unchecked.get(x.ssa)
+        if terms and not any(branch.ssa is terms[0].ssa for branch in branches):
+            del self._unchecked[x.ssa]
+            with self.in_64_bits(False):
+                self._check(isa.Map("add"), terms, x)
 
     def _range(self, x: Value) -> Range:
         if x.dtype not in isa.FLOATS and x.spec.size and x.constant is not None:
@@ -132,6 +150,15 @@ class CheckingBuilder(Builder):
             wrong = self.map("gt", gap, 2.0**31)
         cause = "a 64-bit integer needs more than the 32 bits that PEs hold"
         self.fail_if(wrong, cause, "Keep it below 2**31, or compute it before feeding the model")
+
+
+def _adds_divisor(operation: isa.Operation, operands: tuple[Value, ...]) -> bool:
+    if operation != isa.Map("add") or operands[0].producer[0] != isa.Map("rem"):
+        return False
+    divisor, added = operands[0].producer[1][1], operands[1]
+    if divisor.constant is None or added.constant is None:
+        return divisor.ssa is added.ssa
+    return bool(np.all(divisor.constant == added.constant))
 
 
 def _numbers(operation: isa.Operation, operands: tuple[Value, ...]) -> tuple[Value, ...]:

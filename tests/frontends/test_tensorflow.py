@@ -233,3 +233,16 @@ def test_a_recurrent_layer_is_one_loop_that_carries_no_weight():
     assert sorted(carried) == [(4, 3), (9, 4, 3)]
     (found,) = nn.interpret(module, {"x": x}).outputs.values()
     np.testing.assert_allclose(found, model(x), atol=1e-6)
+
+
+def test_a_floored_modulo_overflows_only_where_its_sum_is_used():
+    x, most = np.array([5, -7, 2**31 - 9], np.int64), 2**31 - 2
+
+    def run(function):
+        module = import_function(tf.function(function, autograph=False), (x,), None, None)
+        (found,) = nn.interpret(module, {"x": np.int32(x)}).outputs.values()
+        return found
+
+    np.testing.assert_array_equal(run(lambda x: x % most), x % most)
+    with pytest.raises(Error, match="needs more than the 32 bits"):
+        run(lambda x: tf.truncatemod(x, most) + most)

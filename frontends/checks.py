@@ -72,9 +72,9 @@ class CheckingBuilder(Builder):
         return self._views[key]
 
     def apply(self, operation: isa.Operation, *operands: Value) -> Value:
-        for x in operands:
-            self._check_sum(x, operands[1:] if operation == isa.Map("select") else ())
         result = super().apply(operation, *operands)
+        for x in (x for x in operands if x.ssa is not result.ssa):
+            self._check_sum(x, operands[1:] if operation == isa.Map("select") else ())
         if result.dtype not in isa.INTEGERS or any(result is x for x in operands):
             return result
         (low, high), (least, most) = self._reach(operation, operands, result), _limits(result)

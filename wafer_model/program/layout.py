@@ -11,6 +11,7 @@ from pydantic import Field
 from wafer_model.isa import Shape
 from wafer_model.isa.operation import Access, ceil_div
 from wafer_model.limits import MOST_ELEMENTS
+from wafer_model.loader.ranges import joined_ranges
 
 Axis = Literal["x", "y"]
 AXES: tuple[Axis, Axis] = ("x", "y")
@@ -203,8 +204,7 @@ def _covered(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     order = np.argsort(low, kind="stable")
     low, high = low[order], high[order]
     low = np.maximum(low, np.append(0, np.maximum.accumulate(high)[:-1]))
-    lengths = np.maximum(high - low, 0)
-    return np.repeat(low - lengths.cumsum() + lengths, lengths) + np.arange(lengths.sum())
+    return joined_ranges(low, np.maximum(high - low, 0))
 
 
 @functools.lru_cache(maxsize=64)

@@ -57,7 +57,7 @@ class _PlacedTiler(Tiler):
         if is_pointwise(node) or isinstance(node.operation, isa.Reduce):
             whole = (e for e in node.edges if e.spec.shape == node.rule.loops)
             for edge in sorted(whole, key=lambda e: (not e.root.activation, -e.root.position)):
-                for sharding, present, _ in self._layouts(node, edge)[:1]:
+                for sharding, present, _ in self._usage.layouts(node, edge)[:1]:
                     if edge.root.activation and np.all(present):
                         return sharding
         return self._places.loops(node, self.sides)

@@ -10,6 +10,9 @@ from passes.sizing.sharding import NONE, Sharding
 from wafer_model import isa
 from wafer_model.isa.operation import Access, Count, Extents, Rule, ceil_div, volume
 
+# Widening costs what narrowing does, in every 16-bit format.
+RECODE = isa.Narrow("fp16")
+
 
 class Held(NamedTuple):
     """A buffer with a value after some views, on the rectangles where it is `present`."""

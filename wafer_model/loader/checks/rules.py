@@ -1,7 +1,7 @@
 """What the target's routers and queues allow. docs/using/targets.md lists the rules."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from wafer_model.loader.network import Network
 from wafer_model.program.kernel import Kernel
 from wafer_model.target import Target
 
-_RELAY_NEEDS = ("microthreads", "input_queues", "output_queues")
+RELAY_NEEDS = ("microthreads", "input_queues", "output_queues")
 
 
 class Relays(NamedTuple):
@@ -50,7 +50,7 @@ def check_routers(network: Network) -> Relays:
     network.refuse(fixed, f"merges on a color that a {target.name} cannot switch")
     nodes = np.flatnonzero(network.relay)
     relays = Relays(network.x[nodes], network.y[nodes], network.lane[nodes])
-    if (most := relays.most_on_a_pe()) > min(getattr(target, name) for name in _RELAY_NEEDS):
+    if (most := relays.most_on_a_pe()) > min(getattr(target, name) for name in RELAY_NEEDS):
         raise Fault(f"a PE relays {most} lanes, which is more than it has queues for")
     return relays
 
@@ -62,6 +62,22 @@ class QueueUse(NamedTuple):
     rebinds: bool
 
 
+def needs_at_once(
+    overlap: Overlap, relays: Relays, running: Mapping[int, np.ndarray]
+) -> Iterator[tuple[int, Counter[str]]]:
+    """What each set of transfers needs with its relays, and the instruction that starts its last.
+
+    `running` marks the relays that run only with an instruction. The others always run.
+    """
+    always = ~np.logical_or.reduce([np.zeros(len(relays.x), bool), *running.values()])
+    known: dict[bytes, Counter[str]] = {}
+    for indices, last in overlap.together.items():
+        active = np.logical_or.reduce([always, *(running[i] for i in indices & running.keys())])
+        if (key := active.tobytes()) not in known:
+            known[key] = Counter(dict.fromkeys(RELAY_NEEDS, relays.most_on_a_pe(active)))
+        yield last, overlap.needs(indices) + known[key]
+
+
 def check_queues(
     kernel: Kernel,
     target: Target,
@@ -69,15 +85,12 @@ def check_queues(
     relays: Relays,
     own_lanes: Mapping[int, Sequence[np.ndarray]],
 ) -> QueueUse:
-    """A relay for the kernel's `own_lanes` runs only with their instruction, and others always."""
+    """`own_lanes` are those of each instruction that stay within the kernel."""
     relays, running, most = relays.within(kernel), {}, Counter[str]()
     for index, found in own_lanes.items() if len(relays.x) else ():
         running[index] = np.isin(relays.lanes, np.concatenate(found))
-    always = ~np.logical_or.reduce([np.zeros(len(relays.x), bool), *running.values()])
-    for indices, last in overlap.together.items():
-        active = np.logical_or.reduce([always, *(running[i] for i in indices & running.keys())])
-        relaying = Counter(dict.fromkeys(_RELAY_NEEDS, relays.most_on_a_pe(active)))
-        most |= overlap.needs(indices) + relaying
+    for last, needs in needs_at_once(overlap, relays, running):
+        most |= needs
         for name, count in most.items():
             if count > getattr(target, name):
                 raise Fault(

@@ -23,7 +23,7 @@ from dialects.nn import interpret
 from frontends.torch.capture import capture
 from frontends.torch.graph import ancestors
 from frontends.torch.importer import import_graph
-from frontends.torch.ops import REFUSED, core_ops
+from frontends.torch.ops import REFUSED
 from frontends.torch.recorder import Recorder
 from frontends.torch.slots import Slots
 from frontends.torch.tensors import held_array, to_numpy
@@ -207,3 +207,11 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+
+
+def core_ops() -> list[Any]:
+    """The overloads that make up Core ATen."""
+    names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
+    parts = (name.partition(".") for namespace, _, name in names if namespace == "aten")
+    ops = (getattr(getattr(torch.ops.aten, name), kind or "default") for name, _, kind in parts)
+    return [op for op in ops if torch.Tag.core in op.tags]

@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from dialects.fabric import RoutesOp, target_of
 from dialects.nn import Weight
 from dialects.pe import read_kernels, write_kernels
-from wafer_model.artifact.folder import Interface, Port
+from wafer_model.artifact.contents import Interface, Port
 from wafer_model.loader.checks.delivery import check_index_map, picking_of
 from wafer_model.loader.checks.space import check_rectangles
 from wafer_model.loader.network import Network, Route

@@ -25,7 +25,7 @@ from estimator_api.variables import (
     set_variable,
 )
 from frontends.extras import require
-from frontends.tensorflow.functions import recurrent_states
+from frontends.tensorflow.keras import recurrent_states
 from frontends.trees import named_leaves, with_leaves
 from wafer_model.errors import Error
 

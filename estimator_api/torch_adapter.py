@@ -4,7 +4,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from estimator_api.variables import get_late_variable, get_variable, next_random_key, set_variable
+from estimator_api.variables import (
+    get_optional_variable,
+    get_variable,
+    next_random_key,
+    set_variable,
+)
 from frontends.extras import require
 
 
@@ -22,7 +27,7 @@ def apply_torch(module: Any, *inputs: Any, training: bool = False, **keywords: A
         start = held_array(held.tensor)
         # Checkpoints of release 0.1.0 have neither scalars nor integers.
         is_old = start.ndim and jnp.issubdtype(start.dtype, jnp.floating)
-        variables[held.name] = (get_variable if is_old else get_late_variable)(
+        variables[held.name] = (get_variable if is_old else get_optional_variable)(
             held.name, initializer=start, trainable=held.tensor.requires_grad
         )
     result, changed = function(variables, next_random_key)

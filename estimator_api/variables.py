@@ -135,7 +135,7 @@ def get_variable(
     return trace.read(name, Variable(size, kind, trainable), initial)
 
 
-def get_late_variable(name: str, initializer: np.ndarray, trainable: bool) -> jax.Array:
+def get_optional_variable(name: str, initializer: np.ndarray, trainable: bool) -> jax.Array:
     """A variable that an older checkpoint may lack. It then starts from its initial value."""
     trace = _trace()
     variable = Variable(initializer.shape, initializer.dtype, trainable, added=True)

@@ -12,6 +12,8 @@ from dialects.diagnostics import Error
 from frontends.extras import comes_from
 from frontends.jax.functions import import_jax
 from frontends.tensorflow import functions as tensorflow_functions
+from frontends.tensorflow.files import import_saved
+from frontends.tensorflow.keras import import_keras
 from frontends.trees import named_leaves
 
 
@@ -28,7 +30,7 @@ def import_function(
     """
     pins = tensorflow_functions.Pins(dims or {}, shapes or {})
     if isinstance(model, str | os.PathLike):
-        return tensorflow_functions.import_saved(Path(model), example_inputs, pins)
+        return import_saved(Path(model), example_inputs, pins)
     if not callable(model):
         raise Error(
             f"a {type(model).__name__} is no model. Give an ONNX model, a JAX or TensorFlow "
@@ -40,7 +42,7 @@ def import_function(
             "example_inputs."
         )
     if comes_from(model, "keras"):
-        return tensorflow_functions.import_keras(model, example_inputs, pins)
+        return import_keras(model, example_inputs, pins)
     if comes_from(model, "torch"):
         from frontends.torch.modules import import_torch  # Imports PyTorch.
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from wafer_model import isa
 from wafer_model.isa.operation import Count, Extents, ceil_div, combine_rate, volume
-from wafer_model.program.collectives import pieces
+from wafer_model.program.collectives import group_size, pieces
 from wafer_model.program.instructions import (
     Algorithm,
     Collective,
@@ -126,10 +126,6 @@ class CollectiveCost(NamedTuple):
         """How often a ring goes round."""
         return 1 + (self.kind == "all_reduce")
 
-    @property
-    def _group(self) -> Count:
-        return np.maximum(np.rint(np.sqrt(self.length)), 2)
-
     def setup(self, rebinds: bool = False) -> Count:
         """What the main thread does first. A ring never brings a PE its own piece."""
         target, gathers = self.target, self.kind == "all_gather"
@@ -168,8 +164,8 @@ class CollectiveCost(NamedTuple):
             return np.maximum(sending, stream + first - 2 * np.maximum(position - first, 0)) + ramps
         lag = hop * position
         if self.algorithm == "tree":
-            heads, offset = np.divmod(position, self._group)
-            lag = hop * offset + words + heads * (hop + self._group - 1)
+            heads, offset = np.divmod(position, group := group_size(length))
+            lag = hop * offset + words + heads * (hop + group - 1)
         if self.kind == "reduce":
             return words + lag
         # The result comes down the same ramp as the words that a PE is still adding.
@@ -230,7 +226,7 @@ def _piece_sizes(
     ), int(first.max())
 
 
-def instruction_cycles(target: Target, kernel: Kernel) -> list[float]:
+def lockstep_cycles(target: Target, kernel: Kernel) -> list[float]:
     """About what each instruction takes of a step, flows apart, if the PEs keep in step."""
     found, turns = [0.0] * len(kernel.program), 1
     for index, step in enumerate(kernel.program):
@@ -251,7 +247,7 @@ def instruction_cycles(target: Target, kernel: Kernel) -> list[float]:
 
 
 def local_cycles(target: Target, kernel: Kernel) -> float:
-    return float(sum(instruction_cycles(target, kernel)))
+    return float(sum(lockstep_cycles(target, kernel)))
 
 
 def algorithms(kind: Kind) -> tuple[Algorithm, ...]:

@@ -4,7 +4,7 @@ the others take, for the estimate and the cycle engine alike. docs/using/wafers.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from wafer_model.artifact.folder import Artifact
+from wafer_model.artifact.contents import Artifact
 from wafer_model.isa import TensorSpec
 from wafer_model.loader.phase import LoadedPhase
 from wafer_model.program.kernel import WORD_BYTES

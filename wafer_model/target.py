@@ -117,17 +117,28 @@ class Target(_Description, frozen=True):
         return self.width * self.height - int(np.count_nonzero(self.unusable_mask()))
 
     @property
+    def free_bytes(self) -> int:
+        """What programs may take of the memory of all usable PEs."""
+        return self.usable_pes * (self.sram_bytes - self.runtime_bytes)
+
+    @property
+    def preset(self) -> "Target":
+        """The wafer that this one is derived from. A renamed WSE-3 is known by its switches."""
+        return (
+            WSE3 if self.name.startswith("wse3") or self.fixed_colors == WSE3.fixed_colors else WSE2
+        )
+
+    @property
     def channel_rows(self) -> range:
         """The rows at which the host reaches the east and the west edge."""
         return range(0, self.height, self.io_pitch)[: self.io_channels]
 
     def origins(self) -> dict[str, Origin]:
         """Where each constant comes from; one that departs from its preset is "chosen"."""
-        preset = WSE3 if self.name.startswith("wse3") else WSE2
         origins: dict[str, Origin] = {}
         for key, field in Target.model_fields.items():
             if isinstance(extra := field.json_schema_extra, dict):
-                kept = getattr(self, key) == getattr(preset, key)
+                kept = getattr(self, key) == getattr(self.preset, key)
                 origins[key] = extra["origin"] if kept else "chosen"  # pyright: ignore[reportArgumentType]
         return origins
 

@@ -11,7 +11,7 @@ from codegen.report.arithmetic import Total
 from codegen.report.data import ADDED_SINCE_FORMAT_1, Configuration, build_report, stalled_report
 from codegen.report.text import format_report
 from wafer_model.artifact import folder as artifact
-from wafer_model.artifact.folder import Artifact, HostStep, Interface
+from wafer_model.artifact.contents import Artifact, HostStep, Interface
 from wafer_model.errors import Error, Fault
 from wafer_model.isa import DTYPES
 from wafer_model.loader.phase import LoadedPhase
@@ -24,7 +24,7 @@ from wafer_model.target import Target
 from waferc.tools.progress import progress_bar
 
 if TYPE_CHECKING:
-    from waferc.debug.execution import WholeStep
+    from waferc.debug.programs import WholeStep
     from waferc.simulation import Simulation
 
 ENGINES = ("fast", "tiles", "cycle")
@@ -122,7 +122,7 @@ class Program(Machine):
 
     def whole_step(self) -> "WholeStep":
         """The PE programs and the host's work, for the tools that watch each instruction."""
-        from waferc.debug.execution import Programs, WholeStep
+        from waferc.debug.programs import Programs, WholeStep
 
         self.require_weights()
         phases = list(map(Programs.of, self.phases))

@@ -55,12 +55,12 @@ class RemoteSystem:
                 )
         return self.target
 
-    def job(self, log: logging.Logger = _log) -> "Job":
+    def job(self, log: logging.Logger = _log) -> "RemoteJob":
         """Waits for the wafer, and holds it until the job is closed."""
-        return Job(self, log)
+        return RemoteJob(self, log)
 
 
-class Job:
+class RemoteJob:
     def __init__(self, system: RemoteSystem, log: logging.Logger) -> None:
         self._system, self._connection = system, system.open_connection()
         told = 0

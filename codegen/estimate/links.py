@@ -8,9 +8,9 @@ import numpy as np
 from wafer_model import costs
 from wafer_model.loader.network import NONE
 from wafer_model.loader.phase import LoadedPhase
-from wafer_model.loader.ranges import joined_ranges
 from wafer_model.loader.wiring import Bus
 from wafer_model.program.instructions import Collective
+from wafer_model.ranges import joined_ranges
 
 
 class Load(NamedTuple):

@@ -13,7 +13,7 @@ from codegen.estimate.local import LocalTiming
 from codegen.estimate.transfers import Finish, LaneTiming
 from wafer_model.loader.ordering import flow_events
 from wafer_model.loader.phase import LoadedPhase
-from wafer_model.loader.wiring import StepKey
+from wafer_model.loader.wiring import InstructionKey
 from wafer_model.program.instructions import Next, Recv, Repeat, Send, Wait
 
 # A repeat is followed for this many turns.
@@ -83,18 +83,18 @@ class Timetable:
         self._free = {t.bus: np.zeros(t.bus.lanes.size) for t in loaded.transfers}
         self._events_of = [list(_events(loaded, k)) for k in range(len(stolen))]
         # When the present turn of each repeat began.
-        self._turn_began: dict[StepKey, float] = {}
+        self._turn_began: dict[InstructionKey, float] = {}
         # For a send that outlasts the turns that were followed, the time of those left out.
-        self._late: dict[StepKey, float] = {}
+        self._late: dict[InstructionKey, float] = {}
         self._position = [0] * len(stolen)
         self._step = [
             -max((getattr(step, "lead", 0) for step in kernel.program), default=0)
             for kernel in loaded.kernels
         ]
         # The clock at which an end started its transfer, and that at which it is done with it.
-        self._started: dict[StepKey, Clock] = {}
-        self._done: dict[StepKey, Clock] = {}
-        self._waiting: set[StepKey] = set()
+        self._started: dict[InstructionKey, Clock] = {}
+        self._done: dict[InstructionKey, Clock] = {}
+        self._waiting: set[InstructionKey] = set()
         self._running: dict[int, _Running] = {}
         self._active: set[int] = set()
         self._events: list[tuple[float, int, int]] = []
@@ -161,7 +161,7 @@ class Timetable:
                 if sender[0] == k and kernel.nests[sender[1]] == kernel.nests[index]:
                     self._late[sender] = cycles * (sender in self._started or sender in self._done)
 
-    def _start(self, key: StepKey) -> None:
+    def _start(self, key: InstructionKey) -> None:
         (k, index), t = key, self._transfer_at[key]
         transfer, timing = self._loaded.transfers[t], self._timings[t]
         sender, receiver, bus = transfer

@@ -18,7 +18,7 @@ from dialects.nn.recomputed import is_recomputed
 from wafer_model import costs, isa
 from wafer_model.loader.phase import LoadedPhase
 from wafer_model.loader.streams import send_of
-from wafer_model.loader.wiring import StepKey
+from wafer_model.loader.wiring import InstructionKey
 from wafer_model.program.instructions import Compute, End, Exchange, Loop, Recv
 from wafer_model.program.wire import nonzero
 from wafer_model.target import Target
@@ -118,7 +118,7 @@ class Arithmetic:
 
     def _follow(self) -> None:
         loaded, turns = self._loaded, [1] * len(self.kernels)
-        sent: dict[StepKey, _Value] = {}
+        sent: dict[InstructionKey, _Value] = {}
         for k, index in loaded.order:
             step = loaded.kernels[k].program[index]
             if send := send_of(step):

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from codegen.estimate import Estimate, Occupation, estimate
 from codegen.estimate.bounds import Lengths, io_cycles, peak_rate, route_lengths
 from codegen.report.arithmetic import Arithmetic, Total
+from codegen.report.bottleneck import bottleneck, slowest_wafer, trains
 from codegen.report.breakdown import Share, breakdown, within
 from codegen.report.system import describe_system, system_bottleneck
-from wafer_model.artifact.folder import Interface
+from wafer_model.artifact.contents import Interface
 from wafer_model.loader.phase import LoadedPhase
 from wafer_model.program.instructions import Compute
 from wafer_model.program.kernel import Kernel
@@ -18,14 +19,6 @@ from wafer_model.system import System
 from wafer_model.target import Target
 
 REPORT_VERSION = 2
-# A step this much longer than the busiest kernel's work is limited by something else.
-_CLOSE = 1.25
-PARTS = {
-    "compute": "arithmetic",
-    "collectives": "exchanges among its own PEs",
-    "flows": "flows to and from other kernels",
-    "io": "I/O with the host",
-}
 
 
 def memory_by_part(kernel: Kernel, target: Target) -> dict[str, int]:
@@ -57,68 +50,6 @@ def describe_kernel(kernel: Kernel, phase: int, work: Occupation, target: Target
         "bytes_by_part": memory_by_part(kernel, target),
         "source_ops": list(dict.fromkeys(layers)),
     }
-
-
-def _trains(loaded: LoadedPhase) -> bool:
-    return any(
-        isinstance(step, Compute) and kernel.by_name[kernel.storage(step.output)].kind == "state"
-        for kernel in loaded.kernels
-        for step in kernel.program
-    )
-
-
-def _bottleneck(
-    kernels: list[dict[str, Any]],
-    cycles: int,
-    phases: Sequence[LoadedPhase],
-    estimates: list[Estimate],
-    serial: bool = False,
-) -> dict[str, Any]:
-    if not kernels:
-        return {"kind": "none", "kernel": None, "text": "Nothing runs on the wafer."}
-    worst = max(kernels, key=lambda kernel: kernel["cycles"])
-    kind, spent = max(worst["cycles_by_part"].items(), key=lambda entry: entry[1])
-    text = (
-        f"Kernel {worst['name']!r} works for {worst['cycles']:,} cycles a step, "
-        f"{spent:,} of them on {PARTS[kind]}."
-    )
-    (x, y, side), on_link = estimates[0].link, round(estimates[0].link_cycles)
-    if serial and len(kernels) > 1:
-        kind, why = "serial", "A step feeds on the one before, so the kernels take turns."
-    elif len(phases) > 1:
-        kind, why = "phases", "Host ops cut the model into phases that run one after another."
-    elif cycles <= _CLOSE * worst["cycles"] and on_link <= worst["cycles"]:
-        return {"kind": kind, "kernel": worst["name"], "text": text}
-    elif cycles <= _CLOSE * on_link:
-        at_edge = (x, side) in (
-            (0, "west"),
-            (phases[0].target.width - 1, "east"),
-        ) or side == "router"
-        kind, link = (
-            ("io", f"I/O channel at row {y}")
-            if at_edge
-            else ("link", f"link into ({x}, {y}) from the {side}")
-        )
-        why = f"The {link} is busy for {on_link:,} cycles a step."
-    elif any(getattr(step, "sparse", False) for k in phases[0].kernels for step in k.program):
-        kind, why = "io", "The wafer waits for its weights to come, or for gradients to leave."
-    elif _trains(phases[0]):
-        kind, why = "training", "A step must pass forward and back before the next can begin."
-    else:
-        kind, why = "waiting", "Kernels wait for each other, on shared links or skip connections."
-    return {"kind": kind, "kernel": worst["name"], "text": f"{why} {text}"}
-
-
-def _slowest_wafer(
-    kernels: list[dict[str, Any]],
-    spans: list[int],
-    phases: Sequence[LoadedPhase],
-    estimates: list[Estimate],
-) -> dict[str, Any]:
-    n = spans.index(max(spans))
-    own = [kernel for kernel in kernels if kernel["phase"] == n]
-    found = _bottleneck(own, spans[n], [phases[n]], [estimates[n]])
-    return found | {"text": f"Wafer {n} is the slowest of the chain. {found['text']}"}
 
 
 class Configuration(NamedTuple):
@@ -194,7 +125,7 @@ def _bounds(
     return {
         "step_bound": bound(max(parts.values())) | {"by_part": parts},
         # A step's outputs need not wait for the work that only updates its state.
-        "first_step_bound": path if overlap and _trains(phases[0]) else max(arithmetic, io, path),
+        "first_step_bound": path if overlap and trains(phases[0]) else max(arithmetic, io, path),
         "lower_bound": bound(arithmetic),
         "routes": {key: sum(getattr(found, key) for found in lengths) for key in Lengths._fields},
     }
@@ -272,9 +203,9 @@ def build_report(
         **_bounds(phases, counts, pes // copies, cycles, overlap),
         "bottleneck": system_bottleneck(system, spans)
         or (
-            _slowest_wafer(kernels, spans, phases, estimates)
+            slowest_wafer(kernels, spans, phases, estimates)
             if system.chained and not serial
-            else _bottleneck(kernels, sum(spans), phases, estimates, serial)
+            else bottleneck(kernels, sum(spans), phases, estimates, serial)
         ),
         "system": describe_system(system, spans),
         "advice": [],

@@ -49,7 +49,7 @@ def _table(kernels: list[dict[str, Any]], phases: int) -> list[str]:
     return aligned(rows, left=(0, 1))
 
 
-def manner_text(report: dict[str, Any]) -> str:
+def configuration_text(report: dict[str, Any]) -> str:
     precision = f"mixed with {report['half']}" if report["half"] else report["precision"]
     precision += f" and 16-bit sums of {report['short_sums']}" if report.get("short_sums") else ""
     replicas = f", {report['replicas']} replicas" if report["replicas"] > 1 else ""
@@ -174,7 +174,7 @@ def format_report(report: dict[str, Any]) -> str:
         **system_text(report),
     }
     lines = [
-        f"waferc compile report: {manner_text(report)}, "
+        f"waferc compile report: {configuration_text(report)}, "
         f"on {printable(target['name'])} ({target['width']}x{target['height']} PEs "
         f"of {target['sram_bytes']:,} bytes, {target['clock_hz'] / 1e6:g} MHz)",
         "Speeds are estimates for this model of the wafer, not measurements of hardware.",

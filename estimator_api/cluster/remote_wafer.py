@@ -10,12 +10,12 @@ from estimator_api.loop.messages import log
 from wafer_model.errors import Error
 from wafer_model.server.access import Address
 from waferc.program import Program
-from waferc.remote import Job, RemoteProgram, RemoteSystem
+from waferc.remote import RemoteJob, RemoteProgram, RemoteSystem
 
 
 @dataclass
 class _Lease:
-    job: Job
+    job: RemoteJob
     users: int = 0
 
 
@@ -53,7 +53,7 @@ class RemoteWafer:
             with contextlib.suppress(Error):
                 program.unload()
 
-    def _job(self) -> Job:
+    def _job(self) -> RemoteJob:
         if self._lease is None:
             key = self._system.address, threading.get_ident()
             if key not in _leases or _leases[key].job.closed:

@@ -247,14 +247,16 @@ class SET(DynamicSparsityAlgorithm):
         super().__init__(sparsity, update, init_method)
         self.drop_fraction = make_hyperparam_schedule(drop_fraction, "drop_fraction")
 
-    def _promise(self, p: Tensor) -> Tensor:
+    def _regrow_score(self, p: Tensor) -> Tensor:
         return torch.rand_like(p)
 
     def update_mask(self, p: Tensor, mask: Tensor, sparsity: float) -> Tensor:
         wanted = _share_of(p.numel(), 1 - sparsity)
         staying = _share_of(int(mask.sum()), 1 - self.drop_fraction(self.step, self._updates))
         kept = _largest(p.abs(), staying)
-        return kept | _largest(self._promise(p).masked_fill(kept, -1), max(wanted - staying, 0))
+        return kept | _largest(
+            self._regrow_score(p).masked_fill(kept, -1), max(wanted - staying, 0)
+        )
 
 
 class RigL(SET):
@@ -280,7 +282,7 @@ class RigL(SET):
             used.fill_(True)
         super()._after_update()
 
-    def _promise(self, p: Tensor) -> Tensor:
+    def _regrow_score(self, p: Tensor) -> Tensor:
         return self._gradients[p][0].abs()
 
 

@@ -156,7 +156,7 @@ class _DropAndRegrow(SparsityAlgorithm, ABC):
         self.drop_fraction = self._fraction_schedule("drop_fraction", drop_fraction)
 
     @abstractmethod
-    def _promise(self, weight: MaskedWeight) -> np.ndarray:
+    def _regrow_score(self, weight: MaskedWeight) -> np.ndarray:
         """For each element, a score of 0 or more. The highest regrow."""
 
     def next_mask(self, weight: MaskedWeight) -> np.ndarray:
@@ -165,14 +165,14 @@ class _DropAndRegrow(SparsityAlgorithm, ABC):
         dropped = round(active * self._fraction("drop_fraction", weight.step, weight.updates - 1))
         # No more can go than there are masked elements to take their place.
         staying = max(min(active - dropped, kept), kept - (weight.mask.size - active))
-        scores = np.where(weight.mask, -1, self._promise(weight))
+        scores = np.where(weight.mask, -1, self._regrow_score(weight))
         return weight.strongest(staying) | weight.largest(scores, kept - staying)
 
 
 class SET(_DropAndRegrow):
     """Sparse evolutionary training: drops the smallest elements, and regrows at random."""
 
-    def _promise(self, weight: MaskedWeight) -> np.ndarray:
+    def _regrow_score(self, weight: MaskedWeight) -> np.ndarray:
         return weight.random.random(weight.values.shape)
 
 
@@ -181,7 +181,7 @@ class RigL(_DropAndRegrow):
 
     needs_gradient = True
 
-    def _promise(self, weight: MaskedWeight) -> np.ndarray:
+    def _regrow_score(self, weight: MaskedWeight) -> np.ndarray:
         assert weight.gradient is not None
         return np.abs(weight.gradient)
 

@@ -12,7 +12,7 @@ from torch.fx import Node
 from dialects.nn import Builder, TensorSpec, Value, apply_jax, interpret
 from frontends.checks import CheckingBuilder
 from frontends.torch.capture import capture
-from frontends.torch.graph import Graph, Held, ancestors
+from frontends.torch.graph import Graph, LiftedTensor, ancestors
 from frontends.torch.importer import Importer
 from frontends.torch.modules import is_array, slots_of, traced_input
 from frontends.torch.nesting import leaves, map_leaves
@@ -38,7 +38,7 @@ class TorchFunction:
         self._result: Any = None
         self._graph = graph = capture(type(module).__name__, self._step, slots_of(module), training)
         saved = module.state_dict().keys()
-        self.variables: list[Held] = [x for x in graph.held if x.update or x.name in saved]
+        self.variables: list[LiftedTensor] = [x for x in graph.held if x.update or x.name in saved]
 
     def _step(self, recorder: Recorder) -> dict[str, torch.Tensor]:
         def as_input(name: str, x: Any) -> torch.Tensor:

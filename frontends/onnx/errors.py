@@ -3,21 +3,7 @@
 from collections.abc import Sequence
 
 from dialects.diagnostics import limits
-
-
-class Refusal(Exception):
-    """The model is at fault. The importer adds the place and records a problem."""
-
-    def __init__(self, cause: str, remedy: str = "Mend the model or export it again") -> None:
-        super().__init__(cause)
-        self.cause, self.remedy = cause, remedy
-
-
-class Unsupported(Refusal):
-    """The node is valid, but PEs cannot compute it; the host may."""
-
-    def __init__(self, cause: str, remedy: str = "Use only what `waferc ops` lists") -> None:
-        super().__init__(cause, remedy)
+from frontends.refusals import Refusal, Unsupported
 
 
 class NotConstant(Unsupported):
@@ -29,10 +15,6 @@ class NotConstant(Unsupported):
             f"Give it a value with --bind {sources[0]}=VALUE, or compute it from shapes alone",
         )
         self.sources = sources
-
-
-class AlreadyReported(Exception):
-    """The node cannot be imported because an earlier one could not."""
 
 
 def require(holds: object, cause: str) -> None:

@@ -12,14 +12,8 @@ from xdsl.ir import Operation, SSAValue
 from dialects import nn
 from dialects.diagnostics import Problem
 from dialects.nn import Value, isa
-from frontends.onnx.errors import (
-    AlreadyReported,
-    NotConstant,
-    Refusal,
-    Unsupported,
-    check_shape,
-    check_table,
-)
+from frontends.onnx.errors import NotConstant, Refusal, Unsupported, check_shape, check_table
+from frontends.refusals import AlreadyReported
 from frontends.turns import TurnBuilder
 
 DType = np.dtype[Any]

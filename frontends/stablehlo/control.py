@@ -3,9 +3,10 @@
 from dialects.diagnostics import limits
 from dialects.nn import Value
 from frontends.loops import MustUnroll, Turn, roll
+from frontends.refusals import AlreadyReported, Unsupported
 from frontends.stablehlo.elementwise import select
 from frontends.stablehlo.reader import Op, Region
-from frontends.stablehlo.tensors import AlreadyReported, Context, Handler, Tensor, Unsupported
+from frontends.stablehlo.tensors import Context, Handler, Tensor
 
 
 def _while(context: Context, op: Op, *operands: Tensor) -> list[Tensor]:

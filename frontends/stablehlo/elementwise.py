@@ -7,15 +7,10 @@ import numpy as np
 
 from dialects.nn import Value, isa
 from dialects.nn.builder import MOST_FOLDED_ELEMENTS
+from frontends.refusals import Unsupported
 from frontends.stablehlo.reader import Op
-from frontends.stablehlo.tensors import (
-    Context,
-    Handler,
-    Tensor,
-    Unsupported,
-    held_type,
-    lazy_iota,
-)
+from frontends.stablehlo.tensors import Context, Handler, Tensor, held_type
+from frontends.tensor_ops import lazy_iota
 
 _RENAMED = {
     "subtract": "sub", "multiply": "mul", "divide": "div", "remainder": "rem", "power": "pow",

@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from dialects.diagnostics import Error, Problem, ShapeError, limits
 from dialects.nn import TensorSpec, Value, isa
+from frontends.refusals import NARROWER, AlreadyReported, Unsupported, dynamic_shape
 from frontends.stablehlo import (
     control,
     elementwise,
@@ -24,15 +25,7 @@ from frontends.stablehlo import (
 )
 from frontends.stablehlo.names import split_scope
 from frontends.stablehlo.reader import Functions, Op, Region, Type
-from frontends.stablehlo.tensors import (
-    NARROWER,
-    AlreadyReported,
-    Handler,
-    Tensor,
-    Unsupported,
-    as_tensor,
-    dynamic_shape,
-)
+from frontends.stablehlo.tensors import Handler, Tensor, as_tensor
 from frontends.stablehlo.unrolled_size import callee_of, check_unrolled_size, too_many_ops
 from frontends.turns import TurnBuilder
 

@@ -7,18 +7,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dialects.nn import Value, isa
+from frontends.refusals import Unsupported
 from frontends.stablehlo.reader import Op, Region
 from frontends.stablehlo.reductions import combine_of
-from frontends.stablehlo.tensors import (
-    Context,
-    Handler,
-    Result,
-    Tensor,
-    Unsupported,
-    inverse,
-    lazy_iota,
-    slice_axis,
-)
+from frontends.stablehlo.tensors import Context, Handler, Result, Tensor
+from frontends.tensor_ops import inverse, lazy_iota, slice_axis
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,10 @@
 import numpy as np
 
 from dialects.nn import Value, isa
+from frontends.refusals import dynamic_shape
 from frontends.stablehlo.reader import Op
-from frontends.stablehlo.tensors import Context, Handler, Result, Tensor, dynamic_shape, slice_axis
+from frontends.stablehlo.tensors import Context, Handler, Result, Tensor
+from frontends.tensor_ops import slice_axis
 
 
 def _broadcast_in_dim(context: Context, op: Op, x: Tensor) -> Tensor:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from dialects.nn import Value, isa
 from frontends.stablehlo.reader import Op
-from frontends.stablehlo.tensors import Context, Handler, Tensor, held_type, inverse
+from frontends.stablehlo.tensors import Context, Handler, Tensor, held_type
+from frontends.tensor_ops import inverse
 
 Pairs = Sequence[tuple[int, int]]
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from dialects.nn import Value, isa
 from frontends.stablehlo.reader import Op, Region
-from frontends.stablehlo.tensors import Context, Handler, Result, Tensor, slice_axis
+from frontends.stablehlo.tensors import Context, Handler, Result, Tensor
+from frontends.tensor_ops import slice_axis
 
 _COMBINES: dict[str, isa.Combine] = {
     "add": "add",

@@ -3,8 +3,10 @@
 import numpy as np
 
 from dialects.nn import Value, isa
+from frontends.refusals import Unsupported
 from frontends.stablehlo.reader import Op, Region
-from frontends.stablehlo.tensors import Context, Handler, Tensor, Unsupported, inverse, slice_axis
+from frontends.stablehlo.tensors import Context, Handler, Tensor
+from frontends.tensor_ops import inverse, slice_axis
 
 
 def _order(x: Value, axis: int, descending: bool) -> Value:

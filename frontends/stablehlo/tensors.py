@@ -7,29 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from dialects.nn import Builder, Value, isa
+from frontends.refusals import NARROWER
 from frontends.stablehlo.reader import Op, Region
 from frontends.turns import TurnBuilder
-
-NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
-
-
-class Unsupported(Exception):
-    """An op that has no nn form. The importer adds its place."""
-
-    def __init__(self, cause: str, remedy: str) -> None:
-        super().__init__(cause)
-        self.cause, self.remedy = cause, remedy
-
-
-class AlreadyReported(Exception):
-    """A region needs a value whose op has been refused."""
-
-
-def dynamic_shape() -> Unsupported:
-    return Unsupported(
-        "a tensor's shape depends on data",
-        "Keep shapes fixed: mask with `where` in place of boolean_mask, unique or nonzero",
-    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,27 +92,3 @@ def as_tensor(result: Result) -> Tensor:
 def held_type(op: Op, result: int = 0) -> str:
     dtype = op.types[result].dtype
     return NARROWER.get(dtype, dtype)
-
-
-def lazy_iota(builder: Builder, shape: Sequence[int], axis: int, dtype: str = "int32") -> Value:
-    """Positions along `axis`, with size 1 on the other axes."""
-    return builder.iota([size if a == axis else 1 for a, size in enumerate(shape)], axis, dtype)
-
-
-def slice_axis(x: Value, axis: int, start: int, limit: int) -> Value:
-    """Looks through a concatenation, which keeps the slices of an unrolled loop short."""
-    operation, parts = x.producer
-    if isinstance(operation, isa.Concat) and operation.axis == axis and start < limit:
-        pieces, offset = [], 0
-        for part in parts:
-            low, high = max(start - offset, 0), min(limit - offset, part.shape[axis])
-            if low < high:
-                pieces.append(slice_axis(part, axis, low, high))
-            offset += part.shape[axis]
-        return x.builder.concat(pieces, axis)
-    starts = [start if a == axis else 0 for a in range(x.rank)]
-    return x.builder.slice(x, starts, [limit if a == axis else n for a, n in enumerate(x.shape)])
-
-
-def inverse(permutation: Sequence[int]) -> list[int]:
-    return [list(permutation).index(axis) for axis in range(len(permutation))]

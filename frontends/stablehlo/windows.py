@@ -8,19 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from dialects.nn import Value, isa
+from frontends.refusals import Unsupported
 from frontends.stablehlo.layout import pad
 from frontends.stablehlo.reader import Op
 from frontends.stablehlo.reductions import combine_of, starts_neutral, with_start
-from frontends.stablehlo.tensors import (
-    Context,
-    Handler,
-    Result,
-    Tensor,
-    Unsupported,
-    inverse,
-    lazy_iota,
-    slice_axis,
-)
+from frontends.stablehlo.tensors import Context, Handler, Result, Tensor
+from frontends.tensor_ops import inverse, lazy_iota, slice_axis
 
 
 class _Window:

@@ -1,10 +1,8 @@
-"""TensorFlow functions, SavedModels and Keras models to StableHLO, and on to the nn dialect."""
+"""TensorFlow functions to StableHLO, and on to the nn dialect."""
 
 import re
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,10 +10,8 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from dialects.diagnostics import Error, first_lines
-from frontends.arguments import keep_as_state
 from frontends.extras import require
-from frontends.jax.functions import import_jax
-from frontends.stablehlo import Functions, Signature, import_stablehlo, narrowed, read_text
+from frontends.stablehlo import Functions, Signature, import_stablehlo, read_text
 from frontends.trees import bind_examples, named_outputs
 
 BATCH = "batch"
@@ -78,25 +74,25 @@ def import_tensorflow(function: Any, example_inputs: Any, pins: Pins) -> ModuleO
     """For a tf.function, a concrete function, or anything callable on tf.Tensors."""
     tf = require("tensorflow")
     if hasattr(function, "structured_input_signature"):
-        return _import_concrete(function, example_inputs, pins)
+        return import_concrete(function, example_inputs, pins)
     plain = getattr(function, "python_function", function)
     specs = getattr(function, "input_signature", None) if example_inputs is None else None
     bound = bind_examples(plain, specs or example_inputs)
     open_specs = {name: x for name, x in bound.leaves.items() if isinstance(x, tf.TensorSpec)}
     examples = bound.leaves | pins.examples(open_specs)
-    return _import(lambda inputs: bound.call(function, inputs), examples)
+    return import_call(lambda inputs: bound.call(function, inputs), examples)
 
 
-def _import_concrete(function: Any, example_inputs: Any, pins: Pins) -> ModuleOp:
+def import_concrete(function: Any, example_inputs: Any, pins: Pins) -> ModuleOp:
     positional, keywords = function.structured_input_signature
     specs = {getattr(x, "name", None) or f"input_{at}": x for at, x in enumerate(positional)}
-    return _import(
+    return import_call(
         lambda inputs: function(*map(inputs.get, specs), **{key: inputs[key] for key in keywords}),
-        _examples_for(specs | keywords, example_inputs, pins),
+        examples_for(specs | keywords, example_inputs, pins),
     )
 
 
-def _examples_for(specs: Mapping[str, Any], examples: Any, pins: Pins) -> dict[str, Any]:
+def examples_for(specs: Mapping[str, Any], examples: Any, pins: Pins) -> dict[str, Any]:
     """Examples for a model that knows its inputs' names and types."""
     if examples is None:
         return pins.examples(specs)
@@ -113,7 +109,7 @@ def _examples_for(specs: Mapping[str, Any], examples: Any, pins: Pins) -> dict[s
     }
 
 
-def _import(call: Callable[[dict[str, Any]], Any], examples: Mapping[str, Any]) -> ModuleOp:
+def import_call(call: Callable[[dict[str, Any]], Any], examples: Mapping[str, Any]) -> ModuleOp:
     tf = require("tensorflow")
     outputs: list[str] = []
 
@@ -156,86 +152,3 @@ def _captured(concrete: Any, taken: set[str]) -> dict[str, np.ndarray]:
             name = f"{name}_{len(weights)}"
         weights[name] = (tensor if variable is None else variable).numpy()
     return weights
-
-
-def recurrent_states(model: Any) -> list[Any]:
-    """The variables of a Keras model's stateful layers, which it lists among no weights."""
-    keras = require("keras")
-    layers = [x for x in model._flatten_layers() if isinstance(x, keras.layers.RNN) and x.stateful]
-    return keras.tree.flatten([layer.states or [] for layer in layers])
-
-
-def import_keras(model: Any, example_inputs: Any, pins: Pins) -> ModuleOp:
-    """Inference. Inputs take the names of the model's `Input` layers, if it has them."""
-    keras = require("keras")
-    symbols = getattr(model, "inputs", None) if model.built else None
-    if symbols:
-        specs = {symbol._keras_history.operation.name: symbol for symbol in symbols}
-        examples = _examples_for(specs, example_inputs, pins)
-        # A Sequential model keeps the nesting of its inputs in the model that it wraps.
-        nesting = (getattr(model, "_functional", None) or model).input
-
-        def call(inputs: dict[str, Any]) -> Any:
-            packed = keras.tree.pack_sequence_as(nesting, [inputs[name] for name in specs])
-            return model(packed, training=False)
-    else:
-        bound = bind_examples(model.call, example_inputs)
-        examples = bound.leaves
-        bound.call(model, examples)  # Makes the weights, if they are not made yet.
-
-        def call(inputs: dict[str, Any]) -> Any:
-            return bound.call(model, inputs, training=False)
-
-    states = {f"{x.path}_{at}": x for at, x in enumerate(recurrent_states(model))}
-    if not states:
-        return _on_keras_backend(call, examples)
-
-    def with_states(inputs: dict[str, Any]) -> Any:
-        with keras.StatelessScope([(x, inputs[name]) for name, x in states.items()]) as scope:
-            results = named_outputs(call({name: inputs[name] for name in examples}))
-        return OrderedDict(
-            results | {name: scope.get_current_value(x) for name, x in states.items()}
-        )
-
-    first = {name: narrowed(x.numpy(), name) for name, x in states.items()}
-    module = _on_keras_backend(with_states, examples | first)
-    keep_as_state(module, {name: name for name in first}, first)
-    return module
-
-
-def _on_keras_backend(call: Callable[[dict[str, Any]], Any], examples: dict[str, Any]) -> ModuleOp:
-    backend = require("keras").backend.backend()
-    if backend == "jax":
-        return import_jax(lambda **inputs: call(inputs), examples)
-    if backend != "tensorflow":
-        raise Error(f"Keras runs on {backend}. Set KERAS_BACKEND to tensorflow or jax.")
-    return _import(call, examples)
-
-
-def import_saved(path: Path, example_inputs: Any, pins: Pins) -> ModuleOp:
-    """A SavedModel's folder, or a .keras file."""
-    if not path.exists():
-        raise Error(f"{path}: no such file or folder. Check the path.")
-    if path.is_dir() and not any(path.glob("saved_model.pb*")):
-        raise Error(f"{path}: it holds no saved_model.pb. Give a SavedModel's folder.")
-    load = require("tensorflow").saved_model.load if path.is_dir() else _load_keras
-    try:
-        loaded = load(str(path))
-    except Error:
-        raise
-    except Exception as error:
-        raise Error(f"{path}: cannot be loaded: {first_lines(error)} Save it again.") from error
-    if not path.is_dir():
-        return import_keras(loaded, example_inputs, pins)
-    signatures = dict(loaded.signatures)
-    if "serving_default" in signatures or len(signatures) == 1:
-        function = signatures.get("serving_default") or next(iter(signatures.values()))
-        return _import_concrete(function, example_inputs, pins)
-    raise Error(
-        f"{path}: it has no serving_default signature. Save it with one, or load it and compile "
-        "one of its functions."
-    )
-
-
-def _load_keras(path: str) -> Any:
-    return require("keras").saving.load_model(path, compile=False, safe_mode=True)

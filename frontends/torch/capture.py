@@ -1,11 +1,9 @@
 """Runs a Python function once on tensors without values, and gives its Core ATen graph."""
 
 import contextlib
-import functools
 import logging
 import traceback
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 from unittest import mock
 
@@ -22,19 +20,16 @@ from torch.overrides import TorchFunctionMode
 
 from dialects.diagnostics import Error, first_lines
 from frontends.torch.graph import Graph, ancestors
-from frontends.torch.nesting import leaves
 from frontends.torch.ops import decompositions
-from frontends.torch.ops.composites import grouped_attention, written_out
-from frontends.torch.recorder import Recorder, is_traced, users_line
-from frontends.torch.slots import Rebinding, Slots
+from frontends.torch.ops.composites import grouped_attention, pre_autograd_decompositions
+from frontends.torch.recorder import USE_WHERE, Recorder, TracedFunction, is_traced, users_line
+from frontends.torch.slots import Slots
+from frontends.torch.state import find_updates, name_tensors, refuse_if_read_again
 
-# Gives the step's outputs by name.
-Step = Callable[[Recorder], Mapping[str, torch.Tensor]]
 _FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
-_USE_WHERE = "Compute both sides and choose with torch.where, and keep shapes fixed"
 
 
-def capture(title: str, step: Step, slots: Slots, training: bool = False) -> Graph:
+def capture(title: str, step: TracedFunction, slots: Slots, training: bool = False) -> Graph:
     """Whatever `slots` knows of is left as it was, and so is every tensor."""
     graph = Graph(title)
     for name, tensor in slots.tensors():
@@ -48,9 +43,9 @@ def capture(title: str, step: Step, slots: Slots, training: bool = False) -> Gra
             with recorder, _Rewrites(), _following_modules(recorder):
                 outputs = step(recorder)
                 graph.outputs = {name: recorder.node_of(x) for name, x in outputs.items()}
-                leftovers = _find_updates(recorder)
-                _name_tensors(recorder)
-                _refuse_if_read_again(leftovers, step, recorder)
+                leftovers = find_updates(recorder)
+                name_tensors(recorder)
+                refuse_if_read_again(leftovers, step, recorder)
 
     try:
         with _plain_kernels():
@@ -81,10 +76,10 @@ def _explained(title: str, error: Exception) -> Error:
     if isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException):
         return Error(
             f"{place}: Python branches on a tensor's value, or reads it, and a compiled step "
-            f"cannot. {_USE_WHERE}."
+            f"cannot. {USE_WHERE}."
         )
     if isinstance(error, DynamicOutputShapeException):
-        return Error(f"{place}: a shape in {error.func} depends on data. {_USE_WHERE}.")
+        return Error(f"{place}: a shape in {error.func} depends on data. {USE_WHERE}.")
     return Error(
         f"{place}: PyTorch cannot trace it: {type(error).__name__}: {first_lines(error)}\nCheck "
         "that it runs on these inputs, and that it computes with tensors alone."
@@ -106,7 +101,7 @@ def _plain_kernels() -> Iterator[None]:
         # Otherwise the gradient of a write through a view is written with as_strided.
         torch.autograd.grad_mode._force_original_view_tracking(True),
         enable_python_dispatcher(),
-        written_out(),
+        pre_autograd_decompositions(),
     ):
         yield
 
@@ -173,75 +168,3 @@ def _begin_cumulative_average(norm: Any) -> Callable[[], None]:
             new.data.copy_(old + (new - old) / norm.num_batches_tracked)
 
     return finish
-
-
-def _find_updates(recorder: Recorder) -> list[Rebinding]:
-    """Gives what the step left in Python that cannot be state."""
-    graph, leftovers = recorder.graph, []
-    for held in graph.held:
-        held.update = recorder.written(held)
-    for rebinding in recorder.slots.rebindings():
-        name, old, new, incidental, _ = rebinding
-        alike = all(map(torch.is_tensor, (old, new))) and old.shape == new.shape
-        if alike and old.dtype == new.dtype and (recorder.find(old) or not incidental):
-            recorder.held(old).update = recorder.node_of(new)
-        elif type(old) in (int, float) and type(new) in (int, float) and old != new:
-            finding = f"{graph.title}: a compiled step cannot change the Python number {name}."
-            if not incidental:
-                raise Error(f"{finding} Keep it in a tensor, or change it between steps.")
-            warnings.warn(f"{finding} If results depend on it, make it a buffer.", stacklevel=2)
-        elif not all(map(recorder.is_constant, filter(is_traced, leaves(new).values()))):
-            leftovers.append(rebinding)
-    return leftovers
-
-
-def _name_tensors(recorder: Recorder) -> None:
-    graph = recorder.graph
-    taken = set(graph.inputs)
-    for name, tensor in recorder.slots.tensors():
-        if not is_traced(tensor) and (held := recorder.find(tensor)) and not held.name:
-            held.name, held.tensor = name, tensor
-    memories = [held.tensor.untyped_storage()._cdata for held in graph.held]
-    for number, held in enumerate(graph.held):
-        if not held.name or held.name in taken:
-            held.name = f"{held.name or 'tensor'}_{number}"
-        taken.add(held.name)
-        if held.update and held in recorder.peeked:
-            raise Error(
-                f"{graph.title}, at {recorder.peeked[held]}: Python reads the value of "
-                f"{held.name}, which changes from step to step. {_USE_WHERE}."
-            )
-        sharing = [x for x, memory in zip(graph.held, memories) if memory == memories[number]]
-        if held.update and any(x is not held and _overlap(x.tensor, held.tensor) for x in sharing):
-            raise Error(
-                f"{graph.title}: the step writes to {held.name}, and another tensor that it uses "
-                "is a view of the same memory. Take that view inside the step."
-            )
-
-
-def _overlap(*tensors: torch.Tensor) -> bool:
-    def end(x: torch.Tensor) -> int:
-        return int(x.storage_offset()) + sum((n - 1) * step for n, step in zip(x.shape, x.stride()))
-
-    return max(int(x.storage_offset()) for x in tensors) <= min(map(end, tensors))
-
-
-def _refuse_if_read_again(leftovers: list[Rebinding], step: Step, recorder: Recorder) -> None:
-    """A tensor kept only for inspection is harmless. One that the next step reads is not."""
-    if not leftovers:
-        return
-    graph = recorder.graph
-    kept = functools.reduce(dict.__or__, (leaves(x.new, x.name) for x in leftovers))
-    names = {recorder.node_of(x): name for name, x in kept.items() if is_traced(x)}
-    inputs = dict(graph.inputs)
-    results = [recorder.node_of(x) for x in step(recorder).values()]
-    results += [node for held in graph.held if (node := recorder.written(held))]
-    earlier = {held.update for held in graph.held if held.update}
-    graph.inputs = inputs
-    for node in ancestors(results, earlier):
-        if node in names and node not in earlier:
-            raise Error(
-                f"{graph.title}: a step makes {names[node]} and the next one reads it, but state "
-                "must exist before the first step, in a shape that stays. Create it beforehand, "
-                "as a buffer."
-            )

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 
 @dataclass(eq=False)
-class Held:
+class LiftedTensor:
     """A tensor that outlives the step. `update` is its next value, if the step changes it."""
 
     tensor: torch.Tensor
@@ -25,7 +25,7 @@ class Graph:
     title: str
     inputs: dict[str, Node] = field(default_factory=dict)
     outputs: dict[str, Node] = field(default_factory=dict)
-    held: list[Held] = field(default_factory=list)
+    held: list[LiftedTensor] = field(default_factory=list)
 
     @property
     def results(self) -> list[Node]:

@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from dialects.diagnostics import Error, Problem, ShapeError, limits
 from dialects.nn import Value, Weight
 from frontends.checks import CheckingBuilder
-from frontends.stablehlo.tensors import Unsupported
+from frontends.refusals import Unsupported
 from frontends.torch.graph import Graph, ancestors, example, is_random
 from frontends.torch.ops import handler_of
 from frontends.torch.ops.call import Call, RandomBits

@@ -45,10 +45,10 @@ def slots_of(module: torch.nn.Module) -> Slots:
 def import_torch(module: Any, example_inputs: Any) -> ModuleOp:
     """The module in evaluation mode. Buffers that it changes are state."""
     seed = torch.initial_seed() % 2**32
-    return import_graph(capture_module(module, example_inputs), random=(seed, 0))
+    return import_graph(_capture_module(module, example_inputs), random=(seed, 0))
 
 
-def capture_module(module: Any, example_inputs: Any) -> Graph:
+def _capture_module(module: Any, example_inputs: Any) -> Graph:
     examples = bind_examples(module.forward, example_inputs)
     bound, roots = examples.bound, examples.roots
 

@@ -7,14 +7,16 @@ optimizer and counters in any way, and whichever it writes to become its state.
 import os
 import sys
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
 from typing import Any, cast
 
 import torch
 from torch._C._autograd import _get_sequence_nr
 from torch._guards import detect_fake_mode
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    FakeTensorMode,
+)
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import Node, map_arg
 from torch.fx.experimental import proxy_tensor
@@ -22,8 +24,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dialects.diagnostics import Error
-from frontends.stablehlo.tensors import dynamic_shape
-from frontends.torch.graph import Graph, Held, ancestors, is_random
+from frontends.refusals import dynamic_shape
+from frontends.torch.graph import Graph, LiftedTensor, ancestors, is_random
 from frontends.torch.slots import Slots
 
 aten = torch.ops.aten
@@ -69,13 +71,13 @@ class Recorder(TorchDispatchMode):
         self._fake_mode = cast(FakeTensorMode, detect_fake_mode())
         on_meta = any(tensor.is_meta for _, tensor in slots.tensors())
         self._device = torch.device("meta" if on_meta else "cpu")
-        self._by_memory: dict[tuple[Any, ...], Held] = {}
-        self._held_at: dict[Node, Held] = {}
-        self._stand_ins: dict[Held, FunctionalTensor] = {}
-        self._starts: dict[Held, Node] = {}
+        self._by_memory: dict[tuple[Any, ...], LiftedTensor] = {}
+        self._held_at: dict[Node, LiftedTensor] = {}
+        self._stand_ins: dict[LiftedTensor, FunctionalTensor] = {}
+        self._starts: dict[LiftedTensor, Node] = {}
         self._replaying_views = False
         # The tensors whose values Python has read as constants, and where.
-        self.peeked: dict[Held, str] = {}
+        self.specialized_on: dict[LiftedTensor, str] = {}
         self.layers: list[str] = []
         self._forward_of: dict[int, dict[str, str]] = {}
 
@@ -91,15 +93,15 @@ class Recorder(TorchDispatchMode):
         traced, self.graph.inputs[name] = self._placeholder(shape, dtype)
         return traced
 
-    def held(self, tensor: torch.Tensor) -> Held:
+    def held(self, tensor: torch.Tensor) -> LiftedTensor:
         if (memory := _memory_of(tensor)) not in self._by_memory:
             traced, node = self._placeholder(tensor.shape, tensor.dtype)
-            held = self._by_memory[memory] = self._held_at[node] = Held(tensor, node)
+            held = self._by_memory[memory] = self._held_at[node] = LiftedTensor(tensor, node)
             self._stand_ins[held], self._starts[held] = traced, node
             self.graph.held.append(held)
         return self._by_memory[memory]
 
-    def find(self, tensor: torch.Tensor) -> Held | None:
+    def find(self, tensor: torch.Tensor) -> LiftedTensor | None:
         return self._by_memory.get(_memory_of(tensor))
 
     def _traced(self, tensor: torch.Tensor) -> Any:
@@ -114,7 +116,7 @@ class Recorder(TorchDispatchMode):
             self._replaying_views = False
         return proxy_tensor.get_proxy_slot(fake, self._tracer).proxy.node
 
-    def written(self, held: Held) -> Node | None:
+    def written(self, held: LiftedTensor) -> Node | None:
         node = self.node_of(held.tensor)
         return None if node is self._starts[held] else node
 
@@ -139,7 +141,7 @@ class Recorder(TorchDispatchMode):
         with outside_the_trace():
             for node in nodes:
                 if held := self._held_at.get(node):
-                    self.peeked.setdefault(held, line)
+                    self.specialized_on.setdefault(held, line)
                     values[node] = held.tensor.detach().cpu()
                 elif node.op == "get_attr":
                     values[node] = getattr(self._tracer.root, str(node.target))
@@ -198,3 +200,8 @@ class Recorder(TorchDispatchMode):
             if not all(isinstance(size, int) for size in tensor.shape):
                 refusal = dynamic_shape()
                 raise Error(f"{label['line']}: {refusal.cause}. {refusal.remedy}.")
+
+
+# Gives the step's outputs by name.
+TracedFunction = Callable[[Recorder], Mapping[str, torch.Tensor]]
+USE_WHERE = "Compute both sides and choose with torch.where, and keep shapes fixed"

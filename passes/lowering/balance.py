@@ -39,7 +39,7 @@ _LEAD_PRICE = 0.005
 _LEAST_GAP = 1e-3
 
 
-class _Stage(NamedTuple):
+class _ProgramParts(NamedTuple):
     """A kernel's program as receives, work and sends."""
 
     recvs: list[Recv]
@@ -85,10 +85,12 @@ def _relays(module: ModuleOp) -> Relays:
     return Relays(x - 1, y - 1, colors)
 
 
-def _stage(kernel: Kernel) -> _Stage:
+def _stage(kernel: Kernel) -> _ProgramParts:
     recvs = [step for step in kernel.program if isinstance(step, Recv) and not step.own]
     sends = [step for step in kernel.program if isinstance(step, Send)]
-    return _Stage(recvs, list(kernel.program[len(recvs) : len(kernel.program) - len(sends)]), sends)
+    return _ProgramParts(
+        recvs, list(kernel.program[len(recvs) : len(kernel.program) - len(sends)]), sends
+    )
 
 
 class _Pipeline:
@@ -112,7 +114,7 @@ class _Pipeline:
         )
         self._busiest = max(busy, default=0) + 1
 
-    def _work(self, kernel: Kernel, stage: _Stage) -> int:
+    def _work(self, kernel: Kernel, stage: _ProgramParts) -> int:
         own = [step for step in stage.work if isinstance(step, Recv)]
         return round(costs.local_cycles(self.target, kernel)) + self._time(own)
 
@@ -137,14 +139,14 @@ class _Pipeline:
                     found[source, k] = min(level[k] - level[source] - 1, room)
         return found
 
-    def _ordered(self, stage: _Stage, skips: Container[Pair]) -> _Stage:
+    def _ordered(self, stage: _ProgramParts, skips: Container[Pair]) -> _ProgramParts:
         """A buffered flow is sent first and received last, which gives it the most freedom."""
 
         def buffered(step: Recv | Send) -> bool:
             return self.pairs.get(step.flow, (0, 0)) in skips
 
         sends = sorted(stage.sends, key=lambda send: not buffered(send))
-        return _Stage(sorted(stage.recvs, key=buffered), stage.work, sends)
+        return _ProgramParts(sorted(stage.recvs, key=buffered), stage.work, sends)
 
     def _timetable(self, skips: list[Pair]) -> tuple[csr_array, np.ndarray]:
         """Rows and their least values that say: each transfer follows its kernel's last one.

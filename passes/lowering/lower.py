@@ -1,7 +1,6 @@
 """Lowering: turns tiled nn ops into PE programs, with a transfer wherever tilings differ."""
 
 import dataclasses
-import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
@@ -16,7 +15,7 @@ from dialects.nn.regions import origin
 from dialects.pe import write_kernels
 from passes.analysis.graph import Edge, Node, Span, read_graph, repeated_for, steps_overlap
 from passes.lowering.algorithms import with_algorithms
-from passes.lowering.allocate import spare_bytes
+from passes.lowering.overlays import add_overlays
 from passes.lowering.programs import Program
 from passes.lowering.rotation import rotate_first_weights
 from passes.partition.precision import narrowed_view
@@ -27,20 +26,14 @@ from wafer_model.errors import Error
 from wafer_model.program.descriptors import with_tables
 from wafer_model.program.instructions import (
     Compute,
-    End,
     Instruction,
-    Loop,
-    Next,
     Recv,
-    Repeat,
     Send,
 )
 from wafer_model.program.kernel import HOST, Buffer, Kernel
 from wafer_model.program.layout import Layout, Split, is_partition, layout_for, spatial
-from wafer_model.runtime.store import CODE, OVERLAYS
 
 CONSTANT_PREFIX = "constant:"
-_LEAST_SPARE, _LONGEST_LOOP, _ROOM_FOR_STREAMS = 48, 11, 18
 _MOST_RELAYED_ELEMENTS, _MOST_SERVED = 4096, 3
 
 
@@ -53,14 +46,14 @@ class LowerPass(ModulePass):
 
     name = "lower"
     # Keeps every collective a chain, to save colors.
-    frugal: bool = False
+    saves_colors: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         lowering = _Lowering(op)
         block = op.body.block
         for inner in reversed([inner for inner in block.ops if not isinstance(inner, TargetOp)]):
             block.erase_op(inner)
-        write_kernels(op, lowering.kernels(self.frugal), lowering.weights)
+        write_kernels(op, lowering.kernels(self.saves_colors), lowering.weights)
 
 
 def checked_tiling(node: Node) -> Tiling:
@@ -259,34 +252,6 @@ class _Lowering:
         views = tuple(narrowed_view(view, half) for view in edge.views)
         return Edge(self.narrowed[root], views, isa.TensorSpec(edge.spec.shape, "uint16"))
 
-    def _overlay(self, program: Program) -> None:
-        """Has the host bring the code, a stretch at a time, if it is longer than one."""
-        length, steps, source = self.execution.overlay, program.steps, CODE
-        if self.execution.spare_overlay and len(self.programs) == 1:
-            whole = program.kernel.with_contents(program.buffers, steps)
-            # Second legs and index tables are still to come.
-            fits = spare_bytes(whole, self.target) >= self.target.sram_bytes // _LEAST_SPARE
-            length, source = 0 if fits else self.execution.spare_overlay, OVERLAYS
-        if 0 < length < len(steps):
-            spec = isa.TensorSpec((self.execution.code_words(self.target),), "uint32")
-            program.steps, room = [], 0
-            if self.execution.streaming:
-                # Streams that run beside the work will add their waits.
-                length = max(
-                    min(length * 3 // 4, length - _ROOM_FOR_STREAMS), min(length, _LONGEST_LOOP + 1)
-                )
-            for piece in _uncut(steps, length - 1):
-                # The start of a repeat is still there when its next turn loads the code after it.
-                if len(piece) > room or isinstance(program.steps[-1], Repeat):
-                    flow, room = f"code{len(program.steps)}", length - 1
-                    sent = self.host.buffer("in", spec, kind="host", source=source)
-                    self.host.steps.append(Send(sent.name, flow=flow))
-                    program.steps.append(
-                        Recv(program.buffer("code", spec).name, code=True, flow=flow)
-                    )
-                program.steps += piece
-                room -= len(piece)
-
     def _load_constant(self, node: Node, program: Program, layout: Layout) -> None:
         assert isinstance(node.op, nn.ConstantOp)
         copies = self.copies[program, node]
@@ -366,7 +331,7 @@ class _Lowering:
         sink.steps.append(Recv(buffer.name, views=views, own=own, sparse=sparse, flow=flow))
         self.pairs.add((source, sink))
 
-    def kernels(self, frugal: bool) -> list[Kernel]:
+    def kernels(self, saves_colors: bool) -> list[Kernel]:
         def stage(step: Instruction) -> int:
             return (
                 2 if isinstance(step, Send) else int(not isinstance(step, Recv) or bool(step.own))
@@ -377,7 +342,7 @@ class _Lowering:
 
         for program in self.programs.values():
             rotate_first_weights(program, self.host, self.target)
-            self._overlay(program)
+            add_overlays(program, self.host, self.execution, self.target, len(self.programs) == 1)
         programs = [*self.programs.values(), self.host]
         if self.overlap:
             # A stage receives, works, then sends; all go by (receiver, sender), so none deadlocks.
@@ -394,25 +359,9 @@ class _Lowering:
                 program.steps.sort(key=order)
         kernels = with_tables([p.kernel.with_contents(p.buffers, p.steps) for p in programs])
         partners = Counter(program for pair in self.pairs for program in pair)
-        if frugal:
+        if saves_colors:
             return kernels
         return [
             with_algorithms(k, self.target, partners[p], len(self.programs) == 1)
             for k, p in zip(kernels, programs)
         ]
-
-
-def _uncut(steps: list[Instruction], most: int) -> list[list[Instruction]]:
-    """Each instruction alone, but a loop whole, and a repeat too if it has at most so many."""
-    pieces: list[list[Instruction]] = []
-    starts: list[int] = []
-    for step in steps:
-        if pieces and isinstance(pieces[-1][0], Loop) and not isinstance(pieces[-1][-1], End):
-            pieces[-1].append(step)
-        else:
-            pieces.append([step])
-        if isinstance(step, Repeat):
-            starts.append(len(pieces) - 1)
-        elif isinstance(step, Next) and sum(map(len, pieces[(start := starts.pop()) :])) <= most:
-            pieces[start:] = [list(itertools.chain.from_iterable(pieces[start:]))]
-    return pieces

@@ -14,7 +14,14 @@ import numpy as np
 
 from passes.lowering.allocate import free_bytes
 from wafer_model import costs
-from wafer_model.program.instructions import Instruction, Recv, Reduction, Repeat, Send, Wait
+from wafer_model.program.instructions import (
+    Instruction,
+    Recv,
+    ReducingCollective,
+    Repeat,
+    Send,
+    Wait,
+)
 from wafer_model.program.kernel import Kernel
 from wafer_model.target import Target
 
@@ -56,7 +63,7 @@ class Streams:
         self._room, self._loads = room, [*kernel.overlays(), len(kernel.program)]
         self._free = room.share * free_bytes(kernel, target)
         self._flows = [cycles.get(getattr(step, "flow", ""), 0) for step in kernel.program]
-        self._local = costs.instruction_cycles(target, kernel)
+        self._local = costs.lockstep_cycles(target, kernel)
         self._streams = {
             index
             for index, step in enumerate(kernel.program)
@@ -97,7 +104,7 @@ class Streams:
             end = step.own if isinstance(step, Recv) and isinstance(stream, Send) else step
             if type(end) is type(stream) and (at in self._streams or end.color == stream.color):  # pyright: ignore
                 return True
-            changed = step.writes + step.reads * isinstance(step, Reduction)
+            changed = step.writes + step.reads * isinstance(step, ReducingCollective)
             if stream.buffer in map(self._kernel.storage, changed):
                 return True
         return False

@@ -18,7 +18,7 @@ from wafer_model import isa
 from wafer_model.errors import Error, Fault
 from wafer_model.loader.checks.space import check_rectangles
 from wafer_model.loader.phase import LoadedPhase
-from wafer_model.loader.wiring import StepKey
+from wafer_model.loader.wiring import InstructionKey
 from wafer_model.program.instructions import Recv, Send
 from wafer_model.program.kernel import Kernel, word_aligned
 from wafer_model.target import Target
@@ -65,7 +65,9 @@ def _check_placement(module: ModuleOp) -> None:
             raise Fault(f"group {name!r} is on no rectangle")
 
 
-def flow_order(kernels: list[Kernel]) -> tuple[list[StepKey], dict[StepKey, StepKey]]:
+def flow_order(
+    kernels: list[Kernel],
+) -> tuple[list[InstructionKey], dict[InstructionKey, InstructionKey]]:
     """Before routing, flows pair by name. Gives an order to run in, and each receive's send."""
     steps = {(k, i): step for k, each in enumerate(kernels) for i, step in enumerate(each.program)}
     sends = {step.flow: key for key, step in steps.items() if isinstance(step, Send)}

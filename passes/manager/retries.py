@@ -62,17 +62,18 @@ def run_backend(
             run_passes([*passes[:at], place], module, runner)
             kernels, prices = first_groups(module), _prices(module)
             rest = [
-                LowerPass(place.frugal) if isinstance(x, LowerPass) else x for x in passes[at + 1 :]
+                LowerPass(place.saves_colors) if isinstance(x, LowerPass) else x
+                for x in passes[at + 1 :]
             ]
             run_passes(rest, module, runner)
             return Compiled(module, prices)
         except OutOfColors as error:
             failure = error
-            if len(kernels) == 1 and place.frugal:
+            if len(kernels) == 1 and place.saves_colors:
                 raise
             # Kernels that take turns are as large as their code allows, so joins come last there.
-            if len(kernels) == 1 or (not place.frugal and (serial or gentle_retries < 1)):
-                place = replace(place, frugal=True)
+            if len(kernels) == 1 or (not place.saves_colors and (serial or gentle_retries < 1)):
+                place = replace(place, saves_colors=True)
             else:
                 place = _fewer_buses(place, kernels, error, gently=gentle_retries > 0)
                 gentle_retries -= 1

@@ -16,7 +16,7 @@ from dialects import nn
 from dialects.nn import Value
 from dialects.nn.loops import Loops
 from dialects.nn.recomputed import recomputed
-from passes.partition.cutting import Cut, Split, apply_part, sliced, split_by_result
+from passes.partition.cutting import Cut, OpCuts, apply_part, sliced, split_by_result
 from passes.partition.editing import Inserter, is_zeros, last_of
 from wafer_model import isa
 
@@ -46,7 +46,7 @@ class Region:
     again: Container[SSAValue] = ()
 
 
-def forms_of(op: nn.ComputeOp, split: Split) -> tuple[Form, Forms]:
+def forms_of(op: nn.ComputeOp, split: OpCuts) -> tuple[Form, Forms]:
     """The result's and the operands'. A scatter's table is one more term of its sum."""
     if split.result is None and isinstance(op.record, isa.Scatter):
         return split.combine, (split.combine, *split.operands[1:])

@@ -21,7 +21,7 @@ class Cut(NamedTuple):
     outer: int = 1
 
 
-class Split(NamedTuple):
+class OpCuts(NamedTuple):
     """How one op's tensors are cut. With no `result`, each part gives a term to `combine`."""
 
     operands: tuple[Cut | None, ...]
@@ -58,35 +58,35 @@ def _reshaped(before: isa.Shape, cut: Cut, after: isa.Shape, units: int) -> Cut 
     return None
 
 
-def _split_loop(op: nn.ComputeOp, rule: Rule, loop: int, outer: int) -> Split | None:
+def _split_loop(op: nn.ComputeOp, rule: Rule, loop: int, outer: int) -> OpCuts | None:
     def cut(access: Access) -> Cut | None:
         return None if (axis := axis_of(access, loop)) is None else Cut(axis, outer)
 
     operation, combine = op.record, rule.combine
     operands = tuple(map(cut, rule.operands))
     if isinstance(operation, isa.Scatter) and loop in rule.ordered and operation.combine != "set":
-        return Split(operands, None, operation.combine)
+        return OpCuts(operands, None, operation.combine)
     looks_up = isinstance(operation, isa.Gather | isa.Scatter)
     if looks_up and outer > 1 and operands[0] == Cut(operation.batch, outer):
         return None
-    return Split(operands, cut(rule.result), combine) if can_cut(rule, loop) else None
+    return OpCuts(operands, cut(rule.result), combine) if can_cut(rule, loop) else None
 
 
-def split_by_operand(op: nn.ComputeOp, number: int, cut: Cut, units: int) -> Split | None:
+def split_by_operand(op: nn.ComputeOp, number: int, cut: Cut, units: int) -> OpCuts | None:
     """None if the op needs that axis of that operand whole."""
     if isinstance(op.record, isa.Reshape):
         found = _reshaped(nn.spec_of(op.operands[0]).shape, cut, op.record.shape, units)
-        return found and Split((cut,), found)
+        return found and OpCuts((cut,), found)
     rule = rule_of(op)
     index = rule.operands[number][cut.axis]
     return index and _split_loop(op, rule, index.loop, cut.outer)
 
 
-def split_by_result(op: nn.ComputeOp, cut: Cut, units: int) -> Split | None:
+def split_by_result(op: nn.ComputeOp, cut: Cut, units: int) -> OpCuts | None:
     """None if the op makes that axis of its result only as a whole."""
     if isinstance(op.record, isa.Reshape):
         found = _reshaped(op.record.shape, cut, nn.spec_of(op.operands[0]).shape, units)
-        return found and Split((found,), cut)
+        return found and OpCuts((found,), cut)
     rule = rule_of(op)
     index = rule.result[cut.axis]
     return index and _split_loop(op, rule, index.loop, cut.outer)

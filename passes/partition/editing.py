@@ -103,3 +103,7 @@ def _reorder(module: ModuleOp, order: list[Operation]) -> None:
     for op in order:
         op.detach()
     module.body.block.add_ops(order)
+
+
+def is_product(op: object) -> bool:
+    return isinstance(operation_of(op), isa.Product)

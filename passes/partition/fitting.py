@@ -22,7 +22,7 @@ from passes.options import CompileOptions
 from passes.partition.cutting import divisors
 from passes.partition.micro_batches import BatchIsWhole
 from passes.partition.peak import peak_bytes
-from passes.partition.plan import Partition, fabric_bytes, partition
+from passes.partition.plan import Partition, partition
 from wafer_model.isa.operation import ceil_div
 from wafer_model.target import Target
 
@@ -49,7 +49,7 @@ def _peak(parts: Partition) -> int:
 
 def is_roomy(parts: Partition) -> bool:
     """Whether the tilings can have all the memory that they want."""
-    return _peak(parts) <= _ROOMY_SHARE * fabric_bytes(target_of(parts.modules[0]))
+    return _peak(parts) <= _ROOMY_SHARE * target_of(parts.modules[0]).free_bytes
 
 
 def _state_bytes(module: ModuleOp) -> int:
@@ -101,7 +101,7 @@ def partitions(
     def peak(size: int) -> int:
         return _peak(made(Runner(), micro_batch=size))
 
-    memory, batch = fabric_bytes(target), max((options.batch or 1) // options.sharers, 1)
+    memory, batch = target.free_bytes, max((options.batch or 1) // options.sharers, 1)
     fixed = _state_bytes(simplified) * (options.mode != "streaming")
     # Only the backend can name the layer at fault, which takes it long where layers are a loop.
     gives_up = not last_resort and any(isinstance(op, nn.ScanOp) for op in simplified.ops)

@@ -26,7 +26,7 @@ from passes.partition.chunk_loop import (
     run_in_chunks,
 )
 from passes.partition.cutting import Cut, divisors, split_by_operand
-from passes.partition.editing import fed_values, operation_of, replace_values
+from passes.partition.editing import fed_values, is_product, replace_values
 from passes.partition.streaming.sides import optimizer_ops, weight_ops
 from wafer_model import isa
 from wafer_model.isa.operation import ceil_div
@@ -66,10 +66,6 @@ def _size(value: SSAValue) -> int:
     return nn.spec_of(value).size
 
 
-def _is_product(op: object) -> bool:
-    return isinstance(operation_of(op), isa.Product)
-
-
 def _activation_size(module: ModuleOp) -> int:
     """The most elements on the narrow side of any product with a weight."""
     fed = fed_values(module)
@@ -77,7 +73,7 @@ def _activation_size(module: ModuleOp) -> int:
         (
             min(_size(x), _size(op.results[0]))
             for op in module.ops
-            if _is_product(op) and not fed.issuperset(op.operands)
+            if is_product(op) and not fed.issuperset(op.operands)
             for x in fed.intersection(op.operands)
         ),
         default=0,
@@ -111,7 +107,7 @@ class _LargeTensors:
         """What light ops stretch from smaller tensors, such as a mask. A chunk is made anew."""
         found: set[SSAValue] = set()
         for op in self.ops:
-            light = not _is_product(op) and not isinstance(op.record, isa.Gather | isa.Concat)
+            light = not is_product(op) and not isinstance(op.record, isa.Gather | isa.Concat)
             if light and all(x in found or _size(x) < _size(op.result) for x in op.operands):
                 found.add(op.result)
         return found
@@ -120,20 +116,20 @@ class _LargeTensors:
         """Leaves out what is whole in any case: weights, their gradients, stacks and outputs."""
         kept = {x for op in set(self.loops.ops).difference(self.ops) for x in op.operands}
         for op in reversed(self.ops):
-            if op.result in kept and not _is_product(op):
+            if op.result in kept and not is_product(op):
                 kept.update(x for x in op.operands if _size(x) > self.most)
         found: set[SSAValue] = set()
         for op in self.ops:
             if _size(op.result) > self.most and op.result not in kept:
                 others = [x for x in op.operands if _size(x) > self.most and x not in found]
-                if _is_product(op) or not others or not found.isdisjoint(op.operands):
+                if is_product(op) or not others or not found.isdisjoint(op.operands):
                     found.add(op.result)
         return found
 
     def _between(self) -> set[SSAValue]:
         after = set(self.large)
         for op in self.ops:
-            if not _is_product(op) and not after.isdisjoint(op.operands):
+            if not is_product(op) and not after.isdisjoint(op.operands):
                 after.add(op.result)
         before = set(self.large)
         for op in reversed(self.ops):
@@ -178,7 +174,7 @@ class _LargeTensors:
                 continue
             results.add(result)
             cone = self._cone(result)
-            keys = [(x, depth, self.loops.nest(op)) for x in cone if _is_product(x.owner)]
+            keys = [(x, depth, self.loops.nest(op)) for x in cone if is_product(x.owner)]
             shared = {id(groups[key]): groups[key] for key in keys if key in groups}
             group = {x: found for other in shared.values() for x, found in other.items()}
             group[result] = cone

@@ -19,7 +19,7 @@ from passes.partition.long_axes import BlockAxesPass, has_long_axes, longest_axi
 from passes.partition.micro_batches import MICRO_BATCH_LOOP, BatchIsWhole, MicroBatchPass
 from passes.partition.phases import HostWork, split_phases
 from passes.partition.precision import MixedPrecisionPass
-from passes.partition.regrowing import regrow
+from passes.partition.rematerialize import rematerialize
 from passes.partition.repeats.choice import with_loops
 from passes.partition.replicas import ReplicatePass, batch_of
 from passes.partition.streaming.chunks import ChunkPass, most_elements
@@ -49,7 +49,7 @@ _MOST_INSTRUCTIONS_AN_OP = 3
 # A backward pass holds some five large tensors at once. A chunk of each has this part of memory.
 _CHUNK_SHARE = 48
 # A tensor that could be made again is not kept through a loop if it has this part of memory.
-_REGROWN_SHARE = 500
+_REMATERIALIZED_SHARE = 500
 # With so many of its elements on each PE, a resident layer's weight both matters and pads.
 _FLATTENED = 0.25, 32
 
@@ -114,13 +114,9 @@ def partition(
     return runner.stage(PLAN, module, lambda: _split(module, target, _as_applied(options, module)))
 
 
-def fabric_bytes(target: Target) -> int:
-    return target.usable_pes * (target.sram_bytes - target.runtime_bytes)
-
-
 def _in_chunks(target: Target, options: CompileOptions, batch: int) -> list[ModulePass]:
     size = options.micro_batch if isinstance(options.micro_batch, int) else batch
-    most = fabric_bytes(target) // _CHUNK_SHARE // WORD_BYTES if options.chunk == "auto" else 1
+    most = target.free_bytes // _CHUNK_SHARE // WORD_BYTES if options.chunk == "auto" else 1
     passes: list[ModulePass] = [MicroBatchPass(size, batch)] * (size < batch)
     return passes + [ChunkLargePass(most)] * (options.chunk != "off")
 
@@ -142,7 +138,7 @@ def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partiti
     split = StoreSplit(module, hosted, streaming)
     on_wafers, wafer_of = split.wafer, None
     if options.micro_batch != "off" or options.chunk == "on":
-        regrow(on_wafers, fabric_bytes(target) // _REGROWN_SHARE)
+        rematerialize(on_wafers, target.free_bytes // _REMATERIALIZED_SHARE)
     if options.wafers > 1 and not streaming:
         on_wafers, wafer_of = cut_across(on_wafers, target, options.wafers)
     phases = split_phases(on_wafers, target, wafer_of)

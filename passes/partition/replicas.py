@@ -21,7 +21,7 @@ from dialects.nn import Value
 from passes.analysis.graph import COPY
 from passes.partition.cutting import (
     Cut,
-    Split,
+    OpCuts,
     apply_part,
     sliced,
     split_by_operand,
@@ -56,7 +56,7 @@ class ReplicatePass(ModulePass):
         built.body.move_blocks(op.body)
 
 
-def _axes(split: Split | None) -> list[int | None] | None:
+def _axes(split: OpCuts | None) -> list[int | None] | None:
     """The result's axis and then each operand's, if every share is one stretch of its axis."""
     cuts = [split.result, *split.operands] if split else []
     if not cuts or any(cut and cut.outer > 1 for cut in cuts):

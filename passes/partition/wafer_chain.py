@@ -12,6 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from dialects import nn
 from dialects.diagnostics import Problem, ValidationError
 from dialects.nn.loops import Body, Loops, flattened
+from passes.partition.editing import is_product
 from wafer_model import isa
 from wafer_model.program.kernel import WORD_BYTES
 from wafer_model.target import Target
@@ -29,10 +30,6 @@ class _Unit:
 
     ops: list[Operation]
     local: set[Operation] = field(default_factory=set)
-
-
-def _is_product(op: Operation) -> bool:
-    return isinstance(op, nn.ComputeOp) and isinstance(op.record, isa.Product)
 
 
 class _Chain:
@@ -133,7 +130,7 @@ class _Chain:
         return np.cumsum([0, *(sum(map(cycles, unit.ops)) for unit in self.units)])
 
     def products_before(self) -> np.ndarray:
-        return np.cumsum([0, *(sum(map(_is_product, unit.ops)) for unit in self.units)])
+        return np.cumsum([0, *(sum(map(is_product, unit.ops)) for unit in self.units)])
 
     def held_bytes(self) -> Iterable[np.ndarray]:
         """For each end in turn: the bytes of weights and state from each start up to it. They are

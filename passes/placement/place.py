@@ -15,7 +15,7 @@ from dialects.kernel import Price, PriceAttr, TilingAttr, group_ops
 from passes.analysis.usable import blocked_regions
 from passes.placement import cost, solve
 from passes.placement.problem import Edge, Problem, Rect, Shapes
-from passes.sizing.planner import Planner, Share, lone_table
+from passes.sizing.planner import PlannedKernel, Planner, lone_table
 from passes.sizing.rectangles import fine
 from passes.sizing.tables import Row, Sizer
 from passes.sizing.verdict import crowding, oversized
@@ -32,13 +32,13 @@ class _Placed(NamedTuple):
 
 @dataclass(frozen=True)
 class PlacePass(ModulePass):
-    """`most_kernels` (0 is any number), `joined`, `frugal` and `memory_percent` let a failed
+    """`most_kernels` (0 is any number), `joined`, `saves_colors` and `memory_percent` let a failed
     compile try again. Each group whose number is in `joined` joins the one before it."""
 
     name = "place"
     most_kernels: int = 0
     joined: tuple[int, ...] = ()
-    frugal: bool = False
+    saves_colors: bool = False
     memory_percent: int = 100
     effort: int = 0
     seed: int = 0
@@ -49,13 +49,13 @@ class PlacePass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         sizer = Sizer(
-            op, self.memory_percent, self.dataflow, self.frugal, self.objective == "latency"
+            op, self.memory_percent, self.dataflow, self.saves_colors, self.objective == "latency"
         )
         if not sizer.groups:
             return
         if sizer.stage(sizer.everything).weight_bytes > sizer.target.usable_pes * sizer.budget:
             raise ValidationError(oversized(sizer, _MOST_NAMED) or [crowding(sizer)])
-        rows, leanest = ([], None) if self.frugal else lone_table(sizer)
+        rows, leanest = ([], None) if self.saves_colors else lone_table(sizer)
         if leanest and sizer.fills_fabric and not rows:
             raise ValidationError(oversized(sizer, _MOST_NAMED) or [crowding(sizer, leanest)])
         if rows:
@@ -74,16 +74,16 @@ class PlacePass(ModulePass):
             placed = self._place(planner, next(planner.plans(1))) or placed
         _write(op, sizer, placed)
 
-    def _correction(self, share: Share) -> float:
+    def _correction(self, share: PlannedKernel) -> float:
         return float(np.mean(self.percents[share.run.start : share.run.stop] or 100)) / 100
 
-    def _place(self, planner: Planner, plan: list[Share]) -> _Placed | None:
+    def _place(self, planner: Planner, plan: list[PlannedKernel]) -> _Placed | None:
         sizer, target = planner.sizer, planner.sizer.target
         rows = [
             planner.rows(run) + sizer.table(run, fine(target, _rounded(area))).rows
             for run, area in plan
         ]
-        if len(plan) == 1 and rows[0] and not self.frugal:
+        if len(plan) == 1 and rows[0] and not self.saves_colors:
             # The first op that wants stretches is seldom the one that should choose them.
             best = min(rows[0], key=lambda row: row.cycles(planner.serial))
             tables = sizer.stretched_table(best.size), sizer.token_table([best.size])
@@ -115,7 +115,9 @@ class PlacePass(ModulePass):
         return _Placed(cost(problem, placement).time, kernels)
 
 
-def _wire_weight(shapes: tuple[Shapes, ...], edges: tuple[Edge, ...], plan: list[Share]) -> float:
+def _wire_weight(
+    shapes: tuple[Shapes, ...], edges: tuple[Edge, ...], plan: list[PlannedKernel]
+) -> float:
     """Lanes that pass over other kernels take their colors and links. The weight is such that
     putting one kernel between all partners would be as bad as a step that is a fifth longer."""
     sides = [share.area**0.5 for share in plan]
@@ -148,7 +150,7 @@ def _write(module: ModuleOp, sizer: Sizer, placed: _Placed) -> None:
             TilingAttr.set_on(node.op, tiling)
 
 
-def _edges(sizer: Sizer, plan: list[Share]) -> tuple[Edge, ...]:
+def _edges(sizer: Sizer, plan: list[PlannedKernel]) -> tuple[Edge, ...]:
     kernel_of = {sizer.groups[n].name: k for k, share in enumerate(plan) for n in share.run}
     pairs: Counter[tuple[int, int]] = Counter()
     for k, share in enumerate(plan):

@@ -8,9 +8,9 @@ from xdsl.passes import ModulePass
 
 from dialects.fabric import Flow, FlowOp, Routes, RoutesOp, target_of
 from dialects.pe import read_kernels, write_kernels
+from passes.routing.demands import Demand
+from passes.routing.forwarding import with_forwarding
 from passes.routing.negotiation import route_all
-from passes.routing.options import Demand
-from passes.routing.relays import with_relays
 from passes.routing.router import Choice, Routing, second_leg
 from wafer_model.errors import Error
 from wafer_model.program.collectives import patterns
@@ -34,7 +34,7 @@ class RoutePass(ModulePass):
         kernels, weights = read_kernels(op)
         demands = _demands(kernels)
         if not (overlap := _flows_lead_on(kernels, demands)):
-            kernels = with_relays(kernels, demands, target)
+            kernels = with_forwarding(kernels, demands, target)
             demands = _demands(kernels)
         routing = route_all(kernels, demands, target, overlap)
         choices = {demand.recv.flow: choice for demand, choice in zip(demands, routing.choices)}

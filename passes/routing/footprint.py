@@ -11,7 +11,7 @@ import numpy as np
 
 from passes.routing.geometry import Area, Ends, Lane
 from wafer_model.loader.network import EAST, NORTH, SOUTH, STEPS, WEST, Route
-from wafer_model.loader.ranges import joined_ranges
+from wafer_model.ranges import joined_ranges
 from wafer_model.target import Target
 
 # A block of routers is read this many times faster than as many scattered ones.

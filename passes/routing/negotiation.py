@@ -1,12 +1,11 @@
 """Negotiated congestion: routes may clash at first, at a price that rises until none does."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from passes.routing.demands import Demand, partner_counts
 from passes.routing.geometry import Area, Ends
-from passes.routing.options import Demand
 from passes.routing.quotas import Pair
 from passes.routing.router import Net, OutOfColors, Router, Routing
 from passes.sizing.remedies import can_grow
@@ -50,12 +49,12 @@ class _Negotiation:
 
     def _lay(self, demands: Iterable[int]) -> None:
         for index in self._largest_first(demands):
-            self.router.lay(index)
+            self.router.route(index)
 
     def _again(self, nets: Iterable[Net]) -> None:
         users = sorted({user for net in nets for user in self.router.movable(net)})
         for index in users:
-            self.router.take_up(index)
+            self.router.rip_up(index)
         self._lay(users)
 
     def _is_legal(self) -> bool:
@@ -83,7 +82,7 @@ class _Negotiation:
     def settle(self, first_price: float) -> bool:
         """Whether every router ends with enough colors."""
         router = self.router
-        router.present = first_price
+        router.present_cost = first_price
         self._lay(range(len(router.demands)))
         self._first_round = router.work
         self._extend_budget()
@@ -94,7 +93,7 @@ class _Negotiation:
             counts.append(len(self.clashes))
             if number >= _TRIAL_ROUNDS and counts[-1] > max(_MANY_CLASHES, _STUCK * counts[0]):
                 return False
-            router.present *= _GROWTH
+            router.present_cost *= _GROWTH
             crowded = self._crowded()
             router.colors.history += crowded
             for net in self.clashes:
@@ -115,7 +114,7 @@ class _Negotiation:
         """With no color taken by force. A lone kernel has colors for about four buses: a wide
         and a plain one in, one out, and one to itself for what its lines cannot carry."""
         router = self.router
-        router.present, router.only_across = _NEVER, min(AXES, key=router.shared_cycles)
+        router.present_cost, router.only_across = _NEVER, min(AXES, key=router.shared_cycles)
         router.quotas.spare = dict.fromkeys(router.quotas.spare, router.target.colors)
         self._lay(range(len(router.demands)))
         self._first_round = router.work
@@ -127,15 +126,15 @@ class _Negotiation:
         Further rounds move those on full links. A round that ends in a clash is dropped.
         """
         router, best = self.router, self.router.result()
-        router.present = _NEVER
+        router.present_cost = _NEVER
         router.end_negotiation()
         self._extend_budget()
         demands = [i for i in range(len(router.demands)) if router.links or router.is_slowed(i)]
         for _ in range(_LINK_ROUNDS if demands else 0):
             for index in self._largest_first(demands):
                 if router.work <= self.budget:
-                    router.take_up(index)
-                    router.lay(index)
+                    router.rip_up(index)
+                    router.route(index)
             if not self._is_legal():
                 break
             best = router.result()
@@ -171,7 +170,7 @@ def _out_of_colors(place: str, x: int, y: int, target: Target, pairs: list[Pair]
 
 def _check_degrees(router: Router, kernels: Sequence[Kernel]) -> None:
     """A kernel's first PE is on a bus for every partner, whatever the routes."""
-    partners = Counter(name for pair in {demand.pair for demand in router.demands} for name in pair)
+    partners = partner_counts(router.demands)
     over = {
         k.name: k
         for k in kernels

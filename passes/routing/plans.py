@@ -38,8 +38,8 @@ class Sink(NamedTuple):
 
 class Plan(NamedTuple):
     """Lane i runs from the senders' lines source_bounds[i:i + 2] along `source_axis`, to the
-    receivers' lines likewise. With `shares` words kept on a PE, a spread follows, which takes
-    `spread_cycles` of the `cycles`."""
+    receivers' lines likewise. With `shares` words kept on a PE, a second leg follows, which takes
+    `second_leg_cycles` of the `cycles`."""
 
     cycles: int
     source_axis: Axis
@@ -47,7 +47,7 @@ class Plan(NamedTuple):
     sink_axis: Axis
     sink_bounds: Bounds
     shares: int = 0
-    spread_cycles: int = 0
+    second_leg_cycles: int = 0
 
     @property
     def lanes(self) -> int:
@@ -111,13 +111,13 @@ def _needs(source: Source, axis: Axis, sink: Sink) -> dict[Axis, np.ndarray]:
 
 
 @functools.lru_cache(maxsize=4096)
-def with_spread(source: Source, sink: Sink, bands: Plan, pace: int = 1) -> Plan:
-    """A plan on the same bands as another. The spread lets any bands carry any tensor."""
+def with_second_leg(source: Source, sink: Sink, bands: Plan, pace: int = 1) -> Plan:
+    """A plan on the same bands as another. The second leg lets any bands carry any tensor."""
     counts = _needs(source, bands.source_axis, sink)[across(bands.sink_axis)]
     if bands.lanes < counts.shape[1]:
         counts = np.add.reduceat(counts, bands.source_bounds[:-1], 1)
     share = int(ceil_div(counts.max(0), np.diff(bands.sink_bounds)).max())
-    spread = int(
+    leg = int(
         costs.line_gather_cycles(
             sink.target, bands.sink_bounds[-1], ceil_div(int(counts.sum(1).max()), sink.packing)
         )
@@ -125,7 +125,7 @@ def with_spread(source: Source, sink: Sink, bands: Plan, pace: int = 1) -> Plan:
     cycles = longest_lane(
         line_words(source, bands.source_axis, sink.packing) * pace, bands.source_bounds
     )
-    return bands._replace(cycles=cycles + spread, shares=max(share, 1), spread_cycles=spread)
+    return bands._replace(cycles=cycles + leg, shares=max(share, 1), second_leg_cycles=leg)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -134,7 +134,7 @@ def line_plan(source: Source, sink: Sink, axis: Axis, pace: int) -> Plan:
     words, counts = line_words(source, axis, sink.packing) * pace, _needs(source, axis, sink)[axis]
     bounds = tuple(range(len(words) + 1))
     plan = Plan(int(words.max()), axis, bounds, axis, bounds)
-    return plan if counts.sum() == counts.trace() else with_spread(source, sink, plan, pace)
+    return plan if counts.sum() == counts.trace() else with_second_leg(source, sink, plan, pace)
 
 
 def _lane_plans(source: Source, axis: Axis, sink: Sink, pace: int) -> Iterator[Plan]:
@@ -147,7 +147,7 @@ def _lane_plans(source: Source, axis: Axis, sink: Sink, pace: int) -> Iterator[P
         if (lanes := min(length, int(np.count_nonzero(words)))) > 1:
             sinks = tuple(length * lane // lanes for lane in range(lanes + 1))
             bands = Plan(0, axis, even_bounds(words, lanes), across(lines), sinks)
-            yield with_spread(source, sink, bands, pace)
+            yield with_second_leg(source, sink, bands, pace)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,14 +1,14 @@
 """Keeps a color at each kernel for every partner, so that large tensors cannot take them all.
 
 A bus takes a color all over the kernels at its ends. What a kernel's collectives and one bus for
-each partner leave may go to further buses and to spreads.
+each partner leave may go to further buses and to second legs.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 Pair = tuple[str, str]
-SPREAD_COLORS = 2
+SECOND_LEG_COLORS = 2
 
 
 class Quotas:
@@ -36,10 +36,10 @@ class Quotas:
         self._waiting[pair] -= laid
         self._charge(pair, self._held(pair) - before)
 
-    def allow(self, pair: Pair, new_buses: list[bool], new_spreads: int) -> bool:
+    def allow(self, pair: Pair, new_buses: list[bool], new_second_legs: int) -> bool:
         """Whether the pair's next transfer may open these. A first plain bus always may."""
         more = _colors(self._buses[pair] + new_buses, self._waiting[pair] - 1) - self._held(pair)
-        needs = Counter({pair[1]: SPREAD_COLORS * new_spreads})
+        needs = Counter({pair[1]: SECOND_LEG_COLORS * new_second_legs})
         for name in pair:
             needs[name] += more
         return all(need <= max(self.spare.get(name, need), 0) for name, need in needs.items())

@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from passes.lowering.allocate import free_bytes, spare_bytes
+from passes.routing.buses import borrowed, options_for
 from passes.routing.colors import Colors
+from passes.routing.demands import Demand, Option, area_of, partner_counts
 from passes.routing.drawings import Drawings
 from passes.routing.footprint import Footprint, hull
 from passes.routing.geometry import Area, Ends, Path, pattern_routes
 from passes.routing.links import Links
-from passes.routing.options import Demand, Option, area_of, borrowed, options_for
 from passes.routing.plans import Plan
-from passes.routing.quotas import SPREAD_COLORS, Pair, Quotas
+from passes.routing.quotas import SECOND_LEG_COLORS, Pair, Quotas
 from wafer_model import costs
 from wafer_model.errors import Error
 from wafer_model.loader.network import Route
@@ -96,13 +97,13 @@ _NO_OFFER = _Offer(math.inf, ())
 
 
 class Router:
-    """A clash costs a transfer `present` times what a plain bus would. So at first it takes a color
-    by force only if it would lose much without. `tried` counts a net's clashes on each color."""
+    """A clash costs a transfer `present_cost` times what a plain bus would. So at first it takes
+    a color by force only if it would lose much without. `tried` counts a net's clashes on each."""
 
     def __init__(
         self, kernels: Sequence[Kernel], demands: Sequence[Demand], target: Target, overlap: bool
     ) -> None:
-        self.target, self.demands, self.present = target, demands, 0.0
+        self.target, self.demands, self.present_cost = target, demands, 0.0
         # If set, only buses that many share are laid, and a kernel's own starts from these lines.
         self.only_across: Axis | None = None
         self.tried: dict[tuple[object, ...], Counter[int]] = defaultdict(Counter)
@@ -147,14 +148,12 @@ class Router:
                 saved[demand.sink.name, *second_leg(demand.sink, best.plan)] += gain * (
                     gain > best.cycles
                 )
-        partners = Counter(
-            name for pair in {demand.pair for demand in self.demands} for name in pair
-        )
+        partners = partner_counts(self.demands)
         for (name, pattern, axis), gain in saved.most_common():
             taken = self.colors.in_use(area_of(sinks[name])).bit_count()
             if (
                 gain > _LEAST_STAKE
-                and taken + partners[name] + 2 * SPREAD_COLORS <= self.target.colors
+                and taken + partners[name] + 2 * SECOND_LEG_COLORS <= self.target.colors
             ):
                 self._join(self._collective(sinks[name], pattern, axis).nets[0], _PROGRAM, 0)
 
@@ -182,14 +181,14 @@ class Router:
             self.colors.claim(net.footprint, net.color)
             self.nets[net.pair][net.key] = net
             if user != _PROGRAM and not isinstance(net.key, Ends):
-                self.quotas.spare[net.pair[1]] -= SPREAD_COLORS
+                self.quotas.spare[net.pair[1]] -= SECOND_LEG_COLORS
             for name in net.pair:
                 self._at[name][net] = None
         net.users[user] = cycles
         if self.links:
             self.links.add(net.footprint, cycles)
 
-    def take_up(self, index: int) -> None:
+    def rip_up(self, index: int) -> None:
         for net in self._laid.pop(index)[1]:
             cycles = net.users.pop(index)
             if self.links:
@@ -200,7 +199,7 @@ class Router:
                 for name in set(net.pair):
                     del self._at[name][net]
                 if not isinstance(net.key, Ends):
-                    self.quotas.spare[net.pair[1]] += SPREAD_COLORS
+                    self.quotas.spare[net.pair[1]] += SECOND_LEG_COLORS
         self._count(index, -1)
 
     def _buses(self, pair: Pair) -> dict[Ends, Net]:
@@ -263,7 +262,7 @@ class Router:
 
     def _travel(self, footprint: Footprint, option: Option) -> float:
         """The cycles lost to a longer way than need be, and to other traffic."""
-        cycles = option.plan.cycles - option.plan.spread_cycles
+        cycles = option.plan.cycles - option.plan.second_leg_cycles
         delay = self.links.delay(footprint, cycles) if self.links else 0
         self._priced += footprint.size if self.links else 0
         return _EXCESS_PRICE * footprint.excess + delay
@@ -333,21 +332,21 @@ class Router:
                 new = new_buses or (option.on_lines and new_legs)
                 yield cycles * (1 + _NEW_BUS_SHARE) + _NEW_BUS_CYCLES if new else cycles, option
 
-    def lay(self, index: int) -> None:
+    def route(self, index: int) -> None:
         demand, best, chosen = self.demands[index], _NO_OFFER, None
-        self._clash_price = self.present * (self._plain[index][0].cycles + _LEAST_STAKE)
+        self._clash_price = self.present_cost * (self._plain[index][0].cycles + _LEAST_STAKE)
         self._weigh_own(demand, -1)
         allowed = list(self._candidates(index)) or [(o.cycles, o) for o in self._plain[index]]
         for price, option in sorted(allowed, key=lambda entry: entry[0]):
             if price >= best.price:
                 break
-            spread = _Offer(0, ())
+            leg = _Offer(0, ())
             if option.plan.shares:
-                spread = self._collective(demand.sink, *second_leg(demand.sink, option.plan))
-            price += spread.price
+                leg = self._collective(demand.sink, *second_leg(demand.sink, option.plan))
+            price += leg.price
             # The first leg has to keep off the colors that a new second one will have.
-            unlaid = [net for net in spread.nets if not net.users]
-            for net in unlaid:
+            unrouted = [net for net in leg.nets if not net.users]
+            for net in unrouted:
                 self.colors.claim(net.footprint, net.color)
             if option.on_lines:
                 bus = self._collective(demand.sink, *_legs_on_lines(demand.sink, option)[0])
@@ -355,10 +354,10 @@ class Router:
                 bus = _Offer(self._travel(net.footprint, option), (net,))
             else:
                 bus = self._new_bus(demand.pair, option, best.price - price)
-            for net in unlaid:
+            for net in unrouted:
                 self.colors.release(net.footprint, net.color)
             if price + bus.price < best.price:
-                best, chosen = _Offer(price + bus.price, bus.nets + spread.nets), option
+                best, chosen = _Offer(price + bus.price, bus.nets + leg.nets), option
         self._weigh_own(demand, 1)
         if chosen is None:
             raise Error(
@@ -366,7 +365,7 @@ class Router:
                 "unusable regions cut it off. Place both where an I/O channel can reach them."
             )
         self._laid[index] = chosen, best.nets
-        legs = (chosen.plan.cycles - chosen.plan.spread_cycles, chosen.plan.spread_cycles)
+        legs = (chosen.plan.cycles - chosen.plan.second_leg_cycles, chosen.plan.second_leg_cycles)
         for net, cycles in zip(best.nets, legs):
             self._join(net, index, cycles)
         self._count(index, 1)

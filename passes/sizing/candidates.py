@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from passes.sizing.rectangles import Rectangles
-from passes.sizing.sharding import INNER, NONE, OUTER, Sharding, Shunned
+from passes.sizing.sharding import INNER, NONE, OUTER, SLOT_ORDER, Sharding, Shunned
 from wafer_model import costs, isa
 from wafer_model.isa.operation import Access, Rule, ceil_div, volume
 from wafer_model.program.wire import per_word
@@ -21,7 +21,6 @@ _KEPT_OF_PRODUCT, _KEPT_OF_OTHER = (8, 4), (2, 1)
 # Cycles that a byte is worth where memory is short, and that a stretch's colors are worth.
 _BYTE_PRICE, _STRETCH_SHARE = 50, 0.01
 _NEVER = np.float32(1e30)
-_ORDER = np.array([3, 2, 1, 0]).reshape(4, 1, 1)
 
 
 class Task(NamedTuple):
@@ -168,7 +167,7 @@ def searched(task: Task, target: Target, rectangles: Rectangles) -> Sharding:
         np.stack([axes[a][field][slot, options[a], columns] for slot in (0, 2) for a in (0, 1)])
         for field in (0, 1)
     )
-    return Sharding.ranked(dim, parts, _ORDER)
+    return Sharding.ranked(dim, parts, SLOT_ORDER)
 
 
 def following(known: Sharding, access: Access, rule: Rule) -> Sharding:
@@ -179,7 +178,7 @@ def following(known: Sharding, access: Access, rule: Rule) -> Sharding:
     lacking = [loop for loop in splittable(rule) if loop not in loops_of(access)][:2]
     if not lacking:
         return kept
-    first, order = lacking[0], np.where(kept.dim == NONE, 4 + _ORDER, kept.depth)
+    first, order = lacking[0], np.where(kept.dim == NONE, 4 + SLOT_ORDER, kept.depth)
     dim = np.where(kept.dim == NONE, first, kept.dim)
     # For each axis: the loop that takes its inner slot, and whether it takes the outer one too.
     changes = [(NONE, False), *((loop, False) for loop in lacking)]
@@ -190,6 +189,6 @@ def following(known: Sharding, access: Access, rule: Rule) -> Sharding:
     parts = np.concatenate([np.where(whole, inner * outer, inner), np.where(whole, 1, outer)])
     loops = np.concatenate([loops, 0 * loops + NONE])
     changed = Sharding.ranked(
-        np.where(loops == NONE, dim, loops), parts, np.where(loops == NONE, order, 8 + _ORDER)
+        np.where(loops == NONE, dim, loops), parts, np.where(loops == NONE, order, 8 + SLOT_ORDER)
     )
     return Sharding.joined([kept, changed])

@@ -29,7 +29,7 @@ def _kind(node: Node) -> Hashable:
     return node.operation, node.rule.loops
 
 
-class _PlacedTiler(Tiler):
+class _DecodingTiler(Tiler):
     """`scattered` says for each kind of product on which rectangles its result is."""
 
     def __init__(
@@ -69,17 +69,19 @@ class _PlacedTiler(Tiler):
         return None
 
 
-def placed_tiler(stage: Stage, rectangles: Rectangles, policy: Policy) -> Tiler | None:
+def decoding_tiler(stage: Stage, rectangles: Rectangles, policy: Policy) -> Tiler | None:
     """Scatters each kind of result on trial, on copies of the rectangles, and keeps what gains."""
     code = int(_INSTRUCTIONS_AN_OP * len(stage.nodes) * stage.target.instruction_bytes)
-    if not (places := Dimensions(stage).best(rectangles, not policy.frugal, policy.budget - code)):
+    if not (
+        places := Dimensions(stage).best(rectangles, not policy.saves_colors, policy.budget - code)
+    ):
         return None
     products = (n for n in stage.nodes if isinstance(n.operation, isa.Product) and n.rule.reduced)
     kinds = list(dict.fromkeys(map(_kind, products)))
     trials = 1 + len(kinds)
     copies = Rectangles(tuple(size for size in rectangles.sizes for _ in range(trials)))
     tried = {kind: np.arange(len(copies)) % trials == n for n, kind in enumerate(kinds, 1)}
-    trial = _PlacedTiler(stage, copies, policy, places.repeated(trials), tried)
+    trial = _DecodingTiler(stage, copies, policy, places.repeated(trials), tried)
     cycles = np.reshape(trial.cycles[False], (-1, trials))
     scattered = {kind: cycles[:, n] < cycles[:, 0] for n, kind in enumerate(kinds, 1)}
-    return _PlacedTiler(stage, rectangles, policy, places, scattered)
+    return _DecodingTiler(stage, rectangles, policy, places, scattered)

@@ -15,7 +15,7 @@ from passes.analysis.graph import Node
 from passes.sizing.candidates import tile_extents
 from passes.sizing.rectangles import Rectangles
 from passes.sizing.sharding import NONE, Sharding
-from passes.sizing.stage import Stage, operation_of
+from passes.sizing.stage import Stage, operation_or_copy
 from wafer_model import isa
 from wafer_model.costs import CollectiveCost
 from wafer_model.isa.operation import ceil_div, volume
@@ -120,7 +120,7 @@ class Dimensions:
                     (*rule.operands, rule.result), (*(e.spec for e in node.edges), node.spec)
                 )
             ]
-            cycles = operation_of(node).cycles(self._target, tiles[:-1], tiles[-1])
+            cycles = operation_or_copy(node).cycles(self._target, tiles[:-1], tiles[-1])
             if isinstance(node.operation, isa.Gather):
                 # A table costs no time, but should be spread.
                 cycles = cycles + volume(tiles[0]) / self._target.add_rate

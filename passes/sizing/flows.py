@@ -21,7 +21,7 @@ AWAITED_SHARE = 0.25
 _RIVAL_SHARE, _MOST_RIVALS = 0.5, 3
 
 
-class Cost(NamedTuple):
+class FlowCost(NamedTuple):
     """What a flow takes of the main thread, and the time of its lanes."""
 
     blocking: Count
@@ -67,7 +67,7 @@ def _host_cycles(target: Target, words: int, lines: np.ndarray, senders: Count) 
 
 def send_cost(
     target: Target, spec: isa.TensorSpec, sharding: Sharding, to_host: bool, overlaps: bool
-) -> Cost:
+) -> FlowCost:
     lines, words = holding_lines(sharding, spec.shape), word_count(spec.size, spec.dtype)
     lanes, senders = lines.max(0), lines.prod(0)
     lane = (
@@ -77,8 +77,10 @@ def send_cost(
     )
     lane, setup = lane + _sides(sharding).sum(0) // 2, costs.setup_cycles(target, merges=True)
     if overlaps:
-        return Cost(setup + words // lines.prod(0) + (0 if to_host else AWAITED_SHARE * lane), lane)
-    return Cost(setup + lane)
+        return FlowCost(
+            setup + words // lines.prod(0) + (0 if to_host else AWAITED_SHARE * lane), lane
+        )
+    return FlowCost(setup + lane)
 
 
 def receive_cost(
@@ -91,7 +93,7 @@ def receive_cost(
     senders: np.ndarray | None = None,
     two_legs: bool = True,
     rivals: int = 0,
-) -> Cost:
+) -> FlowCost:
     """`extents` are the received tile's, and `senders` the lines that hold the tensor, if known.
 
     The same tensor goes to `rivals` other kernels, over the same links out of its sender.
@@ -133,11 +135,13 @@ def receive_cost(
     if origin in ("prefetched", "sparse"):
         moves = direct * (1 / target.io_cycles_per_word + AWAITED_SHARE / 2) + picking
         hidden = direct < 2 * blocking
-        return Cost(np.where(hidden, moves, blocking), hidden * (direct + start))
-    return Cost(blocking)
+        return FlowCost(np.where(hidden, moves, blocking), hidden * (direct + start))
+    return FlowCost(blocking)
 
 
-def wide_bus_cost(target: Target, sent: isa.TensorSpec, sharding: Sharding, direct: Count) -> Cost:
+def wide_bus_cost(
+    target: Target, sent: isa.TensorSpec, sharding: Sharding, direct: Count
+) -> FlowCost:
     """A streamed weight that comes `direct` in this layout, or else to its landing."""
     width, sizes = _sides(sharding)[0], np.array([*sent.shape, 1])
     size = np.where(direct, sizes[np.where(direct, sharding.dim[0], -1)], max(sent.shape))
@@ -146,7 +150,7 @@ def wide_bus_cost(target: Target, sent: isa.TensorSpec, sharding: Sharding, dire
     )
     words = word_count(elements, sent.dtype)
     lane = costs.lane_cycles(target, words, 1, True) + target.width // 2 + _sides(sharding)[1]
-    return Cost(words + AWAITED_SHARE / 2 * lane, lane)
+    return FlowCost(words + AWAITED_SHARE / 2 * lane, lane)
 
 
 def overlay_cycles(target: Target, length: int, instructions: Count, copies: Sharding) -> Count:

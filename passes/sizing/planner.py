@@ -28,7 +28,7 @@ _SIDE_SHARES = (1, 2, 4, 12)
 _LARGE_FABRIC, _MISPLACED = 128 * 128, 1.5
 
 
-class Share(NamedTuple):
+class PlannedKernel(NamedTuple):
     run: range
     area: int
 
@@ -197,7 +197,7 @@ class Planner:
         )
         return unfit, self.sizer.stage(run.groups).work
 
-    def _shares(self, runs: list[Run]) -> list[Share] | None:
+    def _shares(self, runs: list[Run]) -> list[PlannedKernel] | None:
         self._own |= {r: self._curve(self.rows(r.groups)) for r in runs if r not in self._own}
         curves = [self._own[run] for run in runs]
         areas, pes = np.array([curve.area for curve in curves]), self.sizer.target.usable_pes
@@ -205,9 +205,9 @@ class Planner:
         if total[-1] > pes * 1.001:
             return None
         pace = np.argmax(total <= max(self._room if len(runs) > 1 else pes * 1.001, total[-1]))
-        return [Share(run.groups, round(area)) for run, area in zip(runs, areas[:, pace])]
+        return [PlannedKernel(run.groups, round(area)) for run, area in zip(runs, areas[:, pace])]
 
-    def plans(self, most_kernels: int = 0) -> Iterator[list[Share]]:
+    def plans(self, most_kernels: int = 0) -> Iterator[list[PlannedKernel]]:
         """The best plan, and then ones with ever fewer kernels, for when it cannot be packed."""
         pace = self._pace()
         runs = self._chosen(self._root, _PACES - 1 if pace is None else pace)

@@ -29,7 +29,7 @@ TOKEN_MEMORY_PLANS = MEMORY_PLANS[2:4]
 
 class Policy(NamedTuple):
     """`budget` is the bytes for code and buffers. If steps `overlap`, a stage receives first
-    and sends last. A `frugal` stage saves colors: its collectives are chains on whole lines.
+    and sends last. In a stage that `saves_colors`, collectives are chains on whole lines.
     Code that does not fit may come `overlay` instructions at a time. A step that `decodes` is
     all short products, one after another.
     """
@@ -37,7 +37,7 @@ class Policy(NamedTuple):
     budget: int
     overlap: bool
     dataflow: Dataflow = "auto"
-    frugal: bool = False
+    saves_colors: bool = False
     hides_flows: bool = True
     overlay: int = 0
     decodes: bool = False

@@ -12,6 +12,8 @@ from wafer_model.program.layout import AXES, Layout, Split, cut_again
 NONE = -1
 # Each axis has an inner slot, which tells neighbours apart, and an outer one for their stretches.
 INNER, OUTER = slice(0, 2), slice(2, 4)
+# Outer slots cut a dimension first.
+SLOT_ORDER = np.array([3, 2, 1, 0]).reshape(4, 1, 1)
 # Of two dimensions that share a line out equally well, the one that is still whole is cut.
 _FOLD_PENALTY, _ROW_PENALTY = 0.02, 4
 # The dimensions or loops that x should not cut, and those that y should not.

@@ -24,13 +24,13 @@ def most_kept_bytes(target: Target) -> int:
     return target.sram_bytes // 32
 
 
-def operation_of(node: Node) -> isa.Operation:
+def operation_or_copy(node: Node) -> isa.Operation:
     return node.operation or COPY
 
 
 def is_pointwise(node: Node) -> bool:
     """Whether any layout suits it as well as any other."""
-    return isinstance(operation_of(node), isa.Elementwise | isa.Broadcast | isa.Iota)
+    return isinstance(operation_or_copy(node), isa.Elementwise | isa.Broadcast | isa.Iota)
 
 
 def may_wait(node: Node) -> bool:
@@ -65,7 +65,7 @@ def work_of(node: Node, target: Target) -> float:
     if node.overwrites and isinstance(node.operation, isa.Scatter):
         return node.times * float(node.operation.cycles_in_place(target, shapes))
     free = node.is_state or node.is_carry
-    return 0 if free else node.times * _cycles(operation_of(node), shapes, target)
+    return 0 if free else node.times * _cycles(operation_or_copy(node), shapes, target)
 
 
 class Stage:

@@ -13,14 +13,14 @@ _OPEN, _BARRED = 0, -1
 class Stretches:
     """Besides whole lines, each axis has one length. The first op that wants one chooses it."""
 
-    def __init__(self, stage: Stage, rectangles: Rectangles, frugal: bool) -> None:
+    def __init__(self, stage: Stage, rectangles: Rectangles, saves_colors: bool) -> None:
         self._sides = sides = rectangles.sides
-        self._lengths = np.full(sides.shape, _BARRED) if frugal else rectangles.lengths.copy()
+        self._lengths = np.full(sides.shape, _BARRED) if saves_colors else rectangles.lengths.copy()
         # Colors suffice for trees or for stretches on both axes. Short ops gain more from trees.
         reductions = sum(bool(node.rule.reduced) for node in stage.nodes)
         waits = reductions * costs.hop_cycles(stage.target) * sides.max(0)
         short = waits > stage.work / rectangles.areas
-        self.trees = short & (not frugal) & (self._lengths <= _OPEN).any(0)
+        self.trees = short & (not saves_colors) & (self._lengths <= _OPEN).any(0)
 
     def allow(self, lengths: Count) -> Count:
         routed = (lengths == 1) | (lengths == self._sides) | (lengths == self._lengths)

@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from dialects.fabric import target_of
 from dialects.kernel import Tiling, execution_of
 from passes.analysis.graph import Node, decodes, read_graph, read_groups, steps_overlap
-from passes.sizing.decoding import placed_tiler
+from passes.sizing.decoding import decoding_tiler
 from passes.sizing.policy import MEMORY_PLANS, TOKEN_MEMORY_PLANS, Dataflow, Policy
 from passes.sizing.rectangles import Rectangles, Size, stretched
 from passes.sizing.stage import Stage
@@ -62,7 +62,7 @@ class Sizer:
         module: ModuleOp,
         memory_percent: int = 100,
         dataflow: Dataflow = "auto",
-        frugal: bool = False,
+        saves_colors: bool = False,
         for_latency: bool = False,
     ) -> None:
         nodes, self.execution = read_graph(module), execution_of(module)
@@ -79,7 +79,7 @@ class Sizer:
             int(budget * _USABLE_MEMORY),
             steps_overlap(nodes),
             dataflow,
-            frugal,
+            saves_colors,
             not (for_latency or self.execution.streaming),
             decodes=decodes(nodes),
         )
@@ -158,7 +158,7 @@ class Sizer:
         leanest, whole = None, self.stage(self.everything)
         due = stage.work / max(whole.work, 1) * self.target.usable_pes
         least = max(stage.weight_bytes, *(node.spec.nbytes for node in stage.nodes)) / self.budget
-        placed = policy.decodes and len(rectangles) and placed_tiler(stage, rectangles, policy)
+        placed = policy.decodes and len(rectangles) and decoding_tiler(stage, rectangles, policy)
         if placed:
             rows += [Row(placed, n) for n in np.flatnonzero(placed.bytes <= self.budget).tolist()]
             leanest = Row(placed, int(placed.bytes.argmin()))

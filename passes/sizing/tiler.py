@@ -25,7 +25,7 @@ from passes.sizing.stage import (
     Stage,
     is_pointwise,
     may_wait,
-    operation_of,
+    operation_or_copy,
 )
 from passes.sizing.supplier import Supplier
 from passes.sizing.turns import OVERFLOW_PRICE, Moving, Timing, Turns
@@ -108,7 +108,7 @@ class Tiler:
         )
         specs = (*(edge.spec for edge in node.edges), node.spec)
         choices = self._stationary(node), self._shunned(node)
-        return Task(operation_of(node), node.rule, specs, free, lean, *choices)
+        return Task(operation_or_copy(node), node.rule, specs, free, lean, *choices)
 
     def _candidates(self, node: Node) -> Sharding:
         if (is_pointwise(node) or node.overwrites) and (known := self._to_follow(node)):
@@ -296,7 +296,14 @@ class Tiler:
         specs = [*(edge.spec for edge in node.edges), node.spec]
         in_place = bool(node.overwrites) or node.is_carry or node.is_last
         return Timing(
-            self.target, operation_of(node), node.rule, specs, steps, moving, in_place, may_overlap
+            self.target,
+            operation_or_copy(node),
+            node.rule,
+            specs,
+            steps,
+            moving,
+            in_place,
+            may_overlap,
         )
 
     def _squeeze(self) -> None:

@@ -20,7 +20,7 @@ from passes.sizing.dimensions import loop_classes
 from passes.sizing.policy import MemoryPlan, Policy
 from passes.sizing.rectangles import Rectangles, Size, stretched
 from passes.sizing.roles import feature_loops
-from passes.sizing.sharding import NONE, Sharding
+from passes.sizing.sharding import NONE, SLOT_ORDER, Sharding
 from passes.sizing.stage import Stage, is_pointwise, work_of
 from passes.sizing.tiler import Tiler
 from wafer_model import isa
@@ -30,7 +30,6 @@ from wafer_model.isa.operation import ceil_div
 _COUNTS = 4
 # So short an axis stays whole where it is sliced, as that of queries, keys and values is.
 _FEW = 16
-_ORDER = np.array([3, 2, 1, 0]).reshape(4, 1, 1)
 
 
 class Roles(NamedTuple):
@@ -175,7 +174,7 @@ class TokenTiler(Tiler):
             inner = np.where(folds, lengths, self.sides)
             parts = np.concatenate([inner, self.sides // inner])
             dim = np.reshape([feature, position, head, sample], (4, 1, 1)) + 0 * parts
-            self._known[key] = Sharding.ranked(dim, parts, _ORDER)
+            self._known[key] = Sharding.ranked(dim, parts, SLOT_ORDER)
         return self._known[key]
 
     def _usual(self, roles: Roles) -> Sharding:

@@ -24,7 +24,7 @@ from passes.sizing.stage import (
     Stage,
     in_step,
     most_kept_bytes,
-    operation_of,
+    operation_or_copy,
 )
 from passes.sizing.stretches import Stretches
 from passes.sizing.turns import Turns
@@ -51,7 +51,10 @@ class Usage:
         self.busy: Count = np.zeros((1, len(rectangles)))
         self.sending: Count = 0
         self.lanes: Count = 0
-        self.memory, self.stretches = MemoryProfile(), Stretches(stage, rectangles, policy.frugal)
+        self.memory, self.stretches = (
+            MemoryProfile(),
+            Stretches(stage, rectangles, policy.saves_colors),
+        )
         self.held: dict[Node, list[Held]] = defaultdict(list)
         # A streamed step's weights take turns on the channels, and so do its gradients.
         self._streams: list[Count] = [0, 0]
@@ -115,7 +118,9 @@ class Usage:
         self.held[node].append(Held((), node.spec, self.copies, np.True_, END))
         if node.operation or node.is_update:
             shapes = [edge.spec.shape for edge in node.edges]
-            self.busy = self.busy + operation_of(node).cycles(self.target, shapes, node.spec.shape)
+            self.busy = self.busy + operation_or_copy(node).cycles(
+                self.target, shapes, node.spec.shape
+            )
             self._instructions += 1 + sum(len(edge.views) for edge in node.edges)
 
     def fetch(self, node: Node, edge: Edge, supply: Supply) -> None:

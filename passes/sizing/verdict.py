@@ -10,11 +10,12 @@ from passes.sizing.planner import Planner, lone_table
 from passes.sizing.rectangles import coarse, largest
 from passes.sizing.remedies import LARGER, LESS_INPUT, can_grow, remedy
 from passes.sizing.tables import Row, Sizer
+from wafer_model.isa.operation import ceil_div
 
 # Below these shares, fragmented memory and imperfect packing cannot make a compile fail.
 _SAFE_MEMORY, _SAFE_AREA = 0.6, 0.25
 _SAFE_SIDE = 4
-# If colors run out, the layers end up in one frugal kernel, which never needs more than these.
+# If colors run out, the layers end up in one kernel of chains, which needs at most these.
 _SAFE_COLORS = 16
 
 
@@ -71,7 +72,7 @@ def crowding(sizer: Sizer, closest: Row | None = None) -> Problem:
     needed = whole.bytes + sizer.reserved
     cause = (
         f"the layers do not fit together on {width}x{height} PEs. Sharing them all, they need "
-        f"{needed:,} bytes on each, at least {-(-each[heaviest] // (width * height)):,} of those "
+        f"{needed:,} bytes on each, at least {ceil_div(each[heaviest], width * height):,} of those "
         f"for this one's weights, and {target.sram_bytes:,} bytes are available"
     )
     if needed <= target.sram_bytes:

@@ -4,7 +4,7 @@ from dialects import nn
 from dialects.fabric import TargetOp
 from passes.match import MatchPass
 from passes.pipeline import run_passes
-from passes.sizing.decoding import placed_tiler
+from passes.sizing.decoding import decoding_tiler
 from passes.sizing.rectangles import Rectangles
 from passes.sizing.tables import Sizer
 from wafer_model.target import WSE3
@@ -19,5 +19,5 @@ def test_sequences_share_the_weights_where_copies_would_not_fit():
     b.module.body.block.add_op(TargetOp(WSE3))
     run_passes([MatchPass()], b.module)
     sizer, sizes = Sizer(b.module), Rectangles(((128, 128), (128, 192), (192, 256), (512, 512)))
-    tiler = placed_tiler(sizer.stage(sizer.everything), sizes, sizer.policy)
+    tiler = decoding_tiler(sizer.stage(sizer.everything), sizes, sizer.policy)
     assert (tiler.bytes <= sizer.budget).all()

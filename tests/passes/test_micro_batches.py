@@ -23,7 +23,7 @@ from passes.partition.large_tensors import ChunkLargePass
 from passes.partition.micro_batches import MicroBatchPass
 from passes.partition.peak import peak_bytes
 from passes.partition.precision import MixedPrecisionPass
-from passes.partition.regrowing import regrow
+from passes.partition.rematerialize import rematerialize
 from passes.pipeline import run_passes
 from passes.simplify import SIMPLIFY
 from passes.simplify.axes import renamed_axes
@@ -101,7 +101,7 @@ def test_what_grows_from_little_is_made_in_each_turn():
     rows, columns = (b.input(x, nn.TensorSpec(shape, "float32")) for x, shape in SEEDS.items())
     grid, turn = rows + columns, b.scan(3)
     b.output("y", b.total(turn, grid * b.convert(turn, "float32")))
-    regrow(b.module, 1)
+    rematerialize(b.module, 1)
     loops = Loops(b.module.ops)
     assert all(loops.nest(op) for op in loops.ops if op.name == "nn.add")
     feeds = {name: RANDOM.standard_normal(shape, np.float32) for name, shape in SEEDS.items()}

@@ -16,7 +16,7 @@ import numpy as np
 from wafer_model.isa import DTYPES
 from wafer_model.isa.xla import lower
 from wafer_model.loader.phase import BufferKey, LoadedPhase
-from wafer_model.loader.wiring import StepKey
+from wafer_model.loader.wiring import InstructionKey
 from wafer_model.program.instructions import Compute, Exchange, Recv, Repeat, Send
 from wafer_model.program.kernel import Buffer
 from wafer_model.program.tiles import from_tiles
@@ -68,16 +68,16 @@ class FastEngine:
 class _Step:
     def __init__(self, loaded: LoadedPhase, inputs: Mapping[str, Any]) -> None:
         self._loaded, self._inputs = loaded, inputs
-        self._in_flight: dict[StepKey, Any] = {}
+        self._in_flight: dict[InstructionKey, Any] = {}
 
-    def _host_end(self, key: StepKey) -> tuple[Buffer, Send | Recv] | None:
+    def _host_end(self, key: InstructionKey) -> tuple[Buffer, Send | Recv] | None:
         k, index = self._loaded.partner(key)
         port, step = self._loaded.kernels[k], self._loaded.kernels[k].program[index]
         assert isinstance(step, Send | Recv)
         return (port.by_name[step.buffer], step) if port.on_host else None
 
     def run(
-        self, keys: Sequence[StepKey], memory: Arrays, turns: tuple[Any, ...]
+        self, keys: Sequence[InstructionKey], memory: Arrays, turns: tuple[Any, ...]
     ) -> dict[str, Any]:
         """Runs those that are in just as many repeats as `turns` has, and gives the outputs."""
         outputs = {}
@@ -109,7 +109,7 @@ class _Step:
         return outputs
 
     def _repeat(
-        self, key: StepKey, repeat: Repeat, memory: Arrays, turns: tuple[Any, ...]
+        self, key: InstructionKey, repeat: Repeat, memory: Arrays, turns: tuple[Any, ...]
     ) -> dict[str, Any]:
         (k, start), kernel = key, self._loaded.kernels[key[0]]
         body, program = range(start + 1, kernel.repeats[start]), kernel.program

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wafer_model.errors import Fault
-from wafer_model.loader.ranges import joined_ranges
+from wafer_model.ranges import joined_ranges
 from wafer_model.target import Target
 
 NORTH, EAST, SOUTH, WEST, RAMP = 1, 2, 4, 8, 16

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 import networkx as nx
 
 from wafer_model.errors import Fault
-from wafer_model.loader.wiring import StepKey, Transfer
+from wafer_model.loader.wiring import InstructionKey, Transfer
 from wafer_model.program.instructions import Recv, Send, Wait
 from wafer_model.program.kernel import Kernel
 
 
-def _waiting(kernels: Sequence[Kernel], keys: list[StepKey]) -> Fault:
+def _waiting(kernels: Sequence[Kernel], keys: list[InstructionKey]) -> Fault:
     lines = []
     for k, index in list(dict.fromkeys(keys))[:8]:
         if isinstance(step := kernels[k].program[index], Send | Recv):
@@ -19,7 +19,7 @@ def _waiting(kernels: Sequence[Kernel], keys: list[StepKey]) -> Fault:
     return Fault("deadlock: " + "; ".join(lines))
 
 
-def value_order(kernels: Sequence[Kernel], transfers: Sequence[Transfer]) -> list[StepKey]:
+def value_order(kernels: Sequence[Kernel], transfers: Sequence[Transfer]) -> list[InstructionKey]:
     """Every instruction once, such that every value is made before it is used."""
     graph = nx.DiGraph()
     for k, kernel in enumerate(kernels):
@@ -61,7 +61,7 @@ def check_liveness(kernels: Sequence[Kernel], transfers: Sequence[Transfer]) -> 
     number = {key: n for n, transfer in enumerate(transfers) for key in transfer[:2]}
     graph, scale = nx.DiGraph(), 6 * len(transfers) + 1
 
-    def follows(tail: object, head: object, steps: int, key: StepKey) -> None:
+    def follows(tail: object, head: object, steps: int, key: InstructionKey) -> None:
         # Scaled, and one less, so that zero counts as negative.
         graph.add_edge(tail, head, weight=steps * scale - 1, key=key)
 

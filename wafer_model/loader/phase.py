@@ -22,7 +22,7 @@ from wafer_model.loader.network import Network
 from wafer_model.loader.ordering import check_liveness, value_order
 from wafer_model.loader.sparsity import Zeros, count_zeros
 from wafer_model.loader.streams import Shares, send_of, sent_words, shares_of
-from wafer_model.loader.wiring import StepKey, Transfer, connect
+from wafer_model.loader.wiring import InstructionKey, Transfer, connect
 from wafer_model.program.index_maps import IndexMap
 from wafer_model.program.instructions import Compute, Recv, Send
 from wafer_model.program.kernel import Buffer, Kernel
@@ -44,7 +44,7 @@ class Phase:
 
     kernels: tuple[Kernel, ...]
     routes: np.ndarray
-    maps: Mapping[StepKey, IndexMap]
+    maps: Mapping[InstructionKey, IndexMap]
     tiles: Mapping[BufferKey, np.ndarray]
     untabled: bool = False
     weightless: bool = False
@@ -65,7 +65,7 @@ class Phase:
 
 def derive_index_maps(
     kernels: tuple[Kernel, ...], transfers: list[Transfer]
-) -> dict[StepKey, IndexMap]:
+) -> dict[InstructionKey, IndexMap]:
     """The maps that make each receive expect what the routes bring it, as a linker would."""
     maps = {}
     for (k, index), receiver, bus in transfers:
@@ -95,8 +95,8 @@ class LoadedPhase:
         self.relays = check_routers(self.network)
         self._zeros, self.assumed_sparsity = [Zeros({}, {}) for _ in self.kernels], 0.0
         # For each receive: the runs of words that a PE keeps, and the words of its second leg.
-        self.runs: dict[StepKey, int] = {}
-        self.shares: dict[StepKey, Shares] = {}
+        self.runs: dict[InstructionKey, int] = {}
+        self.shares: dict[InstructionKey, Shares] = {}
         self._check_receives()
         self.line_lanes = [trace_collectives(self.network, kernel) for kernel in self.kernels]
         self.transfers = traced[1] if traced else connect(self.network, self.kernels)
@@ -175,13 +175,13 @@ class LoadedPhase:
         nonzeros = self._zeros[k].most_nonzeros
         return costs.compute_cycles(self.target, self.kernels[k], step, nonzeros)
 
-    def setup_cycles(self, transfer: Transfer, key: StepKey) -> int:
+    def setup_cycles(self, transfer: Transfer, key: InstructionKey) -> int:
         """What it takes the kernel at one end of a flow to start it."""
         sends, hears = (key == end for end in transfer[:2])
         merges = sends and transfer.bus.merges
         return costs.setup_cycles(self.target, sends + hears, merges, self.rebinds[key[0]])
 
-    def partner(self, key: StepKey) -> StepKey:
+    def partner(self, key: InstructionKey) -> InstructionKey:
         """The other end of a flow."""
         sender, receiver, _ = self.transfer_at[key]
         return receiver if key == sender else sender
@@ -207,11 +207,11 @@ class LoadedPhase:
         check_liveness(self.kernels, self.transfers)
 
     @functools.cached_property
-    def order(self) -> list[StepKey]:
+    def order(self) -> list[InstructionKey]:
         return value_order(self.kernels, self.transfers)
 
     @functools.cached_property
-    def transfer_at(self) -> dict[StepKey, Transfer]:
+    def transfer_at(self) -> dict[InstructionKey, Transfer]:
         """The transfer of each send and each receive."""
         return {key: transfer for transfer in self.transfers for key in transfer[:2]}
 

@@ -17,7 +17,7 @@ from wafer_model.program.kernel import Kernel
 from wafer_model.program.layout import AXES, axes_of
 
 # An instruction of a kernel, both by index.
-StepKey = tuple[int, int]
+InstructionKey = tuple[int, int]
 
 
 class Side(NamedTuple):
@@ -43,8 +43,8 @@ class Bus:
 
 
 class Transfer(NamedTuple):
-    sender: StepKey
-    receiver: StepKey
+    sender: InstructionKey
+    receiver: InstructionKey
     bus: Bus
 
 
@@ -94,7 +94,9 @@ def _bus(network: Network, senders: Side, receivers: Side, grid: tuple[int, int]
 
 def connect(network: Network, kernels: Sequence[Kernel]) -> list[Transfer]:
     """The n-th send on a bus meets the n-th receive on it."""
-    uses: dict[bytes, tuple[list[StepKey], list[StepKey]]] = defaultdict(lambda: ([], []))
+    uses: dict[bytes, tuple[list[InstructionKey], list[InstructionKey]]] = defaultdict(
+        lambda: ([], [])
+    )
     sides: dict[tuple[bytes, bool], Side] = {}
     known: dict[tuple[int, int, frozenset[str], bool], bytes] = {}
 
@@ -113,7 +115,7 @@ def connect(network: Network, kernels: Sequence[Kernel]) -> list[Transfer]:
             if isinstance(step, Recv):
                 use(k, index, step.color, frozenset(AXES), False)
 
-    def place(key: StepKey) -> str:
+    def place(key: InstructionKey) -> str:
         return kernels[key[0]].place_of(key[1])
 
     transfers = []
@@ -123,7 +125,9 @@ def connect(network: Network, kernels: Sequence[Kernel]) -> list[Transfer]:
         if len(sent) > len(received):
             raise Fault(f"{place(sent[len(received)])}: sends words that no kernel receives")
         if len({getattr(kernels[k].program[index], "lead", 0) for k, index in received}) > 1:
-            raise Fault(f"{place(received[0])}: the receives that share a route need one lead")
+            raise Fault(
+                f"{place(received[0])}: the receives that share a route need one prefetch depth"
+            )
         bus = _bus(network, sides[key, True], sides[key, False], kernels[received[0][0]].grid)
         transfers += [Transfer(*pair, bus) for pair in zip(sent, received)]
     return transfers

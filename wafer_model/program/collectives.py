@@ -1,10 +1,10 @@
 """Who sends what to whom in a collective, by position along its row or column."""
 
-import math
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from wafer_model.isa.operation import Count
 from wafer_model.program.instructions import (
     AllGather,
     AllReduce,
@@ -63,9 +63,9 @@ class Move(NamedTuple):
 Stages = list[list[Move]]
 
 
-def group_size(length: int) -> int:
+def group_size(length: Count) -> Count:
     """How many neighbours form one chain of a two-level tree."""
-    return max(round(math.sqrt(length)), 2)
+    return np.maximum(np.rint(np.sqrt(length)), 2).astype(np.int64)
 
 
 def patterns(step: Exchange) -> list[Pattern]:
@@ -73,7 +73,7 @@ def patterns(step: Exchange) -> list[Pattern]:
         return [Pattern("chain", 1), Pattern("return", step.length)]
     if isinstance(step, AllGather):
         return [Pattern("merge", step.length)]
-    heads = [Pattern("chain", group_size(step.length))] * (step.algorithm == "tree")
+    heads = [Pattern("chain", int(group_size(step.length)))] * (step.algorithm == "tree")
     return [Pattern("chain", 1), *heads, Pattern("multicast", step.length)]
 
 
@@ -116,7 +116,7 @@ def channels(step: Collective | LineGather, size: int) -> list[Channel]:
     for (kind, span), color in zip(patterns(step), step.colors):
         if kind == "chain":
             grouped = step.algorithm == "tree" and span == 1
-            reach = group_size(step.length) if grouped else step.length
+            reach = int(group_size(step.length)) if grouped else step.length
             found.append(_chain(size, span, reach, color))
         elif kind == "merge":
             found.append(_channel(stretch, stretch, color, color ^ 1))

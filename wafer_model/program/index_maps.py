@@ -123,7 +123,7 @@ def count_labels(labels: np.ndarray, regions: Sequence[Region], kinds: int) -> n
     return counts
 
 
-def spread_shares(counts: np.ndarray, listens: np.ndarray) -> np.ndarray:
+def second_leg_shares(counts: np.ndarray, listens: np.ndarray) -> np.ndarray:
     """shares[line, position]: a line's words from each lane, dealt evenly to its listeners."""
     listeners = np.bincount(listens, minlength=counts.shape[1])
     order = np.argsort(listens, kind="stable")
@@ -181,8 +181,8 @@ class IndexMap(NamedTuple):
         return listens[0] if (listens == listens[0]).all() else None
 
     def shares(self, buffer: Buffer, views: Sequence[isa.Operation], axis: Axis) -> np.ndarray:
-        """The words that each PE keeps for a spread along `axis`."""
+        """The words that each PE keeps for a second leg along `axis`."""
         listens = self.listens_along(axis)
         assert listens is not None
-        shares = spread_shares(self.line_counts(buffer, views, across(axis)), listens)
+        shares = second_leg_shares(self.line_counts(buffer, views, across(axis)), listens)
         return shares if axis == "x" else shares.T

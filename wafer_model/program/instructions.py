@@ -239,19 +239,19 @@ class AllGather(Exchange):
 
 
 @dataclass(frozen=True)
-class Reduction(Exchange):
+class ReducingCollective(Exchange):
     combine: isa.Combine = "add"
 
 
 @dataclass(frozen=True)
-class AllReduce(Reduction):
+class AllReduce(ReducingCollective):
     """Combines partial results, and gives every PE all of them."""
 
     mnemonic = "all_reduce"
 
 
 @dataclass(frozen=True)
-class ReduceScatter(Reduction):
+class ReduceScatter(ReducingCollective):
     """Combines partial results, and gives every PE its own piece."""
 
     mnemonic = "reduce_scatter"

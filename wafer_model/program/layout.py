@@ -11,7 +11,7 @@ from pydantic import Field
 from wafer_model.isa import Shape
 from wafer_model.isa.operation import Access, ceil_div
 from wafer_model.limits import MOST_ELEMENTS
-from wafer_model.loader.ranges import joined_ranges
+from wafer_model.ranges import joined_ranges
 
 Axis = Literal["x", "y"]
 AXES: tuple[Axis, Axis] = ("x", "y")
@@ -34,9 +34,6 @@ class Grid(NamedTuple):
 
     def length(self, axis: Axis) -> int:
         return self.width if axis == "x" else self.height
-
-    def positions(self, axis: Axis) -> np.ndarray:
-        return np.indices(self, sparse=True)[axis == "x"] + np.zeros(self, np.int64)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wafer_model.artifact.folder import Port
+from wafer_model.artifact.contents import Port
 from wafer_model.errors import Error
 from wafer_model.isa import DTYPES
 

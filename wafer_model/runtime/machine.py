@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from wafer_model.artifact.folder import Artifact, HostStep, Port
+from wafer_model.artifact.contents import Artifact, HostStep, Port
 from wafer_model.errors import CHECK, Error, Fault
 from wafer_model.loader.checks.interface import check_interface
 from wafer_model.loader.checks.system import check_system

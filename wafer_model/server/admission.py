@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from wafer_model.artifact import folder as artifact
-from wafer_model.artifact.folder import Artifact
+from wafer_model.artifact.contents import Artifact
 from wafer_model.errors import Error
 from wafer_model.isa import TensorSpec, spec_of_array
 from wafer_model.program.instructions import Recv

@@ -22,7 +22,7 @@ from passes.lowering.lower import CONSTANT_PREFIX
 from passes.partition.plan import Partition
 from passes.pipeline import installed_plugins
 from wafer_model.artifact import folder as artifact
-from wafer_model.artifact.folder import Interface
+from wafer_model.artifact.contents import Interface
 from wafer_model.errors import Error
 from waferc.program import Program
 

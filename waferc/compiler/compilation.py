@@ -34,7 +34,7 @@ from passes.routing.router import OutOfColors
 from passes.simplify import SIMPLIFY
 from passes.sizing.tables import Sizer
 from passes.sizing.verdict import Verdict, judge
-from wafer_model.artifact.folder import HostStep, Interface, Port
+from wafer_model.artifact.contents import HostStep, Interface, Port
 from wafer_model.target import Target
 from waferc.compiler import cache
 from waferc.program import Program, reported

@@ -17,7 +17,7 @@ from passes.manager.stages import IMPORT, PLAN, Instrument, Stage, T
 from passes.partition.plan import Partition
 from passes.partition.precision import MixedPrecisionPass
 from wafer_model import isa
-from wafer_model.artifact.folder import Port
+from wafer_model.artifact.contents import Port
 from wafer_model.errors import Error, Fault, ShapeError
 from wafer_model.loader.phase import LoadedPhase
 from wafer_model.runtime.feeds import to_wafer_dtype
@@ -25,20 +25,11 @@ from wafer_model.runtime.store import CODE, OVERLAYS
 from waferc.compiler.compilation import model_interface
 from waferc.compiler.job import Job, Source
 from waferc.compiler.reproducer import summary
+from waferc.debug.arithmetic import Arithmetic, Arrays, Executable, Outcome, Tensor, Tensors, Work
 from waferc.debug.blame import Trace, op_at_hand, wrong_op
 from waferc.debug.comparison import Noisy, compare
-from waferc.debug.execution import (
-    Arithmetic,
-    Arrays,
-    Executable,
-    Outcome,
-    Programs,
-    Tensor,
-    Tensors,
-    WholeStep,
-    Work,
-)
 from waferc.debug.meanings import HalfFlows, HalfProducts, InTiles, InXla, executable
+from waferc.debug.programs import Programs, WholeStep
 from waferc.debug.subject import subject_of
 from waferc.debug.trials import Trial, feeds_for, holds_nan, trials_for
 from waferc.program import ENGINES, Program

@@ -19,7 +19,7 @@ from passes.analysis.graph import Node
 from passes.simplify.rewriter import Rewriter
 from wafer_model import isa
 from wafer_model.program.instructions import Compute
-from waferc.debug.execution import Arithmetic, Outcome, Tensor, Work
+from waferc.debug.arithmetic import Arithmetic, Outcome, Tensor, Work
 
 # Well below what bisect calls a change, for a fault may fade and grow again on its way out.
 _TOLERANCE = 1e-5

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wafer_model import isa
-from waferc.debug.execution import Arithmetic, Arrays, Outcome, Tensor, Work
+from waferc.debug.arithmetic import Arithmetic, Arrays, Outcome, Tensor, Work
 
 TOLERANCE = 1e-4
 _NOISE = {"float32": 2.0**-18, "float16": 2.0**-9, "bfloat16": 2.0**-6}

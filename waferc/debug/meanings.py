@@ -17,7 +17,9 @@ from wafer_model.isa.halves import decode, encode
 from wafer_model.isa.operation import COMBINERS, Tile
 from wafer_model.program.instructions import Compute
 from wafer_model.program.layout import box_at, box_shape
-from waferc.debug.execution import Arithmetic, Executable, Programs, Work, run_module
+from waferc.debug.arithmetic import Arithmetic, Executable, Work
+from waferc.debug.execution import run_module
+from waferc.debug.programs import Programs
 
 
 def executable(module: ModuleOp, stage_name: str) -> Executable:

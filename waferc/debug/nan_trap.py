@@ -13,7 +13,7 @@ from wafer_model import isa
 from wafer_model.errors import Error
 from wafer_model.isa.halves import decode
 from wafer_model.isa.operation import widened
-from waferc.debug.execution import Arithmetic, Arrays, Executable, Tensor, Work, fed
+from waferc.debug.arithmetic import Arithmetic, Arrays, Executable, Tensor, Work, fed
 from waferc.debug.stray_indices import Moved, moved, strays
 
 

@@ -26,8 +26,8 @@ from wafer_model.errors import Error
 from waferc.compiler.job import Job
 from waferc.compiler.reproducer import leaving_reproducer
 from waferc.compiler.snapshot import IR, Snapshot, write_snapshot
+from waferc.debug.arithmetic import Arrays
 from waferc.debug.bisection import Finding, bisect_job
-from waferc.debug.execution import Arrays
 from waferc.debug.subject import subject_of
 from waferc.debug.trials import feeds_for
 

@@ -8,9 +8,10 @@ from xdsl.dialects.builtin import ModuleOp
 
 from dialects import nn
 from wafer_model import isa
-from wafer_model.artifact.folder import Port
+from wafer_model.artifact.contents import Port
 from wafer_model.runtime.feeds import checked_feeds
-from waferc.debug.execution import Arithmetic, Arrays, Executable, Outcome, fed, run_module
+from waferc.debug.arithmetic import Arithmetic, Arrays, Executable, Outcome, fed
+from waferc.debug.execution import run_module
 
 
 class Trial(NamedTuple):

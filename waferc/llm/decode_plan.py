@@ -42,7 +42,7 @@ def _on_fewest_wafers(
 ) -> Program:
     """Counts up from the number of wafers whose memory could just hold the weights and cache."""
     target = job.target
-    memory = max(target.usable_pes * (target.sram_bytes - target.runtime_bytes), 1)
+    memory = max(target.free_bytes, 1)
     least = max(math.ceil(sum(_held_bytes(step, bool(job.mixed_format))) / memory), 1)
     counts = range(min(least, MOST_WAFERS), min(least + _MOST_TRIES, MOST_WAFERS + 1))
     failures: list[Exception] = []

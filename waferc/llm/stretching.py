@@ -10,8 +10,8 @@ from xdsl.ir import Operation
 
 from dialects import nn
 from dialects.nn import TensorSpec, Value, isa
-from passes.partition.repeats.periods import Column, Run, find_runs, moving_axes
-from passes.partition.repeats.roll import Loop, Roller, common_name
+from passes.partition.repeats.periods import Column, RepeatedBlocks, find_runs, moving_axes
+from passes.partition.repeats.roll import RolledLoop, Roller, common_name
 from waferc.llm.layers import Sample
 
 # An output with this before a state's name is that state's gradient.
@@ -28,7 +28,7 @@ def stretched(module: ModuleOp, sample: Sample) -> ModuleOp | None:
     The layers' weights become stacks without values, and so do the outputs that are gradients.
     """
 
-    def covers_sample(run: Run) -> bool:
+    def covers_sample(run: RepeatedBlocks) -> bool:
         most = 2 * len(run.turns) * sample.period > sample.traced
         return most and _layers_in_a_turn(run) == sample.period
 
@@ -42,7 +42,7 @@ def stretched(module: ModuleOp, sample: Sample) -> ModuleOp | None:
         return None
 
 
-def _layers_in_a_turn(run: Run) -> int:
+def _layers_in_a_turn(run: RepeatedBlocks) -> int:
     """By the numbers in the names of its ops' layers."""
     steps = Counter[int]()
     for ops in run.slots():
@@ -61,7 +61,7 @@ def _stack_name(names: list[str]) -> str:
 
 
 class _Stretcher(Roller):
-    def __init__(self, module: ModuleOp, counts: dict[Run, int]) -> None:
+    def __init__(self, module: ModuleOp, counts: dict[RepeatedBlocks, int]) -> None:
         super().__init__(module, list(counts))
         self._counts = counts
         outputs = (op for op in module.ops if isinstance(op, nn.OutputOp))
@@ -78,7 +78,7 @@ class _Stretcher(Roller):
                 module.body.block.erase_op(op)
         return module
 
-    def count(self, run: Run) -> int:
+    def count(self, run: RepeatedBlocks) -> int:
         return self._counts[run]
 
     def table(self, numbers: np.ndarray) -> Value:
@@ -103,7 +103,7 @@ class _Stretcher(Roller):
             self._stacked |= dict.fromkeys(names, names)
             return self.b.state(_stack_name(names), spec)
 
-    def rows(self, loop: Loop, slot: int, turns: range) -> Value:
+    def rows(self, loop: RolledLoop, slot: int, turns: range) -> Value:
         """Only the first and the last turn are the same ones in the longer loop."""
         ends = {0: 0, len(loop.run.turns) - 1: loop.count - 1}
         if len(turns) > 1 or turns[0] not in ends:

@@ -31,9 +31,6 @@ class FloorPlan:
         """Each kernel's brief name, and any shorter forms of it."""
         return dict(zip(self.kernels, brief_names([k["name"] for k in self.kernels.values()])))
 
-    def brief_name(self, k: int) -> str:
-        return self.names[k][0]
-
     @functools.cached_property
     def flows(self) -> list[Flow]:
         return trace_flows(self.loaded)

@@ -21,7 +21,7 @@ from wafer_model.program.instructions import (
     Multicast,
     Next,
     Recv,
-    Reduction,
+    ReducingCollective,
     Repeat,
     Send,
     Wait,
@@ -74,7 +74,7 @@ def _operation_text(operation: isa.Operation, operands: tuple[str, ...] = ()) ->
 
 
 def _exchange_text(step: Exchange) -> str:
-    combine = f", {step.combine}" if isinstance(step, Reduction) else ""
+    combine = f", {step.combine}" if isinstance(step, ReducingCollective) else ""
     ahead = (
         f", {step.prefetch} turn(s) ahead" if isinstance(step, AllGather) and step.prefetch else ""
     )

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from codegen.report.findings import fullest_kernel
 from codegen.report.formatting import duration, percent, rate
-from codegen.report.text import manner_text
+from codegen.report.text import configuration_text
 
 DISCLAIMER = "Speeds are estimates for this model of the wafer, not measurements of hardware."
 
@@ -21,7 +21,7 @@ def setting_text(report: dict[str, Any]) -> str:
     target = report["target"]
     size = f"{target['width']}x{target['height']}"
     fabric = f"{size} PEs" if target["name"] == size else f"{target['name']} ({size} PEs)"
-    return f"{manner_text(report)}, batch {report['batch']:,}, on {fabric}"
+    return f"{configuration_text(report)}, batch {report['batch']:,}, on {fabric}"
 
 
 def _tokens(report: dict[str, Any]) -> list[Figure]:

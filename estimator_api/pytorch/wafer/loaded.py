@@ -32,9 +32,9 @@ class LoadedStep:
             x.name: x.tensor for x in graph.held if x.update or x.tensor in backend.varying
         }
         self._constants = [x.tensor for x in graph.held if x.name not in self._state]
-        self._constants += self.recording.peeked
+        self._constants += self.recording.specialized_on
         # Each tensor's contents when the program and the host last agreed.
-        self._agreed = {x: self._contents(x) for x in (*self._state.values(), *self._constants)}
+        self._synced = {x: self._contents(x) for x in (*self._state.values(), *self._constants)}
         self._draws = draws_random_numbers(graph)
         self._random = self._random_key()
         self.runner: Any = None
@@ -55,14 +55,14 @@ class LoadedStep:
         if self.holds_the_state:
             return []
         watch.end()
-        reshaped = [x for x in self._state.values() if (x.shape, x.dtype) != self._agreed[x][:2]]
-        return reshaped + [x for x in self._constants if self._contents(x) != self._agreed[x]]
+        reshaped = [x for x in self._state.values() if (x.shape, x.dtype) != self._synced[x][:2]]
+        return reshaped + [x for x in self._constants if self._contents(x) != self._synced[x]]
 
     def _send(self) -> None:
         changed = {}
         for name, tensor in self._state.items():
-            if (now := self._contents(tensor)) != self._agreed[tensor]:
-                changed[name], self._agreed[tensor] = to_numpy(tensor), now
+            if (now := self._contents(tensor)) != self._synced[tensor]:
+                changed[name], self._synced[tensor] = to_numpy(tensor), now
         if changed:
             held = self.runner.get_state()
             self.runner.set_state(
@@ -75,15 +75,15 @@ class LoadedStep:
         state = self.runner.get_state() if written else {}
         for held in written:
             held.tensor.data.copy_(from_numpy(state[held.name]))
-            self._agreed[held.tensor] = self._contents(held.tensor)
+            self._synced[held.tensor] = self._contents(held.tensor)
 
     def run(self, feeds: Arrays) -> dict[str, torch.Tensor]:
         shared = False
         if not self.holds_the_state:
             watch.end()
             self._send()
-            shared = any(map(watch.has_other_views, self._agreed))
-            watch.begin(self._agreed, self._fetch)
+            shared = any(map(watch.has_other_views, self._synced))
+            watch.begin(self._synced, self._fetch)
             self.holds_the_state = True
         if self._draws and (key := self._random_key()) != self._random:
             self.runner.set_state(dict(zip((RANDOM_SEED, RANDOM_STEP), map(np.uint32, key))))

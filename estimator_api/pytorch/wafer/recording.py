@@ -181,7 +181,7 @@ class Recording:
                 self._written_inputs[name] = self._keep(f"written/{name}", x)
         self._keep_gradients(recorder)
         # Tensors whose values Python has read, and which the graph therefore need not name.
-        self.peeked = [held.tensor for held in recorder.peeked]
+        self.specialized_on = [held.tensor for held in recorder.specialized_on]
         return self._outputs
 
     def _keep_gradients(self, recorder: Recorder) -> None:

@@ -10,16 +10,10 @@ from dialects.diagnostics import Problem, limits
 from dialects.nn import Value
 from frontends.loops import FEW_TURNS, MustUnroll, Turn, roll
 from frontends.onnx.definition import Family, Ints, Node
-from frontends.onnx.errors import (
-    AlreadyReported,
-    NotConstant,
-    Refusal,
-    Unsupported,
-    check_steps,
-    require,
-)
+from frontends.onnx.errors import NotConstant, Refusal, Unsupported, check_steps, require
 from frontends.onnx.ops.common import axis_in, move_axes, pick, reshape, reverse, stack, take, where
 from frontends.onnx.tensors import DType, Item, Tensor, numpy_type
+from frontends.refusals import AlreadyReported
 
 ops = Family("Control flow")
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import _decomp
 
-from frontends.stablehlo.tensors import Unsupported
+from frontends.refusals import Unsupported
 from frontends.torch.ops import (
     elementwise,
     indexing,
@@ -61,11 +61,3 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         for op, function in known.items()
         if isinstance(op, torch._ops.OpOverload) and op.namespace == "aten" and not _find(op)
     }
-
-
-def core_ops() -> list[Any]:
-    """The overloads that make up Core ATen."""
-    names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
-    parts = (name.partition(".") for namespace, _, name in names if namespace == "aten")
-    ops = (getattr(getattr(torch.ops.aten, name), kind or "default") for name, _, kind in parts)
-    return [op for op in ops if torch.Tag.core in op.tags]

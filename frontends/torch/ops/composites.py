@@ -124,7 +124,7 @@ def _composite_on_a_cpu() -> list[Any]:
 
 
 @contextlib.contextmanager
-def written_out() -> Iterator[None]:
+def pre_autograd_decompositions() -> Iterator[None]:
     """Takes effect under PyTorch's Python dispatcher."""
     kernels = [(op, DispatchKey.Autograd, function) for op, function in COMPOSITES.items()]
     kernels += [(op, DispatchKey.AutogradMeta, op.decompose) for op in _composite_on_a_cpu()]

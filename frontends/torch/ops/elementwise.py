@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dialects.nn import Value, isa
-from frontends.stablehlo.tensors import Unsupported
+from frontends.refusals import Unsupported
 from frontends.torch.ops.call import Call, Handler, compare, select
 from frontends.torch.tensors import dtype_of, held_type
 
@@ -73,7 +73,7 @@ def _truncate(x: Value) -> Value:
     return select(compare("lt", x, 0), x.builder.map("ceil", x), x.builder.map("floor", x))
 
 
-def _wraps(rest: Value, divisor: Value) -> Value:
+def _needs_floor_fixup(rest: Value, divisor: Value) -> Value:
     """Where a truncated division's remainder has the wrong sign for a floored one."""
     opposed = compare("ne", compare("lt", rest, 0), compare("lt", divisor, 0))
     return compare("and", compare("ne", rest, 0), opposed)
@@ -81,7 +81,7 @@ def _wraps(rest: Value, divisor: Value) -> Value:
 
 def _remainder(x: Value, y: Value) -> Value:
     rest = x.builder.map("rem", x, y)
-    return select(_wraps(rest, y), rest + y, rest)
+    return select(_needs_floor_fixup(rest, y), rest + y, rest)
 
 
 def _divide(op: Call, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
@@ -89,7 +89,7 @@ def _divide(op: Call, x: Any, y: Any, rounding_mode: str | None = None) -> Value
     if rounding_mode != "floor":
         return _truncate(x / y) if rounding_mode else x / y
     rest = op.builder.map("rem", x, y)
-    whole = (x - rest) / y - op.wide(_wraps(rest, y))
+    whole = (x - rest) / y - op.wide(_needs_floor_fixup(rest, y))
     if x.dtype not in isa.FLOATS:
         return whole
     # floor(x / y) would be one too high where the quotient rounds up to a whole number.

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from dialects.nn import Value, isa
-from frontends.stablehlo.tensors import dynamic_shape, inverse, lazy_iota, slice_axis
+from frontends.refusals import dynamic_shape
+from frontends.tensor_ops import inverse, lazy_iota, slice_axis
 from frontends.torch.ops.call import Call, Handler, axis_of, compare, move_axes, select
 from frontends.torch.ops.layout import wrapped
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from dialects.diagnostics import limits
 from dialects.nn import Value, isa
-from frontends.stablehlo.tensors import Unsupported, lazy_iota, slice_axis
+from frontends.refusals import Unsupported
+from frontends.tensor_ops import lazy_iota, slice_axis
 from frontends.torch.ops.call import (
     Call,
     Handler,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dialects.nn import Value, isa
-from frontends.stablehlo.tensors import lazy_iota
+from frontends.tensor_ops import lazy_iota
 from frontends.torch.ops.call import Call, Handler, compare, move_axes, replaced, select
 from frontends.torch.ops.reductions import matches
 

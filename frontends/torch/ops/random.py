@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dialects.nn import Builder, Value, isa
-from frontends.stablehlo.tensors import lazy_iota
+from frontends.tensor_ops import lazy_iota
 from frontends.torch.ops.call import Call, Handler, RandomBits, compare, select
 
 # The digits of a fraction that each type holds exactly, so that none rounds up to 1.

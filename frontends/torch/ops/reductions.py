@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dialects.nn import Value, isa
-from frontends.stablehlo.tensors import lazy_iota
+from frontends.tensor_ops import lazy_iota
 from frontends.torch.ops.call import (
     Call,
     Handler,

@@ -26,7 +26,7 @@ def with_loops(
     roll = RollPass() if in_turn else RollPass(_LEAST_RECURRENCE, layers=False)
     if options.roll != "off" and roll.runs(module):
         run_passes(with_plugins([roll]), module := module.clone(), runner)
-    memory = target.usable_pes * (target.sram_bytes - target.runtime_bytes)
+    memory = target.free_bytes
     room = 0 if options.recompute == "on" else memory // _SHARE_OF_FABRIC
     if options.recompute != "off" and saved_bytes(module) > room:
         recompute = RecomputePass(options.mixed_format)

@@ -19,6 +19,7 @@ from xdsl.ir import Operation, SSAValue
 from dialects import nn
 from dialects.nn import isa
 from dialects.nn.loops import Loops
+from passes.partition.editing import is_product
 
 LEAST_TURNS = 3
 # Layers of several kinds may take turns, though their products are alike.
@@ -28,7 +29,7 @@ Column = tuple[SSAValue, ...]
 
 
 @dataclass(eq=False)
-class Run:
+class RepeatedBlocks:
     """Blocks of alike ops. An op's position in its block is its slot."""
 
     turns: list[list[nn.ComputeOp]]
@@ -88,10 +89,6 @@ def signature(op: nn.ComputeOp) -> Hashable:
     return kind, op.replica, *map(nn.spec_of, (*op.operands, op.result))
 
 
-def _is_product(op: Operation) -> bool:
-    return isinstance(op, nn.ComputeOp) and isinstance(op.record, isa.Product)
-
-
 def _stretches(marks: np.ndarray, period: int) -> list[range]:
     """The longest ranges in which `marks` has this period, if it repeats often enough."""
     same = np.concatenate([[False], marks[period:] == marks[:-period], [False]])
@@ -101,7 +98,7 @@ def _stretches(marks: np.ndarray, period: int) -> list[range]:
 
 
 class _Finder:
-    def __init__(self, module: ModuleOp, suits: Callable[[Run], bool]) -> None:
+    def __init__(self, module: ModuleOp, suits: Callable[[RepeatedBlocks], bool]) -> None:
         self._suits = suits
         passive = nn.DataOp | nn.InputOp | nn.OutputOp | nn.UpdateOp
         loops, numbers = Loops(module.ops), {}
@@ -114,10 +111,10 @@ class _Finder:
         )
         self._marks = np.array([numbers.setdefault(kind, len(numbers)) for kind in kinds], int)
         self._taken = np.zeros(len(self._ops), bool)
-        self.runs: list[Run] = []
+        self.runs: list[RepeatedBlocks] = []
 
     def search(self) -> None:
-        products = np.flatnonzero(list(map(_is_product, self._ops)))
+        products = np.flatnonzero(list(map(is_product, self._ops)))
         marks, tries = self._marks[products], Counter[range]()
         periods = range(1, len(products) // LEAST_TURNS + 1)
         found = [(span, period) for period in periods for span in _stretches(marks, period)]
@@ -154,7 +151,7 @@ class _Finder:
         """The ops that many turns read, here or in a later loop, and what serves them alone."""
         from_products: set[object] = set()
         for op in self._ops[anchors[0] : region.stop]:
-            if _is_product(op) or not from_products.isdisjoint(x.owner for x in op.operands):
+            if is_product(op) or not from_products.isdisjoint(x.owner for x in op.operands):
                 from_products.add(op)
         found: set[Operation] = set()
         for op in (self._ops[position] for position in reversed(region)):
@@ -173,7 +170,7 @@ class _Finder:
         and then where the fewest bytes are carried."""
         places = {op.result: place for place, op in enumerate(ops)}
         last_read: dict[SSAValue, int] = {}
-        reads: dict[tuple[Run, int], list[int]] = {}
+        reads: dict[tuple[RepeatedBlocks, int], list[int]] = {}
         for place, op in enumerate(ops[: LEAST_TURNS * period]):
             last_read |= {x: place for x in op.operands if x in places}
             for run in self.runs:
@@ -209,18 +206,18 @@ def _links(before: list[nn.ComputeOp], after: list[nn.ComputeOp]) -> tuple[objec
     return tuple(links)
 
 
-def _alike_runs(blocks: list[list[nn.ComputeOp]]) -> Iterator[Run]:
+def _alike_runs(blocks: list[list[nn.ComputeOp]]) -> Iterator[RepeatedBlocks]:
     """The stretches of blocks that are wired alike."""
     start, free = 0, 0
     for links, group in itertools.groupby(map(_links, blocks, blocks[1:])):
         stop = start + len(list(group))
         if links is not None and stop + 1 - max(start, free) >= LEAST_TURNS:
-            yield Run(blocks[max(start, free) : stop + 1])
+            yield RepeatedBlocks(blocks[max(start, free) : stop + 1])
             free = stop + 1
         start = stop
 
 
-def _is_loop(run: Run) -> bool:
+def _is_loop(run: RepeatedBlocks) -> bool:
     """Whether each turn needs the one before, and nothing else of the run."""
     places = run.places
     lags = {
@@ -229,7 +226,7 @@ def _is_loop(run: Run) -> bool:
     return (
         max(lags, default=0) == 1
         and not any(_takes_turns(column) for ops in run.slots() for column in operand_columns(ops))
-        and any(map(_is_product, run.turns[0]))
+        and any(map(is_product, run.turns[0]))
         and all(len(moving_axes(ops)) < 2 for ops in run.slots())
     )
 
@@ -245,7 +242,9 @@ def _reads(value: SSAValue) -> Sequence[SSAValue]:
     return value.owner.operands
 
 
-def _in_step(first: Run, second: Run) -> tuple[Run, Run]:
+def _in_step(
+    first: RepeatedBlocks, second: RepeatedBlocks
+) -> tuple[RepeatedBlocks, RepeatedBlocks]:
     """Leaves out an end turn that has no partner, as when a first layer needs no gradient."""
     read = [first.turns_read_by(block) for block in second.turns]
     paired = [turn for turn, found in enumerate(read) if found]
@@ -254,12 +253,14 @@ def _in_step(first: Run, second: Run) -> tuple[Run, Run]:
     if len(partners) != len(paired) or len(paired) < least:
         return first, second
     return (
-        Run(first.turns[min(partners) : max(partners) + 1]),
-        Run(second.turns[paired[0] : paired[-1] + 1]),
+        RepeatedBlocks(first.turns[min(partners) : max(partners) + 1]),
+        RepeatedBlocks(second.turns[paired[0] : paired[-1] + 1]),
     )
 
 
-def find_runs(module: ModuleOp, suits: Callable[[Run], bool] = lambda _: True) -> list[Run]:
+def find_runs(
+    module: ModuleOp, suits: Callable[[RepeatedBlocks], bool] = lambda _: True
+) -> list[RepeatedBlocks]:
     finder = _Finder(module, suits)
     finder.search()
     runs = finder.runs

@@ -19,7 +19,7 @@ from passes.partition.cutting import sliced
 from passes.partition.repeats.periods import (
     LEAST_TURNS,
     Column,
-    Run,
+    RepeatedBlocks,
     find_runs,
     moving_axes,
     operand_columns,
@@ -36,7 +36,7 @@ class RollPass(ModulePass):
     least_turns: int = LEAST_TURNS
     layers: bool = True
 
-    def runs(self, module: ModuleOp) -> list[Run]:
+    def runs(self, module: ModuleOp) -> list[RepeatedBlocks]:
         runs = [run for run in find_runs(module) if len(run.turns) >= self.least_turns]
         return runs if self.layers else [run for run in runs if not _has_own_weights(run)]
 
@@ -47,7 +47,7 @@ class RollPass(ModulePass):
             op.body.add_block(rolled.body.detach_block(0))
 
 
-def _has_own_weights(run: Run) -> bool:
+def _has_own_weights(run: RepeatedBlocks) -> bool:
     columns = (column for ops in run.slots() for column in operand_columns(ops))
     return any(
         isinstance(x.owner, nn.DataOp) and is_data(x.owner.weight.spec) and x is not y
@@ -64,13 +64,13 @@ def common_name(names: Sequence[str]) -> str:
 
 
 @dataclass(eq=False)
-class Loop:
+class RolledLoop:
     """A run in the new module. `values` has what stands for each column in a turn.
 
     A loop goes `backwards` if it reads stacks from their ends, and then it fills its own so too.
     """
 
-    run: Run
+    run: RepeatedBlocks
     count: int
     turn: Value
     countdown: Value
@@ -83,10 +83,10 @@ class Loop:
 class Roller:
     """Copies a module, with a loop in place of each run."""
 
-    def __init__(self, module: ModuleOp, runs: Sequence[Run]) -> None:
+    def __init__(self, module: ModuleOp, runs: Sequence[RepeatedBlocks]) -> None:
         self._module, self.b = module, nn.Builder(ModuleOp([], dict(module.attributes)))
         self._runs = {value: run for run in runs for value in run.places}
-        self._loops: dict[Run, Loop] = {}
+        self._loops: dict[RepeatedBlocks, RolledLoop] = {}
         self._copies: dict[SSAValue, Value] = {}
         self._stacks: dict[Column, Value] = {}
 
@@ -121,14 +121,14 @@ class Roller:
         b.module.body.block.add_op(clone)
         self._copies |= {old: b.of(new) for old, new in zip(op.results, clone.results)}
 
-    def count(self, run: Run) -> int:
+    def count(self, run: RepeatedBlocks) -> int:
         return len(run.turns)
 
-    def _roll(self, run: Run) -> None:
+    def _roll(self, run: RepeatedBlocks) -> None:
         b, count = self.b, self.count(run)
         b.layer = common_name([block[0].layer for block in run.turns])
         turn = b.scan(count)
-        loop = self._loops[run] = Loop(run, count, turn, count - 1 - turn)
+        loop = self._loops[run] = RolledLoop(run, count, turn, count - 1 - turn)
         loop.varying |= {turn.ssa, loop.countdown.ssa}
         for ops in run.slots():
             self._compute(loop, ops)
@@ -137,7 +137,7 @@ class Roller:
                 following = run.column(run.places[column[1]][1])
                 loop.lasts[following] = b.last(carry, loop.values[following])
 
-    def _compute(self, loop: Loop, ops: Sequence[nn.ComputeOp]) -> Value:
+    def _compute(self, loop: RolledLoop, ops: Sequence[nn.ComputeOp]) -> Value:
         with self.b.in_layer(common_name([op.layer for op in ops])):
             operands = [self._inside(loop, column) for column in operand_columns(ops)]
             if moving := moving_axes(ops):
@@ -152,7 +152,7 @@ class Roller:
         loop.values[tuple(op.result for op in ops)] = result
         return result
 
-    def _inside(self, loop: Loop, column: Column) -> Value:
+    def _inside(self, loop: RolledLoop, column: Column) -> Value:
         """What stands for a column in a turn."""
         if column in loop.values:
             return loop.values[column]
@@ -181,7 +181,7 @@ class Roller:
         loop.values[column] = found
         return found
 
-    def _numbers(self, loop: Loop, numbers: Sequence[int], dtype: str) -> Value:
+    def _numbers(self, loop: RolledLoop, numbers: Sequence[int], dtype: str) -> Value:
         """A slice's position, or the number of a random draw."""
         first, step = numbers[0], numbers[1] - numbers[0]
         if any(number != first + step * turn for turn, number in enumerate(numbers)):
@@ -217,7 +217,7 @@ class Roller:
         self._copies[value] = found
         return found
 
-    def kept(self, loop: Loop, column: Column) -> tuple[Column, Value]:
+    def kept(self, loop: RolledLoop, column: Column) -> tuple[Column, Value]:
         """A loop's stack of a column's values, and their order in it."""
         order = column[::-1] if loop.backwards else column
         if order not in self._stacks:
@@ -228,7 +228,7 @@ class Roller:
                 self._stacks[order] = self.b.stack(loop.turn, value, index)
         return order, self._stacks[order]
 
-    def rows(self, loop: Loop, slot: int, turns: range) -> Value:
+    def rows(self, loop: RolledLoop, slot: int, turns: range) -> Value:
         """A slot's values in some turns that follow one another, up or down."""
         stack = self.kept(loop, loop.run.column(slot))[1]
         first, last = (loop.count - 1 - t if loop.backwards else t for t in (turns[0], turns[-1]))
@@ -244,7 +244,7 @@ class Roller:
             self._stacks[column] = self.joined(column)
         return self._stacks[column]
 
-    def _source(self, value: SSAValue) -> tuple[Run | None, int, int]:
+    def _source(self, value: SSAValue) -> tuple[RepeatedBlocks | None, int, int]:
         """The run, slot and turn of a value, or of the one that it reshapes."""
         owner = value.owner
         if value not in self._runs and isinstance(getattr(owner, "record", None), isa.Reshape):

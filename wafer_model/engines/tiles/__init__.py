@@ -13,7 +13,7 @@ from wafer_model.engines.tiles.transport import NO_WORDS, Transport
 from wafer_model.isa.operation import COMBINERS, Tile
 from wafer_model.loader.phase import BufferKey, LoadedPhase
 from wafer_model.loader.streams import send_of
-from wafer_model.loader.wiring import StepKey
+from wafer_model.loader.wiring import InstructionKey
 from wafer_model.program import wire
 from wafer_model.program.collectives import ABSENT
 from wafer_model.program.instructions import Collective, Compute, Recv, Repeat, Send
@@ -51,7 +51,7 @@ class TileEngine:
         loaded, outputs = self._loaded, {}
         for _, buffer in loaded.phase.host_buffers(Recv):
             outputs[buffer.source] = np.zeros(buffer.source_spec.shape, isa.DTYPES[buffer.dtype])
-        done: set[StepKey] = set()
+        done: set[InstructionKey] = set()
         for k, start in loaded.order:
             kernel = loaded.kernels[k]
             if kernel.on_host or (k, start) in done:
@@ -71,7 +71,9 @@ class TileEngine:
                     self._serve((k, index), now, outputs)
         return outputs
 
-    def _serve(self, key: StepKey, turns: list[Any], tensors: Mapping[str, np.ndarray]) -> None:
+    def _serve(
+        self, key: InstructionKey, turns: list[Any], tensors: Mapping[str, np.ndarray]
+    ) -> None:
         """Runs the host's end of a flow, if it has one."""
         k, index = self._loaded.partner(key)
         memory, step = self._memories[k], self._loaded.kernels[k].program[index]

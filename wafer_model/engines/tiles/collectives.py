@@ -89,7 +89,7 @@ class _Stretch:
             return list(map(np.concatenate, self.all_gather(own, True))) if everything else own
         messages, group = list(map(np.concatenate, pieces)), 1
         if step.algorithm == "tree":
-            group = group_size(self.length)
+            group = int(group_size(self.length))
             for head in everyone[::group]:
                 self.chain(0, everyone[head : head + group], messages)
         self.chain(-2, everyone[::group], messages)

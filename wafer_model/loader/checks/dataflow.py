@@ -20,7 +20,7 @@ from wafer_model.program.instructions import (
     Multicast,
     Next,
     Recv,
-    Reduction,
+    ReducingCollective,
     Repeat,
     Send,
     Wait,
@@ -235,7 +235,9 @@ class _Walk:
         if not all(isinstance(view, isa.View) for view in recv.views):
             raise Fault("an index map can only move elements")
         if recv.lead and (recv.own or buffer.slots <= recv.lead or buffer.kind != "temporary"):
-            raise Fault(f"a lead of {recv.lead} needs a temporary with {recv.lead + 1} slots")
+            raise Fault(
+                f"a prefetch depth of {recv.lead} needs a temporary with {recv.lead + 1} slots"
+            )
         if recv.lead and self.kernel.repeats:
             raise Fault("a program with repeats fetches nothing for later steps")
         if recv.sparse and (recv.spread or recv.own or self.kernel.on_host):
@@ -285,11 +287,11 @@ class _Walk:
         if size % step.length or source.spec != buffer.spec or contents.rooted:
             raise Fault(f"needs whole stretches of {step.length}, and buffers of one type")
         if step.algorithm == "tree":
-            group = group_size(step.length)
+            group = int(group_size(step.length))
             uneven = step.length < size and step.length % group
             if isinstance(step, AllGather) or uneven or group >= step.length:
                 raise Fault("a tree needs a reduction over several whole groups")
-        if isinstance(step, Reduction):
+        if isinstance(step, ReducingCollective):
             if (sums := (step.axis, step.length, step.combine)) not in contents.partial:
                 where = f"along {step.axis} on stretches of {step.length}"
                 raise Fault(f"{source.name!r} holds no partial {step.combine} results {where}")

@@ -1,6 +1,6 @@
 """Every tensor that the host hands on is in its memory by then, with the type expected."""
 
-from wafer_model.artifact.folder import Artifact
+from wafer_model.artifact.contents import Artifact
 from wafer_model.errors import Fault
 from wafer_model.isa import DTYPES, TensorSpec, spec_of_array
 from wafer_model.program.instructions import Recv, Send

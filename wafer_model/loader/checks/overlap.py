@@ -16,7 +16,7 @@ from wafer_model.program.instructions import (
     Instruction,
     Recv,
     ReduceScatter,
-    Reduction,
+    ReducingCollective,
     Wait,
 )
 from wafer_model.program.kernel import Kernel
@@ -108,7 +108,7 @@ class _Walk:
             if kernel.by_name[cell[0]].turns and self.holds.get(cell) != chunk:
                 raise Fault(f"needs chunk {chunk} of {cell[0]!r}, whose slot has been reused")
         self.holds |= dict.fromkeys(writes, chunk)
-        writes |= reads if isinstance(instruction, Reduction) else set()
+        writes |= reads if isinstance(instruction, ReducingCollective) else set()
         for token, flight in self.in_flight.items():
             pairs = (reads, flight.writes), (writes, flight.reads | flight.writes)
             for name in (x for pair in pairs for x in self._shared(*pair, flight.began == now)):

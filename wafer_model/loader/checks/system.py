@@ -1,6 +1,6 @@
 """The wafers of a system are those that its phases need."""
 
-from wafer_model.artifact.folder import Artifact
+from wafer_model.artifact.contents import Artifact
 from wafer_model.errors import Fault
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from codegen.report.data import Configuration, memory_by_part
 from codegen.report.page.listing import shape_text
 from wafer_model.artifact import folder as artifact
-from wafer_model.artifact.folder import Artifact
+from wafer_model.artifact.contents import Artifact
 from wafer_model.program.kernel import Kernel
 from waferc.program import Program
 from waferc.tools.differences.text import format_difference

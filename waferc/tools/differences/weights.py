@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from codegen.report.page.listing import shape_text
-from wafer_model.artifact.folder import Artifact
+from wafer_model.artifact.contents import Artifact
 from wafer_model.isa.halves import Half, decode
 from wafer_model.program.instructions import Compute
 from wafer_model.program.kernel import Kernel

@@ -16,7 +16,7 @@ from waferc.compiler.driver import TargetLike
 from waferc.compiler.job import Job
 from waferc.llm.planning import steps_by_batch
 from waferc.signatures import with_compile_options
-from waferc.tools.sweeps.batches import Source
+from waferc.tools.sweeps.batches import BatchImporter
 from waferc.tools.sweeps.results import Outcome, Row, Sweep
 from waferc.tools.sweeps.smallest import smallest_fabric, whole_wafer
 
@@ -150,7 +150,7 @@ def sweep(
     for _, mode, count in ways:
         job.updated({"mode": mode, "replicas": count})
     sizes = _parsed("batch", batches, "batches")
-    source = Source(model, example_inputs, dims or {}, shapes or {}, job.allow_host, bind)
+    source = BatchImporter(model, example_inputs, dims or {}, shapes or {}, job.allow_host, bind)
     imported = source.imported
     if task is not None or sequence is not None:
         # Replicas would unroll the layers.

@@ -55,7 +55,7 @@ def _resized_examples(examples: Any, batch: int) -> Any:
 
 
 @dataclass(frozen=True)
-class Source:
+class BatchImporter:
     """A model, and what pins its sizes other than the batch."""
 
     model: Any

@@ -5,14 +5,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from wafer_model.target import PRESETS, Target
+from wafer_model.target import Target
 
 Report = dict[str, Any]
 
 
 def whole_wafer(target: Target) -> Target:
     """The undamaged wafer that a target is cut from, with the target's own constants."""
-    preset = PRESETS["wse3" if target.name.startswith("wse3") else "wse2"]
+    preset = target.preset
     sides = {
         side: max(getattr(target, side), getattr(preset, side)) for side in ("width", "height")
     }

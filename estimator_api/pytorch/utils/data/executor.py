@@ -93,7 +93,7 @@ class DataExecutor:
 
     def __iter__(self) -> Iterator[Any]:
         workers.begin()
-        backend, batches = self.backend, self.dataloader.endlessly()
+        backend, batches = self.backend, self.dataloader.cycle()
         backend.prepare()
         backend.executors.append(self)
         try:

@@ -98,7 +98,7 @@ class DataLoader:
         torch.set_rng_state(now)
         return batches
 
-    def endlessly(self) -> Generator[Any, None, None]:
+    def cycle(self) -> Generator[Any, None, None]:
         while True:
             # A restartable input may have been loaded at its very end.
             may_be_empty = self._resuming or (self.is_restartable and not self._position["random"])

@@ -5,14 +5,14 @@ would take a color there, so such a tensor follows flows that exist anyway.
 """
 
 import bisect
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 import networkx as nx
 
-from passes.routing.options import Demand
+from passes.routing.demands import Demand, partner_counts
 from passes.routing.quotas import Pair
 from wafer_model.program.instructions import Instruction, Recv, Send
 from wafer_model.program.kernel import Buffer, Kernel
@@ -33,7 +33,7 @@ def _shed(demands: Sequence[Demand], target: Target) -> dict[Pair, list[str]]:
     for pair, words in sizes.items():
         # A bus that already carries a small tensor is likely to suit another.
         graph.add_edge(*pair, weight=1 if min(words) <= _MOST_WORDS else 2)
-    partners = Counter(name for pair in {demand.pair for demand in demands} for name in pair)
+    partners = partner_counts(demands)
     small, shed = [pair for pair, words in sizes.items() if max(words) <= _MOST_WORDS], []
     for pair in sorted(small, key=lambda pair: -sum(partners[name] for name in pair)):
         if max(partners[name] for name in pair) > _PARTNER_SHARE * target.colors:
@@ -61,7 +61,7 @@ def _flow_order(kernels: Sequence[Kernel]) -> dict[str, int]:
     return {flow: rank for rank, flow in enumerate(order)}
 
 
-def with_relays(
+def with_forwarding(
     kernels: Sequence[Kernel], demands: Sequence[Demand], target: Target
 ) -> list[Kernel]:
     """Every leg of a relay takes the transfer's place in the common order, so none deadlocks."""

@@ -25,7 +25,7 @@ def _grows(op: object, least_bytes: int) -> bool:
     return small and spec.nbytes >= least_bytes
 
 
-def regrow(module: ModuleOp, least_bytes: int) -> None:
+def rematerialize(module: ModuleOp, least_bytes: int) -> None:
     loops = Loops(module.ops)
     for user in loops.ops:
         if isinstance(user, nn.ComputeOp) and (nest := loops.nest(user)):

@@ -1,8 +1,12 @@
-"""Small compositions of nn ops that several importers need."""
+"""What several importers need: small compositions of nn ops, and the types that PEs narrow."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
-from dialects.nn import Builder, Value, isa
+from dialects.nn import Builder, Operand, Value, isa
+
+T = TypeVar("T")
+NARROWER = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
 
 
 def lazy_iota(builder: Builder, shape: Sequence[int], axis: int, dtype: str = "int32") -> Value:
@@ -27,3 +31,30 @@ def slice_axis(x: Value, axis: int, start: int, limit: int) -> Value:
 
 def inverse(permutation: Sequence[int]) -> list[int]:
     return [list(permutation).index(axis) for axis in range(len(permutation))]
+
+
+def replaced(items: Sequence[T], index: int, *new: T) -> list[T]:
+    return [*items[:index], *new, *items[index + 1 :]]
+
+
+def move_axes(x: Value, sources: Sequence[int], start: int) -> Value:
+    """Puts the axes `sources` side by side, from position `start` on."""
+    rest = [axis for axis in range(x.rank) if axis not in sources]
+    return x.builder.transpose(x, [*rest[:start], *sources, *rest[start:]])
+
+
+def take(x: Value, indices: Value, axis: int) -> Value:
+    """np.take for indices of 0 or more."""
+    rows = x.builder.apply(isa.Gather(0), move_axes(x, [axis], 0), indices)
+    return move_axes(rows, range(indices.rank), axis)
+
+
+def take_along(x: Value, indices: Value, axis: int) -> Value:
+    """np.take_along_axis for indices of 0 or more."""
+    last = x.rank - 1
+    moved = (move_axes(operand, [axis], last) for operand in (x, indices))
+    return move_axes(x.builder.apply(isa.Gather(last), *moved), [last], axis)
+
+
+def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+    return condition.builder.map("select", condition, if_true, if_false)

@@ -13,8 +13,8 @@ from dialects.diagnostics import Error
 from dialects.nn import interpret
 from frontends.jax.kinks import apply_with_kinks
 from frontends.onnx import import_onnx, inputs_to_bind
-from frontends.onnx.errors import Refusal
 from frontends.onnx.loading import load
+from frontends.refusals import Refusal
 
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 # The first opset in which BatchNormalization has a training mode.

@@ -10,13 +10,13 @@ from onnx import ValueInfoProto
 
 from dialects.diagnostics import Problem, limits
 from dialects.nn import TensorSpec
-from frontends.onnx.errors import Refusal, check_shape, check_table, require
+from frontends.onnx.errors import check_shape, check_table, require
 from frontends.onnx.functions import opsets_of
 from frontends.onnx.graph import Importer, Missing, Scope, TooManyNodes, declared_types
 from frontends.onnx.loading import Source
 from frontends.onnx.schemas import NEWEST_OPSET
 from frontends.onnx.tensors import DType, Item, Tensor, numpy_type
-from frontends.refusals import AlreadyReported
+from frontends.refusals import AlreadyReported, Refusal
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,9 @@ import numpy as np
 from onnx import GraphProto, NodeProto
 
 from dialects.nn import Value, isa
-from frontends.onnx.errors import Refusal, require
+from frontends.onnx.errors import require
 from frontends.onnx.tensors import Item, Tensor, TensorBuilder
+from frontends.refusals import Refusal
 
 Ints = list[int]
 Handler = TypeVar("Handler", bound=Callable[..., Any])

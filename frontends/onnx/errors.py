@@ -1,4 +1,4 @@
-"""Why a node cannot be imported, and checks of what a model may declare."""
+"""Checks of what a model may declare, and of what must be known at compile time."""
 
 from collections.abc import Sequence
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto, defs
 
-from frontends.onnx.errors import Unsupported
 from frontends.onnx.schemas import type_proto
 from frontends.onnx.tensors import Item
+from frontends.refusals import Unsupported
 
 
 def domain_of(holder: NodeProto | FunctionProto | OperatorSetIdProto) -> str:

@@ -22,13 +22,13 @@ from dialects.diagnostics import Problem, ShapeError, limits
 from dialects.nn import Value, isa
 from frontends.onnx import contrib, functions
 from frontends.onnx.definition import Definition, Node
-from frontends.onnx.errors import NotConstant, Refusal, Unsupported, require
+from frontends.onnx.errors import NotConstant, require
 from frontends.onnx.host import OneNode, StaticType, names_read
 from frontends.onnx.loading import BadDataFile, Source
 from frontends.onnx.ops import DEFINITIONS
 from frontends.onnx.schemas import NEWEST_OPSET, Schema, find_schema, require_current
 from frontends.onnx.tensors import Item, Tensor, TensorBuilder, numpy_type
-from frontends.refusals import AlreadyReported
+from frontends.refusals import AlreadyReported, Refusal, Unsupported
 
 # On 64-bit constants these can outgrow 32 bits, so they are folded at full width.
 _GROWING = frozenset(

@@ -10,9 +10,10 @@ from onnx.shape_inference import InferenceError, infer_shapes
 
 from dialects.nn import HostCall, isa
 from dialects.nn.builder import MOST_FOLDED_ELEMENTS
-from frontends.onnx.errors import Refusal, Unsupported, check_shape, check_table
+from frontends.onnx.errors import check_shape, check_table
 from frontends.onnx.schemas import type_proto
 from frontends.onnx.tensors import DType, Tensor, TensorBuilder, narrow, numpy_type
+from frontends.refusals import Refusal, Unsupported
 
 StaticType = tuple[isa.Shape, DType]
 _DRAWS_NUMBERS = ("Random", "Multinomial", "Bernoulli", "Dropout")

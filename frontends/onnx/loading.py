@@ -13,8 +13,9 @@ from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
 from dialects.diagnostics import Error, limits
 from dialects.nn.weights import MOST_SMALL_ELEMENTS
-from frontends.onnx.errors import Refusal, check_shape, check_table, require
+from frontends.onnx.errors import check_shape, check_table, require
 from frontends.onnx.tensors import Tensor, numpy_type
+from frontends.refusals import Refusal
 
 
 class BadDataFile(Refusal):

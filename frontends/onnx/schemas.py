@@ -7,8 +7,9 @@ from typing import NamedTuple
 import onnx
 from onnx import NodeProto, TensorProto, TypeProto, defs, helper
 
-from frontends.onnx.errors import Refusal, require
+from frontends.onnx.errors import require
 from frontends.onnx.tensors import DType, Item, Tensor
+from frontends.refusals import Refusal
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = defs.onnx_opset_version()

@@ -12,12 +12,12 @@ from xdsl.ir import Operation, SSAValue
 from dialects import nn
 from dialects.diagnostics import Problem
 from dialects.nn import Value, isa
-from frontends.onnx.errors import NotConstant, Refusal, Unsupported, check_shape, check_table
-from frontends.refusals import AlreadyReported
+from frontends.onnx.errors import NotConstant, check_shape, check_table
+from frontends.refusals import AlreadyReported, Refusal, Unsupported
+from frontends.tensor_ops import NARROWER
 from frontends.turns import TurnBuilder
 
 DType = np.dtype[Any]
-_NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
 
 
 @dataclass(eq=False)
@@ -68,7 +68,7 @@ def numpy_type(code: int) -> DType:
 
 def held_type(dtype: DType) -> str:
     """The type in which PEs hold values of `dtype`."""
-    name = _NARROWED.get(dtype.name, dtype.name)
+    name = NARROWER.get(dtype.name, dtype.name)
     if name not in isa.DTYPES:
         shown = "string" if dtype.kind in "OUS" else name
         remedy = "Export with float, bool, or integer types of 8 bits or more"

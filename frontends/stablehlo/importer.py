@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from dialects.diagnostics import Error, Problem, ShapeError, limits
 from dialects.nn import TensorSpec, Value, isa
-from frontends.refusals import NARROWER, AlreadyReported, Unsupported, dynamic_shape
+from frontends.refusals import AlreadyReported, Unsupported, dynamic_shape
 from frontends.stablehlo import (
     control,
     elementwise,
@@ -27,6 +27,7 @@ from frontends.stablehlo.names import split_scope
 from frontends.stablehlo.reader import Functions, Op, Region, Type
 from frontends.stablehlo.tensors import Handler, Tensor, as_tensor
 from frontends.stablehlo.unrolled_size import callee_of, check_unrolled_size, too_many_ops
+from frontends.tensor_ops import NARROWER
 from frontends.turns import TurnBuilder
 
 HANDLERS: dict[str, Handler] = {

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 
 from dialects.nn import Value
-from frontends.refusals import NARROWER, Unsupported
+from frontends.refusals import Unsupported
 from frontends.stablehlo.reader import Op
 from frontends.stablehlo.tensors import Context, Handler, Result, Tensor, as_tensor, held_type
-from frontends.tensor_ops import lazy_iota, slice_axis
+from frontends.tensor_ops import NARROWER, lazy_iota, slice_axis
 
 _WORD_BY_WORD = {"and", "or", "xor", "reshape", "slice", "concatenate", "broadcast_in_dim"}
 _SHIFTS = {"shift_left", "shift_right_logical"}

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from dialects.nn import Builder, Value, isa
-from frontends.refusals import NARROWER
 from frontends.stablehlo.reader import Op, Region
+from frontends.tensor_ops import NARROWER
 from frontends.turns import TurnBuilder
 
 

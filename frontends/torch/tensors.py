@@ -8,7 +8,8 @@ import torch
 
 from dialects.nn import TensorSpec, isa
 from dialects.nn.weights import is_data
-from frontends.refusals import NARROWER, Unsupported, dynamic_shape
+from frontends.refusals import Unsupported, dynamic_shape
+from frontends.tensor_ops import NARROWER
 
 _SCALAR_TYPES = {
     torch.SymBool: torch.bool, bool: torch.bool, torch.SymInt: torch.int64, int: torch.int64,

@@ -8,9 +8,10 @@ from onnx import ModelProto
 
 from dialects.diagnostics import Error
 from dialects.nn import HostCall
-from frontends.onnx.errors import Refusal, require
+from frontends.onnx.errors import require
 from frontends.onnx.host import run_reference
 from frontends.onnx.tensors import narrow, numpy_type
+from frontends.refusals import Refusal
 
 
 def run_host_op(call: HostCall, operands: list[np.ndarray]) -> list[np.ndarray]:

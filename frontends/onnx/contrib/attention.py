@@ -9,25 +9,24 @@ from dialects.nn import Value, isa
 from frontends.onnx.contrib.common import require_unused
 from frontends.onnx.contrib.quantized import scaled_product
 from frontends.onnx.definition import Family, Ints, Node
-from frontends.onnx.errors import Unsupported, require
+from frontends.onnx.errors import require
 from frontends.onnx.ops.common import (
     along,
     cut,
-    move_axes,
     pad_axis,
     pick,
     positions,
     repeat,
     reshape,
     stack,
-    take,
     total,
     unsqueeze,
-    where,
 )
 from frontends.onnx.ops.layout import split_into
 from frontends.onnx.ops.products import matmul
 from frontends.onnx.tensors import Item
+from frontends.refusals import Unsupported
+from frontends.tensor_ops import move_axes, take, where
 
 ops = Family("Attention")
 _LOWEST = float(np.finfo(np.float32).min)

@@ -1,6 +1,6 @@
 """What onnxruntime's ops share."""
 
-from frontends.onnx.errors import Unsupported
+from frontends.refusals import Unsupported
 
 
 def require_unused(*inputs: object, **options: object) -> None:

@@ -6,11 +6,12 @@ from typing import Any
 from dialects.nn import Value
 from frontends.onnx.definition import Family, Node
 from frontends.onnx.ops import activations
-from frontends.onnx.ops.common import clamp, move_axes, one_of, take, total
+from frontends.onnx.ops.common import clamp, one_of, total
 from frontends.onnx.ops.convolution import conv
 from frontends.onnx.ops.normalization import layer_normalization, rms_normalization
 from frontends.onnx.ops.products import gemm, matmul
 from frontends.onnx.ops.recurrent import ACTIVATIONS
+from frontends.tensor_ops import move_axes, take
 
 ops = Family("Fused")
 

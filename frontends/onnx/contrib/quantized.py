@@ -11,18 +11,12 @@ from frontends.onnx.contrib.common import require_unused
 from frontends.onnx.definition import Family, Node
 from frontends.onnx.errors import require
 from frontends.onnx.ops import activations, pooling, quantization
-from frontends.onnx.ops.common import (
-    axis_in,
-    channels_first,
-    channels_last,
-    one_of,
-    reshape,
-    where,
-)
+from frontends.onnx.ops.common import axis_in, channels_first, channels_last, one_of, reshape
 from frontends.onnx.ops.indexing import gather
 from frontends.onnx.ops.products import matmul
 from frontends.onnx.ops.quantization import centred, matmul_integer, rounded
 from frontends.onnx.tensors import Item, Tensor
+from frontends.tensor_ops import where
 
 ops = Family("Quantised")
 ops.ops |= {name: quantization.ops.ops[name] for name in ("QuantizeLinear", "DequantizeLinear")}

@@ -4,10 +4,11 @@ import math
 
 from dialects.nn import Value
 from frontends.onnx.definition import Family, Node
-from frontends.onnx.errors import Unsupported
-from frontends.onnx.ops.common import axis_in, clamp, one_of, positions, total, where
+from frontends.onnx.ops.common import axis_in, clamp, one_of, positions, total
 from frontends.onnx.ops.reductions import log_sum_exp_from_zero, position_of_extreme
 from frontends.onnx.tensors import Tensor
+from frontends.refusals import Unsupported
+from frontends.tensor_ops import where
 
 ops = Family("Activations")
 

@@ -6,10 +6,11 @@ import numpy as np
 
 from dialects.nn import Value, isa
 from frontends.onnx.definition import Family, Node
-from frontends.onnx.errors import Unsupported
-from frontends.onnx.ops.common import one_of, reshape, where
+from frontends.onnx.ops.common import one_of, reshape
 from frontends.onnx.ops.reductions import log_sum_exp
 from frontends.onnx.tensors import DType, Tensor, held_type, numpy_type
+from frontends.refusals import Unsupported
+from frontends.tensor_ops import where
 
 ops = Family("Arithmetic")
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from dialects.nn import Operand, Value, isa
 from frontends.onnx.errors import require
+from frontends.tensor_ops import move_axes, replaced, take
 
 T = TypeVar("T")
 
@@ -28,10 +29,6 @@ def axes_in(rank: int, axes: Sequence[int]) -> list[int]:
     return found
 
 
-def replaced(items: Sequence[T], index: int, *new: T) -> list[T]:
-    return [*items[:index], *new, *items[index + 1 :]]
-
-
 def reshape(x: Value, *shape: int) -> Value:
     return x.builder.reshape(x, shape)
 
@@ -48,12 +45,6 @@ def along(vector: Value, axis: int, rank: int) -> Value:
 def positions(x: Value, axis: int) -> Value:
     """Each element's position on an axis, in a shape that stretches to that of `x`."""
     return x.builder.iota(replaced([1] * x.rank, axis, x.shape[axis]), axis)
-
-
-def move_axes(x: Value, sources: Sequence[int], start: int) -> Value:
-    """Puts the axes `sources` side by side, from position `start` on."""
-    rest = [axis for axis in range(x.rank) if axis not in sources]
-    return x.builder.transpose(x, [*rest[:start], *sources, *rest[start:]])
 
 
 def channels_last(x: Value) -> Value:
@@ -94,12 +85,6 @@ def repeat(x: Value, axis: int, times: int) -> Value:
     return reshape(spread, *replaced(x.shape, axis, x.shape[axis] * times))
 
 
-def take(x: Value, indices: Value, axis: int) -> Value:
-    """np.take for indices of 0 or more."""
-    rows = x.builder.apply(isa.Gather(0), move_axes(x, [axis], 0), indices)
-    return move_axes(rows, range(indices.rank), axis)
-
-
 def take_known(x: Value, indices: np.ndarray, axis: int) -> Value:
     """Like `take`, but a slice or a repeat where the indices allow it."""
     flat, size = indices.ravel(), x.shape[axis]
@@ -111,17 +96,6 @@ def take_known(x: Value, indices: np.ndarray, axis: int) -> Value:
     else:
         return take(x, x.builder.constant(indices.astype(np.int32)), axis)
     return reshape(found, *replaced(x.shape, axis, *indices.shape))
-
-
-def take_along(x: Value, indices: Value, axis: int) -> Value:
-    """np.take_along_axis for indices of 0 or more."""
-    last = x.rank - 1
-    moved = (move_axes(operand, [axis], last) for operand in (x, indices))
-    return move_axes(x.builder.apply(isa.Gather(last), *moved), [last], axis)
-
-
-def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
-    return condition.builder.map("select", condition, if_true, if_false)
 
 
 def clamp(x: Value, low: Operand, high: Operand) -> Value:

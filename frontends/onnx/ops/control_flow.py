@@ -10,10 +10,11 @@ from dialects.diagnostics import Problem, limits
 from dialects.nn import Value
 from frontends.loops import FEW_TURNS, MustUnroll, Turn, roll
 from frontends.onnx.definition import Family, Ints, Node
-from frontends.onnx.errors import NotConstant, Refusal, Unsupported, check_steps, require
-from frontends.onnx.ops.common import axis_in, move_axes, pick, reshape, reverse, stack, take, where
+from frontends.onnx.errors import NotConstant, check_steps, require
+from frontends.onnx.ops.common import axis_in, pick, reshape, reverse, stack
 from frontends.onnx.tensors import DType, Item, Tensor, numpy_type
-from frontends.refusals import AlreadyReported
+from frontends.refusals import AlreadyReported, Refusal, Unsupported
+from frontends.tensor_ops import move_axes, take, where
 
 ops = Family("Control flow")
 

@@ -8,20 +8,8 @@ import numpy as np
 from dialects.nn import Value, isa
 from frontends.onnx.definition import Family, Node
 from frontends.onnx.errors import require
-from frontends.onnx.ops.common import (
-    along,
-    axis_in,
-    move_axes,
-    one_of,
-    pick,
-    replaced,
-    reshape,
-    take,
-    take_along,
-    take_known,
-    unsqueeze,
-    where,
-)
+from frontends.onnx.ops.common import along, axis_in, one_of, pick, reshape, take_known, unsqueeze
+from frontends.tensor_ops import move_axes, replaced, take, take_along, where
 
 ops = Family("Indexing")
 

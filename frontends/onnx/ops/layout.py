@@ -7,7 +7,7 @@ import numpy as np
 
 from dialects.nn import Value, isa
 from frontends.onnx.definition import Family, Ints, Node
-from frontends.onnx.errors import NotConstant, Unsupported, check_shape, check_table, require
+from frontends.onnx.errors import NotConstant, check_shape, check_table, require
 from frontends.onnx.ops.common import (
     axes_in,
     axis_in,
@@ -18,12 +18,12 @@ from frontends.onnx.ops.common import (
     positions,
     reshape,
     reverse,
-    take,
     take_known,
-    where,
 )
 from frontends.onnx.ops.positions import sampled
 from frontends.onnx.tensors import Tensor
+from frontends.refusals import Unsupported
+from frontends.tensor_ops import take, where
 
 ops = Family("Layout")
 

@@ -13,12 +13,11 @@ from frontends.onnx.ops.common import (
     p_th_power,
     p_th_root,
     pad_axis,
-    replaced,
     reshape,
     total,
-    where,
 )
 from frontends.onnx.tensors import numpy_type
+from frontends.tensor_ops import replaced, where
 
 ops = Family("Normalisation")
 

@@ -9,9 +9,11 @@ import numpy as np
 
 from dialects.nn import Value, isa
 from frontends.onnx.definition import Family, Ints, Node
-from frontends.onnx.errors import Unsupported, check_table
-from frontends.onnx.ops.common import mean, p_th_power, p_th_root, positions, reshape, total, where
+from frontends.onnx.errors import check_table
+from frontends.onnx.ops.common import mean, p_th_power, p_th_root, positions, reshape, total
 from frontends.onnx.ops.windows import Window, make_window
+from frontends.refusals import Unsupported
+from frontends.tensor_ops import where
 
 ops = Family("Pooling")
 

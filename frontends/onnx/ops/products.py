@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dialects.nn import Value
 from frontends.onnx.definition import Family, Node
 from frontends.onnx.errors import require
-from frontends.onnx.ops.common import positions, replaced, reshape, where
+from frontends.onnx.ops.common import positions, reshape
+from frontends.tensor_ops import replaced, where
 
 ops = Family("Products")
 # A tensor, and a letter for each of its axes.

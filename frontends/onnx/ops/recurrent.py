@@ -9,9 +9,11 @@ from dialects.diagnostics import limits
 from dialects.nn import Value
 from frontends.loops import FEW_TURNS
 from frontends.onnx.definition import Family, Node
-from frontends.onnx.errors import Unsupported, require
+from frontends.onnx.errors import require
 from frontends.onnx.ops import activations
-from frontends.onnx.ops.common import clamp, move_axes, one_of, pick, reshape, stack, where
+from frontends.onnx.ops.common import clamp, one_of, pick, reshape, stack
+from frontends.refusals import Unsupported
+from frontends.tensor_ops import move_axes, where
 
 ops = Family("Recurrent")
 Activation = Callable[[Value], Value]

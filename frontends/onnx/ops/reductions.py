@@ -14,13 +14,11 @@ from frontends.onnx.ops.common import (
     mean,
     pad_axis,
     positions,
-    replaced,
     reshape,
     reverse,
-    take_along,
     total,
-    where,
 )
+from frontends.tensor_ops import replaced, take_along, where
 
 ops = Family("Reductions")
 # A PE sorts or scans a whole axis, so a longer one is worked through in chunks of this size.

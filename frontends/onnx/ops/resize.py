@@ -9,8 +9,10 @@ import numpy as np
 
 from dialects.nn import Value, isa
 from frontends.onnx.definition import Family, Ints, Node
-from frontends.onnx.errors import Unsupported, check_table, require
-from frontends.onnx.ops.common import along, axes_in, one_of, take_known, where
+from frontends.onnx.errors import check_table, require
+from frontends.onnx.ops.common import along, axes_in, one_of, take_known
+from frontends.refusals import Unsupported
+from frontends.tensor_ops import where
 
 ops = Family("Resizing")
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from dialects.nn import Value, isa
 from frontends.onnx.definition import Family, Ints, Node
-from frontends.onnx.errors import Unsupported, check_table, require
+from frontends.onnx.errors import check_table, require
 from frontends.onnx.ops.common import (
     channels_first,
     channels_last,
@@ -18,10 +18,11 @@ from frontends.onnx.ops.common import (
     pick,
     reshape,
     unsqueeze,
-    where,
 )
 from frontends.onnx.ops.resize import cubic_weight
 from frontends.onnx.ops.windows import make_window
+from frontends.refusals import Unsupported
+from frontends.tensor_ops import where
 
 ops = Family("Sampling")
 # Along one axis: whole-numbered positions as floats, each with its weight.

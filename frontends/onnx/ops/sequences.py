@@ -4,9 +4,10 @@ import numpy as np
 
 from frontends.onnx.definition import Family, Node
 from frontends.onnx.errors import check_steps, require
-from frontends.onnx.ops.common import axis_in, replaced, reshape, stack
+from frontends.onnx.ops.common import axis_in, reshape, stack
 from frontends.onnx.ops.layout import split_into
 from frontends.onnx.tensors import Item, Tensor
+from frontends.tensor_ops import replaced
 
 ops = Family("Sequences and optionals")
 

@@ -73,19 +73,5 @@ def axes_of(x: Value, dims: int | Sequence[int] | None) -> list[int]:
     return sorted(dim % x.rank for dim in listed) if x.rank else []
 
 
-def replaced(shape: Sequence[int], axis: int, size: int) -> list[int]:
-    return [*shape[:axis], size, *shape[axis + 1 :]]
-
-
-def move_axes(x: Value, sources: Sequence[int], start: int) -> Value:
-    """Puts these axes side by side, from position `start`."""
-    others = [axis for axis in range(x.rank) if axis not in sources]
-    return x.builder.transpose(x, [*others[:start], *sources, *others[start:]])
-
-
-def select(condition: Value, chosen: Any, other: Any) -> Value:
-    return condition.builder.map("select", condition, chosen, other)
-
-
 def compare(function: str, x: Value, y: Any) -> Value:
     return x.builder.map(function, x, y)

@@ -9,7 +9,8 @@ import torch
 
 from dialects.nn import Value, isa
 from frontends.refusals import Unsupported
-from frontends.torch.ops.call import Call, Handler, compare, select
+from frontends.tensor_ops import where
+from frontends.torch.ops.call import Call, Handler, compare
 from frontends.torch.tensors import dtype_of, held_type
 
 _SAME_NAME = (
@@ -70,7 +71,7 @@ def _multiply(op: Call, x: Any, y: Any) -> Value:
 def _truncate(x: Value) -> Value:
     if x.dtype not in isa.FLOATS:
         return x
-    return select(compare("lt", x, 0), x.builder.map("ceil", x), x.builder.map("floor", x))
+    return where(compare("lt", x, 0), x.builder.map("ceil", x), x.builder.map("floor", x))
 
 
 def _needs_floor_fixup(rest: Value, divisor: Value) -> Value:
@@ -81,7 +82,7 @@ def _needs_floor_fixup(rest: Value, divisor: Value) -> Value:
 
 def _remainder(x: Value, y: Value) -> Value:
     rest = x.builder.map("rem", x, y)
-    return select(_needs_floor_fixup(rest, y), rest + y, rest)
+    return where(_needs_floor_fixup(rest, y), rest + y, rest)
 
 
 def _divide(op: Call, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
@@ -93,7 +94,7 @@ def _divide(op: Call, x: Any, y: Any, rounding_mode: str | None = None) -> Value
     if x.dtype not in isa.FLOATS:
         return whole
     # floor(x / y) would be one too high where the quotient rounds up to a whole number.
-    return select(compare("eq", y, 0), x / y, op.builder.map("round", whole))
+    return where(compare("eq", y, 0), x / y, op.builder.map("round", whole))
 
 
 def power(op: Call, x: Any, exponent: Any) -> Value:
@@ -142,7 +143,7 @@ def _is_negative(x: Value) -> Value:
 
 
 def _where(op: Call, condition: Value, x: Any, y: Any) -> Value:
-    return select(op.cast(condition, "bool"), op.cast(x), op.cast(y))
+    return where(op.cast(condition, "bool"), op.cast(x), op.cast(y))
 
 
 def _reinterpret(op: Call, x: Value, dtype: torch.dtype) -> Value:
@@ -177,8 +178,8 @@ HANDLERS: dict[str, Handler] = {
     "log10": _computed(lambda x: x.builder.map("log", x) / math.log(10)),
     "exp2": _computed(lambda x: x.builder.map("pow", 2, x)),
     "hypot": _computed(lambda x, y: x.builder.map("sqrt", x * x + y * y)),
-    "fmax": _computed(lambda x, y: select(compare("or", compare("gt", x, y), _nan(y)), x, y)),
-    "fmin": _computed(lambda x, y: select(compare("or", compare("lt", x, y), _nan(y)), x, y)),
+    "fmax": _computed(lambda x, y: where(compare("or", compare("gt", x, y), _nan(y)), x, y)),
+    "fmin": _computed(lambda x, y: where(compare("or", compare("lt", x, y), _nan(y)), x, y)),
     "relu": lambda op, x: op.builder.map("max", x, 0),
     "gelu": _gelu,
     "clamp": _clamp,

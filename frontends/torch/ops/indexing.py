@@ -6,8 +6,8 @@ from typing import Any
 
 from dialects.nn import Value, isa
 from frontends.refusals import dynamic_shape
-from frontends.tensor_ops import inverse, lazy_iota, slice_axis
-from frontends.torch.ops.call import Call, Handler, axis_of, compare, move_axes, select
+from frontends.tensor_ops import inverse, lazy_iota, move_axes, slice_axis, take, where
+from frontends.torch.ops.call import Call, Handler, axis_of, compare
 from frontends.torch.ops.layout import wrapped
 
 _COMBINERS: dict[str, isa.Combine] = {
@@ -31,9 +31,7 @@ def _at_least_1d(x: Value) -> Value:
 
 
 def _index_select(op: Call, x: Value, dim: int, index: Value) -> Value:
-    axis = axis_of(x, dim)
-    found = _rows(move_axes(_at_least_1d(x), [axis], 0), _at_least_1d(index))
-    return move_axes(found, [0], axis)
+    return take(_at_least_1d(x), op.cast(_at_least_1d(index), "int32"), axis_of(x, dim))
 
 
 class _Indexing:
@@ -74,7 +72,7 @@ def _index_put(
         mask = builder.reshape(mask, mask.shape + (1,) * after)
         if accumulate:
             values = builder.map("or" if x.dtype == "bool" else "add", x, values)
-        return select(mask, values, x)
+        return where(mask, values, x)
     lookup = _Indexing(op, x, indices)
     rows, start, rest = lookup.rows, lookup.start, lookup.table.shape[1:]
     shape = *rest[:start], *rows.shape, *rest[start:]
@@ -109,7 +107,7 @@ def _scatter_along(combine: Any, x: Value, axis: int, index: Value, src: Value) 
     if index.shape[axis] == 1 and x.dtype != "bool":
         # One write to a row, as in a loss's gradient, is elementwise, so that the row can split.
         here = compare("eq", lazy_iota(builder, x.shape, axis), index)
-        return select(here, updates if combine == "set" else builder.map(combine, x, updates), x)
+        return where(here, updates if combine == "set" else builder.map(combine, x, updates), x)
     table, index, updates = (move_axes(part, [axis], x.rank) for part in (x, index, updates))
     return move_axes(_scattered(combine, table, index, updates, x.rank - 1), [x.rank - 1], axis)
 
@@ -138,7 +136,7 @@ def _scatter(
     count = op.builder.map("max", _scatter_along("add", start, axis, index, op.wide(1)), 1)
     if x.dtype in isa.FLOATS:
         return op.wide(total) / count
-    return select(compare("lt", total, 0), total - count + 1, total) / count
+    return where(compare("lt", total, 0), total - count + 1, total) / count
 
 
 def _masked_scatter(op: Call, x: Value, mask: Value, source: Value) -> Value:
@@ -146,7 +144,7 @@ def _masked_scatter(op: Call, x: Value, mask: Value, source: Value) -> Value:
     flat = builder.reshape(builder.broadcast(mask, op.shape), [math.prod(op.shape)])
     turns = builder.apply(isa.Cumulative(0, "add"), op.cast(flat, "int32")) - 1
     values = _rows(builder.reshape(source, [source.spec.size]), builder.reshape(turns, op.shape))
-    return select(mask, values, x)
+    return where(mask, values, x)
 
 
 def _order(x: Value, axis: int, descending: bool) -> Value:

@@ -9,17 +9,8 @@ import numpy as np
 from dialects.diagnostics import limits
 from dialects.nn import Value, isa
 from frontends.refusals import Unsupported
-from frontends.tensor_ops import lazy_iota, slice_axis
-from frontends.torch.ops.call import (
-    Call,
-    Handler,
-    axes_of,
-    axis_of,
-    compare,
-    move_axes,
-    replaced,
-    select,
-)
+from frontends.tensor_ops import lazy_iota, move_axes, replaced, slice_axis, where
+from frontends.torch.ops.call import Call, Handler, axes_of, axis_of, compare
 
 # The importer gives each result its type and shape, which is all that these ops do.
 _UNMOVED = (
@@ -59,7 +50,7 @@ def _slice(
 
 
 def wrapped(index: Value, size: int) -> Value:
-    return select(compare("lt", index, 0), index + size, index)
+    return where(compare("lt", index, 0), index + size, index)
 
 
 def _select(op: Call, x: Value, dim: int, index: Any) -> Value:
@@ -96,7 +87,7 @@ def slice_scatter(
         parts = slice_axis(x, axis, 0, kept.start), src, slice_axis(x, axis, kept.stop, size)
         return op.builder.concat(parts, axis)
     written = np.isin(np.arange(size), kept).reshape(replaced([1] * x.rank, axis, size))
-    return select(op.builder.constant(written), _spread(src, size, axis, kept), x)
+    return where(op.builder.constant(written), _spread(src, size, axis, kept), x)
 
 
 def _select_scatter(op: Call, x: Value, src: Value, dim: int, index: Any) -> Value:
@@ -104,7 +95,7 @@ def _select_scatter(op: Call, x: Value, src: Value, dim: int, index: Any) -> Val
     size, src = x.shape[axis], op.builder.reshape(src, replaced(x.shape, axis, 1))
     if isinstance(index, Value):
         here = compare("eq", lazy_iota(op.builder, x.shape, axis), wrapped(index, size))
-        return select(here, op.cast(src), x)
+        return where(here, op.cast(src), x)
     return slice_scatter(op, x, src, axis, index % size, index % size + 1)
 
 
@@ -156,7 +147,7 @@ def _diagonal_scatter(
     src = _spread(src, x.shape[first], src.rank - 1, range(before, before + src.shape[-1]))
     src = move_axes(src, [src.rank - 1], first - (second < first))
     src = op.builder.reshape(src, replaced(x.shape, second, 1))
-    return select(compare("eq", columns - rows, offset), src, x)
+    return where(compare("eq", columns - rows, offset), src, x)
 
 
 def _unfold(op: Call, x: Value, dimension: int, size: int, step: int) -> Value:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from dialects.nn import Value, isa
-from frontends.tensor_ops import lazy_iota
-from frontends.torch.ops.call import Call, Handler, compare, move_axes, replaced, select
+from frontends.tensor_ops import lazy_iota, move_axes, replaced, where
+from frontends.torch.ops.call import Call, Handler, compare
 from frontends.torch.ops.reductions import matches
 
 Sizes = Sequence[int]
@@ -86,7 +86,7 @@ def _max_pool(count: int) -> Handler:
         best, nowhere = window.pool("max", x), isa.identity("min", "int32")
         taps = window.patches(x, isa.identity("max", x.dtype))
         found = matches(taps, op.builder.reshape(best, [*best.shape, 1]))
-        positions = select(found, window.patches(window.positions(op), nowhere), nowhere)
+        positions = where(found, window.patches(window.positions(op), nowhere), nowhere)
         return best, op.builder.reduce("min", positions, [x.rank])
 
     return handler
@@ -100,7 +100,7 @@ def _max_pool_backward(count: int) -> Handler:
             starts = replaced([0] * positions.rank, x.rank, number)
             here = op.builder.slice(positions, starts, [*positions.shape[:-1], number + 1])
             chosen = compare("eq", indices, op.builder.reshape(here, positions.shape[:-1]))
-            shares.append(window.spread(select(chosen, op.wide(gradient), 0), tap, x.shape))
+            shares.append(window.spread(where(chosen, op.wide(gradient), 0), tap, x.shape))
         return functools.reduce(Value.__add__, shares)
 
     return handler
@@ -199,7 +199,7 @@ def _adaptive_max_pool(op: Call, x: Value, output_size: Sizes) -> tuple[Value, V
     taps = builder.apply(isa.Gather(0), table, indices := builder.constant(positions))
     taps = move_axes(taps, [0, 1], taps.rank)
     best = builder.reduce("max", taps, last, keepdims=True)
-    return best, builder.reduce("min", select(matches(taps, best), indices, math.prod(plane)), last)
+    return best, builder.reduce("min", where(matches(taps, best), indices, math.prod(plane)), last)
 
 
 def _adaptive_max_pool_backward(count: int) -> Handler:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from dialects.nn import Value, isa
-from frontends.torch.ops.call import Call, Handler, move_axes
+from frontends.tensor_ops import move_axes
+from frontends.torch.ops.call import Call, Handler
 from frontends.torch.ops.elementwise import scaled
 
 Sizes = Sequence[int]

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from dialects.nn import Builder, Value, isa
-from frontends.tensor_ops import lazy_iota
-from frontends.torch.ops.call import Call, Handler, RandomBits, compare, select
+from frontends.tensor_ops import lazy_iota, where
+from frontends.torch.ops.call import Call, Handler, RandomBits, compare
 
 # The digits of a fraction that each type holds exactly, so that none rounds up to 1.
 _DIGITS = {"float32": 24, "float16": 11, "bfloat16": 8}
@@ -57,7 +57,7 @@ def _dropout(op: Call, x: Value, p: float, train: bool | None) -> tuple[Value, V
     if train is False:
         return x, op.cast(True, "bool")
     kept = _bernoulli(op, x, 1 - p)
-    return select(kept, op.wide(x) * (0 if p == 1 else 1 / (1 - p)), 0), kept
+    return where(kept, op.wide(x) * (0 if p == 1 else 1 / (1 - p)), 0), kept
 
 
 def _integers(op: Call, low: int, high: int) -> Value:

@@ -5,16 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from dialects.nn import Value, isa
-from frontends.tensor_ops import lazy_iota
-from frontends.torch.ops.call import (
-    Call,
-    Handler,
-    axes_of,
-    axis_of,
-    compare,
-    select,
-    wide_type,
-)
+from frontends.tensor_ops import lazy_iota, where
+from frontends.torch.ops.call import Call, Handler, axes_of, axis_of, compare, wide_type
 from frontends.torch.ops.elementwise import power
 
 Dims = int | Sequence[int] | None
@@ -58,7 +50,7 @@ def _extreme(combine: isa.Combine) -> Handler:
         if dim is None or not x.rank:
             x, dim = op.builder.reshape(x, [x.spec.size]), 0
         axis, best = axis_of(x, dim), _reduce(combine, x, dim)
-        positions = select(matches(x, best), lazy_iota(op.builder, x.shape, axis), x.shape[axis])
+        positions = where(matches(x, best), lazy_iota(op.builder, x.shape, axis), x.shape[axis])
         return best, _reduce("min", positions, axis)
 
     return handler
@@ -81,7 +73,7 @@ def _running_extreme(combine: isa.Combine) -> Handler:
         x = x if x.rank else op.builder.reshape(x, [1])
         axis = axis_of(x, dim)
         best = op.builder.apply(isa.Cumulative(axis, combine), x)
-        positions = select(matches(x, best), lazy_iota(op.builder, x.shape, axis), 0)
+        positions = where(matches(x, best), lazy_iota(op.builder, x.shape, axis), 0)
         return best, op.builder.apply(isa.Cumulative(axis, "max"), positions)
 
     return handler
@@ -117,8 +109,8 @@ def _safe_softmax(op: Call, x: Value, dim: int, dtype: Any = None) -> Value:
     """A row that is wholly masked gives zeros."""
     largest = _reduce("max", x := op.wide(x), dim)
     masked = compare("eq", largest, -math.inf)
-    weights = op.builder.map("exp", x - select(masked, 0, largest))
-    return weights / select(masked, 1, _reduce("add", weights, dim))
+    weights = op.builder.map("exp", x - where(masked, 0, largest))
+    return weights / where(masked, 1, _reduce("add", weights, dim))
 
 
 def _log_softmax(op: Call, x: Value, dim: int, half_to_float: bool = False) -> Value:

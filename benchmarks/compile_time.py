@@ -1,15 +1,12 @@
 """How long compiling for a whole WSE-2 and starting up take, and how time and memory grow."""
 
 import logging
-import multiprocessing
-import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +15,7 @@ import numpy as np
 import waferc
 from benchmarks.arguments import case_parser
 from benchmarks.encoder import encoder
+from benchmarks.measuring import alone, peak_gib
 from benchmarks.onnx_networks import network
 
 WAFERC = Path(sys.executable).with_name("waferc")
@@ -32,20 +30,10 @@ class Figure(NamedTuple):
     limit: float
 
 
-def _peak_gib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-
-
 def _timed(task: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[float, Any]:
     start = time.perf_counter()
     result = task(*arguments, **keywords)
     return time.perf_counter() - start, result
-
-
-def _alone(task: Callable[..., Any], *arguments: Any) -> Any:
-    """In a process of its own, so that it has its own peak of memory and no warm caches."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(task, *arguments).result()
 
 
 def _command_seconds(*arguments: Any) -> float:
@@ -68,7 +56,7 @@ def _fc_mnist() -> list[Figure]:
             compile_step = fc_mnist.estimator(folder).compile
             seconds, _ = _timed(compile_step, lambda: [batch], validate_only=task == "validate")
         figures.append(Figure(f"fc_mnist training step: {task}", seconds, "s", limit))
-    return [*figures, Figure("fc_mnist training step: peak memory", _peak_gib(), "GiB", 2)]
+    return [*figures, Figure("fc_mnist training step: peak memory", peak_gib(), "GiB", 2)]
 
 
 def _compile_network(name: str, folder: Path) -> list[Figure]:
@@ -78,31 +66,31 @@ def _compile_network(name: str, folder: Path) -> list[Figure]:
     np.savez(folder / "in.npz", **feeds)
     return [
         Figure(f"{name}: compile", seconds, "s", 15),
-        Figure(f"{name}: peak memory", _peak_gib(), "GiB", 4),
+        Figure(f"{name}: peak memory", peak_gib(), "GiB", 4),
     ]
 
 
 def _network(name: str) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        yield from _alone(_compile_network, name, folder)
+        yield from alone(_compile_network, name, folder)
         files = folder / "artifact", "--input", folder / "in.npz", "--output", folder / "out.npz"
         yield Figure(f"{name}: `waferc run`", _command_seconds("run", *files), "s", 5)
 
 
 def _compile_encoder(layers: int, width: int, vocabulary: int) -> tuple[float, float]:
     model = encoder(layers, width, vocabulary=vocabulary)
-    return _timed(waferc.compile, model)[0], _peak_gib()
+    return _timed(waferc.compile, model)[0], peak_gib()
 
 
 def _bert_large() -> Iterator[Figure]:
-    seconds, peak = _alone(_compile_encoder, 24, 1024, 30522)
+    seconds, peak = alone(_compile_encoder, 24, 1024, 30522)
     yield Figure(f"BERT-large's shape: compile, in {peak:.1f} GiB", seconds, "s", 120)
 
 
 def _growth() -> Iterator[Figure]:
     sizes = FEW_LAYERS, 10 * FEW_LAYERS
-    few, many = (_alone(_compile_encoder, layers, GROWTH_WIDTH, 1000) for layers in sizes)
+    few, many = (alone(_compile_encoder, layers, GROWTH_WIDTH, 1000) for layers in sizes)
     for what, unit, short, long in zip(("time", "memory"), ("s", "GiB"), few, many):
         label = f"{sizes[0]} to {sizes[1]} encoder layers: {what}, {short:.2g} to {long:.2g} {unit}"
         yield Figure(label, long / short, "x", 12)
@@ -129,12 +117,12 @@ def _long_run() -> list[Figure]:
 
 CASES: dict[str, Callable[[], Any]] = {
     "help": lambda: [Figure("`waferc --help`", _command_seconds("--help"), "s", 0.5)],
-    "fc_mnist": lambda: _alone(_fc_mnist),
+    "fc_mnist": lambda: alone(_fc_mnist),
     "resnet50": lambda: _network("resnet50"),
     "minilm": lambda: _network("minilm"),
     "bert_large": _bert_large,
     "growth": _growth,
-    "long_run": lambda: _alone(_long_run),
+    "long_run": lambda: alone(_long_run),
 }
 
 

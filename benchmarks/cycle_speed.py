@@ -1,10 +1,10 @@
 """How fast the cycle engine steps a busy fabric, and in how much memory it steps a whole wafer."""
 
-import resource
 import sys
 import time
 
 from benchmarks.handwritten import all_reduce
+from benchmarks.measuring import peak_gib
 from wafer_model.engines.cycle import MOST_CYCLES, CycleEngine
 from wafer_model.target import WSE2, Target
 
@@ -33,7 +33,7 @@ def measure(target: Target, words: int, cycles: int) -> float:
 def main() -> None:
     rate = measure(Target(width=128, height=128), words=2000, cycles=8000)
     measure(WSE2, words=100, cycles=40)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    peak = peak_gib()
     print(f"peak memory: {peak:.2f} GiB")
     sys.exit(rate < LEAST_RATE or peak > MOST_GIB)
 

@@ -3,7 +3,6 @@
 python -m benchmarks.decoding [CASE ...]
 """
 
-import argparse
 import json
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import waferc
+from benchmarks.arguments import case_parser
 
 _LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 128256}
 _LLAMA |= {"num_key_value_heads": 8, "max_position_embeddings": 131072}
@@ -45,9 +45,7 @@ def planned(case: Case) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}; by default all")
-    names, missed = parser.parse_args().cases or CASES, 0
+    names, missed = case_parser(__doc__, CASES).parse_args().names, 0
     for name in names:
         start, case = time.process_time(), CASES[name]
         report = planned(case)

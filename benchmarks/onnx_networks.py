@@ -1,11 +1,8 @@
 """Compiles real networks for a whole wafer and compares their outputs with onnxruntime's."""
 
 import math
-import multiprocessing
-import resource
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +13,7 @@ from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 import waferc
 from benchmarks.arguments import case_parser
+from benchmarks.measuring import alone, peak_gib
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 NETWORKS = [*sorted(path.stem.removeprefix("light_") for path in LIGHT.glob("*.onnx")), "minilm"]
@@ -116,7 +114,7 @@ def measure(name: str, target: str) -> Measurement:
     validated = time.perf_counter()
     program = waferc.compile(model, target=target, dims=dims)
     compiled = time.perf_counter()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    peak = peak_gib()
     got = np.array([next(iter(program.run(feed).values())) for feed in feeds])
     oracle = onnxruntime.InferenceSession(model.SerializeToString())
     wanted = np.array([oracle.run(None, feed)[0] for feed in feeds])
@@ -143,14 +141,12 @@ def main() -> int:
     print("|---" * 9 + "|")
     failed = False
     for name in args.names:
-        # A process for each network, so that each has its own peak of memory.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            try:
-                found = pool.submit(measure, name, args.target).result()
-            except waferc.Error as error:
-                print(f"| {name} | refused: {error} |", flush=True)
-                failed = True
-                continue
+        try:
+            found = alone(measure, name, args.target)
+        except waferc.Error as error:
+            print(f"| {name} | refused: {error} |", flush=True)
+            failed = True
+            continue
         print(
             f"| {name} | {found.error:.1e} | {found.dependence:.2f} "
             f"| {found.validate_seconds:.1f} s | {found.compile_seconds:.1f} s "

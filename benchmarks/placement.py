@@ -62,7 +62,7 @@ def networks(names: list[str], effort: int) -> bool:
     print("|---|" + "--:|" * 11)
     length = least = 0
     for name in names:
-        for level in dict.fromkeys((0, effort)):
+        for level in dict.fromkeys((1, effort)):
             report, seconds = _compiled(name, level)
             speed, distance = report["samples_per_second"], report["lower_bound"]["distance"]
             links, bound, among = report["routes"].values()
@@ -100,7 +100,9 @@ def _backend_seconds(layers: int, effort: int) -> tuple[int, float]:
     module = residual_chain(layers)
     run_passes(SIMPLIFY, module)
     (phase,) = split_phases(module, WSE2).modules
-    passes = [PlacePass(effort=effort) if isinstance(p, PlacePass) else p for p in BACKEND]
+    passes = [
+        PlacePass(effort=max(effort - 1, 0)) if isinstance(p, PlacePass) else p for p in BACKEND
+    ]
     start = time.process_time()
     done = run_backend(passes, phase).module
     seconds = time.process_time() - start
@@ -119,7 +121,7 @@ def scaling(effort: int) -> bool:
 
 def main() -> int:
     parser = case_parser(__doc__, [*NETWORKS, "scaling"])
-    parser.add_argument("--effort", type=int, default=PlacePass.effort)
+    parser.add_argument("--effort", type=int, default=2)
     args = parser.parse_args()
     chosen = [name for name in args.names if name in NETWORKS]
     met = networks(chosen, args.effort) if chosen else True

@@ -1,19 +1,16 @@
 """Plans language models for a whole WSE-2: their rates beside the published ones of a CS-2, and
 the host's CPU time and memory for each plan. docs/internals/timing.md names the sources."""
 
-import itertools
 import json
-import multiprocessing
-import resource
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import waferc
 from benchmarks.arguments import case_parser
+from benchmarks.measuring import alone, peak_gib
 
 LEAST_RATIO, MOST_RATIO = 0.5, 1.5
 MOST_GIB = 4
@@ -85,7 +82,7 @@ def measure(name: str, short_sums: int) -> tuple[str, bool]:
         except waferc.Error as error:
             return f"{name:21} refused: {error}", False
     program.verify()
-    seconds, gib = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    seconds, gib = time.process_time(), peak_gib()
     report = program.report
     rate = report["samples_per_second"]
     ratio = rate / case.published if case.published else None
@@ -103,11 +100,10 @@ def main() -> None:
     parser.add_argument("--short-sums", type=int, default=0, help="as for waferc plan")
     args = parser.parse_args()
     print(f"{'':21} mode      micro samples/s  tokens/s efficiency published ratio   CPU  GiB")
-    spawning = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawning, max_tasks_per_child=1) as pool:
-        for line, meets in pool.map(measure, args.names, itertools.repeat(args.short_sums)):
-            print(line + "  missed" * (not meets), flush=True)
-            met.append(meets)
+    for name in args.names:
+        line, meets = alone(measure, name, args.short_sums)
+        print(line + "  missed" * (not meets), flush=True)
+        met.append(meets)
     sys.exit(not all(met))
 
 

@@ -151,4 +151,6 @@ def random_case(seed: int, kind: str | None = None, scale: int = 4, copies: int 
 def relative_error(found: Any, expected: Any) -> float:
     """The largest difference, as a share of the expected tensor's scale."""
     expected = np.asarray(expected)
-    return float(np.abs(found - expected).max() / max(np.abs(expected).max(), 1e-30))
+    error = np.abs(found - expected).max() / max(np.abs(expected).max(), 1e-30)
+    # No comparison with a NaN is true, so it would pass every test for being too large.
+    return float(np.where(np.isnan(error), np.inf, error))

@@ -1,12 +1,9 @@
 """The time and the host memory that a compile from shapes takes, for gigabytes of weights."""
 
 import logging
-import multiprocessing
-import resource
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +12,7 @@ import numpy as np
 
 import waferc
 from benchmarks.arguments import case_parser
+from benchmarks.measuring import alone, peak_gib
 
 LAYERS, WIDTH, BATCH = 4, 2**14, 8
 _X = np.zeros((BATCH, WIDTH), np.float32)
@@ -87,8 +85,10 @@ def measure(name: str, mode: str, precision: str) -> str:
         program = CASES[name](Path(folder), mode=mode, precision=precision)
         program.verify()
         program.save(Path(folder, "artifact"))
-    seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return f"{name:<10}{mode:<10}{precision:<6}{seconds:5.0f} s {peak / 1024:6,.0f} MiB at most"
+    seconds = time.process_time() - start
+    return (
+        f"{name:<10}{mode:<10}{precision:<6}{seconds:5.0f} s {peak_gib() * 1024:6,.0f} MiB at most"
+    )
 
 
 def main() -> None:
@@ -96,11 +96,9 @@ def main() -> None:
     parser.add_argument("--precision", default="mixed")
     arguments = parser.parse_args()
     print(f"{LAYERS * WIDTH**2 * 4 / 2**30:g} GiB of weights on wse2; each row is a new process")
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        for name in arguments.names:
-            for mode in ("pipelined", "streaming"):
-                print(pool.submit(measure, name, mode, arguments.precision).result(), flush=True)
+    for name in arguments.names:
+        for mode in ("pipelined", "streaming"):
+            print(alone(measure, name, mode, arguments.precision), flush=True)
 
 
 if __name__ == "__main__":

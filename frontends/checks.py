@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -21,6 +22,10 @@ _GROWING = ("add", "sub", "mul", "neg", "abs", "pow", "shift_left")
 _CHOOSING = ("copy", "max", "min", "select")
 # A state is taken for a counter that has room for a few more steps, or each step would be checked.
 _COUNTER: Range = (-(2**30), 2**31 - 17)
+_OVERFLOW = (
+    "a 64-bit integer needs more than the 32 bits that PEs hold",
+    "Keep it below 2**31, or compute it before feeding the model",
+)
 
 
 class CheckingBuilder(Builder):
@@ -32,7 +37,7 @@ class CheckingBuilder(Builder):
         self._ranges: dict[SSAValue, Range] = {}
         self._failures: dict[str, Value] = {}
         # Sums of a remainder and its divisor, with those operands. A floored modulo selects
-        # such a sum only where it fits, so it is checked once something else uses it.
+        # such a sum only where it fits, so each user checks it where that user takes it.
         self._unchecked: dict[SSAValue, tuple[Value, ...]] = {}
 
     def fail_if(self, condition: Value, cause: str, remedy: str) -> None:
@@ -73,8 +78,10 @@ class CheckingBuilder(Builder):
 
     def apply(self, operation: isa.Operation, *operands: Value) -> Value:
         result = super().apply(operation, *operands)
-        for x in (x for x in operands if x.ssa is not result.ssa):
-            self._check_sum(x, operands[1:] if operation == isa.Map("select") else ())
+        for place, x in enumerate(operands):
+            if x.ssa in self._unchecked and x.ssa is not result.ssa:
+                selected = operation == isa.Map("select")
+                self.check_sum(x, (operands[0], place == 1) if selected else None)
         if result.dtype not in isa.INTEGERS or any(result is x for x in operands):
             return result
         (low, high), (least, most) = self._reach(operation, operands, result), _limits(result)
@@ -84,19 +91,23 @@ class CheckingBuilder(Builder):
             self._unchecked[result.ssa] = operands
         elif self._wide and result.spec.size:
             with self.in_64_bits(False):
-                self._check(operation, operands, result)
+                self.fail_if(self._wrapped(operation, operands, result), *_OVERFLOW)
         return result
 
-    def output(self, name: str, value: Value, declared: str | None = None) -> None:
-        self._check_sum(value, ())
-        super().output(name, value, declared)
+    def _add(self, op: nn.NnOp[Any]) -> list[Value]:
+        for operand in () if isinstance(op, nn.ComputeOp) else op.operands:
+            self.check_sum(self.of(operand))
+        return super()._add(op)
 
-    def _check_sum(self, x: Value, branches: tuple[Value, ...]) -> None:
-        terms = self._unchecked.get(x.ssa)
-        if terms and not any(branch.ssa is terms[0].ssa for branch in branches):
-            del self._unchecked[x.ssa]
+    def check_sum(self, x: Value, taken: tuple[Value, bool] | None = None) -> None:
+        """`taken` is a select's condition, and the value that it has where `x` is chosen."""
+        if terms := self._unchecked.pop(x.ssa, None):
             with self.in_64_bits(False):
-                self._check(isa.Map("add"), terms, x)
+                wrong = self._wrapped(isa.Map("add"), terms, x)
+                if taken:
+                    chosen = taken[0] if taken[1] else self.map("not", taken[0])
+                    wrong, self._unchecked[x.ssa] = self.map("and", wrong, chosen), terms
+                self.fail_if(wrong, *_OVERFLOW)
 
     def _range(self, x: Value) -> Range:
         if x.dtype not in isa.FLOATS and x.spec.size and x.constant is not None:
@@ -132,24 +143,22 @@ class CheckingBuilder(Builder):
             return _hull(self._range(operands[0]), (padding, padding))
         return _limits(result)
 
-    def _check(self, operation: isa.Operation, operands: tuple[Value, ...], result: Value) -> None:
+    def _wrapped(
+        self, operation: isa.Operation, operands: tuple[Value, ...], result: Value
+    ) -> Value:
         numbers = _numbers(operation, operands)
         floats = [self.convert(x, "float32") if x in numbers else x for x in operands]
         if isinstance(operation, isa.Convert) and operands[0].dtype in isa.FLOATS:
             least, most = _limits(result)
             below, above = self.map("lt", floats[0], least), self.map("ge", floats[0], most + 1)
-            wrong = self.map("or", below, above)
+            return self.map("or", below, above)
+        if isinstance(operation, isa.Convert):
+            exact = floats[0]
+        elif operation.name == "shift_left":
+            exact = floats[0] * self.map("pow", 2.0, floats[1])
         else:
-            if isinstance(operation, isa.Convert):
-                exact = floats[0]
-            elif operation.name == "shift_left":
-                exact = floats[0] * self.map("pow", 2.0, floats[1])
-            else:
-                exact = self.apply(operation, *floats)
-            gap = self.map("abs", exact - self.convert(result, "float32"))
-            wrong = self.map("gt", gap, 2.0**31)
-        cause = "a 64-bit integer needs more than the 32 bits that PEs hold"
-        self.fail_if(wrong, cause, "Keep it below 2**31, or compute it before feeding the model")
+            exact = self.apply(operation, *floats)
+        return self.map("gt", self.map("abs", exact - self.convert(result, "float32")), 2.0**31)
 
 
 def _adds_divisor(operation: isa.Operation, operands: tuple[Value, ...]) -> bool:

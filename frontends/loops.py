@@ -130,6 +130,8 @@ class _Roller:
         given, running = self._values_in(turn), b.carry(turn, self.entered)
         with b.body_of(turn, running):
             result = self.body(given)
+            for value in (*result.changes.values(), *result.rows):
+                b.check_sum(value)
         changes = self._changes(given, result)
         whole = known_integer(self.entered) and _surely(b, result.again, True, turn)[:-1].all()
         if changes.keys() - given.keys() or (result.rows and not whole):

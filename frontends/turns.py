@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
@@ -37,8 +37,8 @@ class TurnBuilder(CheckingBuilder):
         # The loops whose bodies are being imported.
         self.open_scans: list[object] = []
 
-    def scan(self, count: int) -> Value:
-        turn = super().scan(count)
+    def scan(self, count: int, over: Any = None) -> Value:
+        turn = super().scan(count, over)
         return self._noted(turn, _Series(turn, np.arange(count, dtype=np.int32)))
 
     def follows_a_turn(self, x: Value) -> bool:
@@ -80,11 +80,12 @@ class TurnBuilder(CheckingBuilder):
     def draft(self) -> Iterator["Draft"]:
         """What is built within is taken back, unless the draft is kept."""
         draft, failures = Draft(self, self.module.body.block.last_op), dict(self._failures)
+        unchecked = dict(self._unchecked)
         try:
             yield draft
         finally:
             if not draft.kept:
-                self._failures = failures
+                self._failures, self._unchecked = failures, unchecked
                 # Constants stay, for an importer may have remembered them.
                 for op in reversed(draft.ops):
                     if not isinstance(op, nn.ConstantOp):

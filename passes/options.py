@@ -44,7 +44,11 @@ def _on_or_off(meaning: str) -> Any:
 
 
 def _switch(meaning: str) -> bool:
-    return _option(False, lambda value, _: bool(value), "", meaning)
+    def parse(value: Any, place: str) -> bool:
+        words = {"true": True, "false": False, "on": True, "off": False, "yes": True, "no": False}
+        return chosen_word(value, words, place) if isinstance(value, str) and value else bool(value)
+
+    return _option(False, parse, "", meaning)
 
 
 def _count(least: int, *words: str, **other_spellings: str) -> Parser:

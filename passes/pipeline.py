@@ -25,8 +25,9 @@ from passes.partition.streaming.chunks import ChunkPass
 from passes.partition.unroll import UnrollPass
 from passes.placement.place import PlacePass
 from passes.routing import RoutePass
-from passes.simplify import SIMPLIFY
+from passes.simplify import DECODING, SIMPLIFY
 from passes.simplify.cache_writes import WriteCachesInPlace
+from passes.simplify.caches import NarrowCaches
 from passes.simplify.positions import RecomputePositions
 
 # These run on each phase of the simplified model.
@@ -39,8 +40,10 @@ BACKEND: tuple[ModulePass, ...] = (
     AllocatePass(),
 )
 PIPELINE: tuple[ModulePass, ...] = (ValidatePass(), *SIMPLIFY, *BACKEND)
-# `passes.partition.plan` puts these between SIMPLIFY and BACKEND where the settings ask for them.
+# These come between SIMPLIFY and BACKEND, where the settings or a decoding step ask for them.
 OPTIONAL: tuple[ModulePass, ...] = (
+    *dict.fromkeys(step for step in DECODING if step not in SIMPLIFY),
+    NarrowCaches(),
     RollPass(),
     RecomputePass(),
     UnrollPass(),

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from codegen.report.arithmetic import Total
 from codegen.report.data import ADDED_SINCE_FORMAT_1, Configuration, build_report, stalled_report
 from codegen.report.text import format_report
 from wafer_model.artifact import folder as artifact
@@ -57,11 +56,11 @@ class Program(Machine):
         )
         return [loaded.fed(memory) for loaded in self.phases], memory
 
-    def _write_report(self, configuration: Configuration, most: Total | None = None) -> None:
+    def _write_report(self, configuration: Configuration) -> None:
         phases, streamed = self._fed_phases()
         interface, system = self._artifact.interface, System(self._artifact, phases)
         self._set_report(
-            build_report(phases, interface, self.target, configuration, streamed, system, most)
+            build_report(phases, interface, self.target, configuration, streamed, system)
         )
 
     def _set_report(self, report: dict[str, Any]) -> None:
@@ -86,7 +85,7 @@ class Program(Machine):
 
     def set_state(self, values: Mapping[str, Any]) -> None:
         super().set_state(values)
-        self.weights_changed = True
+        self.weights_changed |= bool(values)
 
     def _through_phases(
         self, feeds: Mapping[str, Any], run_phase: Callable[[int, Tensors], Tensors]
@@ -191,12 +190,15 @@ class Program(Machine):
             return outputs
 
         before, outputs = {} if keep_state else self.get_state(), {}
+        had_changed = self.weights_changed
         try:
             for _ in range(steps if self._store.state else 1):
                 engines.clear()
                 outputs = self._as_declared(self._through_phases(feeds, run_phase))
         finally:
-            self.set_state(before)
+            if not keep_state:
+                self.set_state(before)
+                self.weights_changed = had_changed
         system = System(self._artifact, fed)
         return Simulation(outputs, rounds, self.target.clock_hz, engines, self.phases, system)
 
@@ -221,14 +223,13 @@ def reported(
     loaded: Sequence[LoadedPhase],
     stored: Mapping[str, np.ndarray],
     configuration: Configuration,
-    most: Total | None = None,
     may_stall: bool = False,
 ) -> Program:
     """A new Program and its report. Kernels that `may_stall` are kept even if they deadlock."""
     bare = Artifact(target, interface, tuple(x.phase for x in loaded), {}, "", stored)
     program = Program(bare, loaded)
     try:
-        program._write_report(configuration, most)
+        program._write_report(configuration)
     except Fault as deadlock:
         if not may_stall:
             raise

@@ -37,10 +37,10 @@ class RemoteSystem:
     def open_connection(self, topic: str = "Job") -> Connection:
         return Connection(self.address, topic, self._credentials, str(self))
 
-    def check(self, target: Target) -> None:
-        """Refuses a program's target unless it is this system's fabric."""
+    def check(self, program: Program) -> None:
+        """Refuses a program unless it is for this system's fabric."""
         try:
-            check_fabric(target, self.target)
+            check_fabric(program.target, (loaded.phase for loaded in program.phases), self.target)
         except Error as error:
             raise Error(f"{self}: {error}") from None
 
@@ -76,7 +76,7 @@ class RemoteJob:
     def load(self, program: Program) -> "RemoteProgram":
         """Sends the program with its state as it now stands."""
         program.require_weights()
-        self._system.check(program.target)
+        self._system.check(program)
         with tempfile.TemporaryDirectory(prefix="waferc-") as scratch:
             program.save(folder := Path(scratch, "artifact"))
             files = {name: np.fromfile(folder / name, np.uint8) for name in FILE_NAMES}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from codegen.estimate import Estimate, Occupation, estimate
 from codegen.estimate.bounds import Lengths, io_cycles, peak_rate, route_lengths
-from codegen.report.arithmetic import Arithmetic, Total
+from codegen.report.arithmetic import Arithmetic
 from codegen.report.bottleneck import bottleneck, slowest_wafer, trains
 from codegen.report.breakdown import Share, breakdown, within
 from codegen.report.system import describe_system, system_bottleneck
@@ -55,7 +55,8 @@ def describe_kernel(kernel: Kernel, phase: int, work: Occupation, target: Target
 class Configuration(NamedTuple):
     """The options as the compiler settled them. `mode_reason` says why the weights stream, and
     `planned_cycles` is what the planner expected of a step. A `serial` step feeds on the result of
-    the one before, so no two overlap."""
+    the one before, so no two overlap. Where copies share a batch, the model's own work is at most
+    that of `one_copy`."""
 
     mode: str = "pipelined"
     mode_reason: str = ""
@@ -73,6 +74,7 @@ class Configuration(NamedTuple):
     assumed_sparsity: float = 0.0
     serial: bool = False
     state_roles: dict[str, str] = {}  # noqa: RUF012
+    one_copy: dict[str, int] | None = None
 
 
 ADDED_SINCE_FORMAT_1 = (
@@ -86,6 +88,7 @@ ADDED_SINCE_FORMAT_1 = (
     "assumed_sparsity",
     "serial",
     "state_roles",
+    "one_copy",
 )
 
 
@@ -138,9 +141,8 @@ def build_report(
     configuration: Configuration,
     streamed: Mapping[str, Any],
     system: System,
-    most: Total | None = None,
 ) -> dict[str, Any]:
-    """`streamed` holds the weights that stream, and the model's own work is at `most` that."""
+    """`streamed` holds the weights that stream."""
     batch, pes = configuration.batch, max(target.usable_pes, 1) * system.wafers
     # The wafers that run each phase.
     copies = 1 if system.chained else system.wafers
@@ -153,9 +155,9 @@ def build_report(
     peak = peak_rate(target, configuration.half, configuration.short_sums)
     # Hand-written kernels have no configuration that tells their precision.
     peak = max([peak, *(count.rate for count in counts)])
-    if most:
-        products = min(products, most.multiply_adds)
-        counts[0].limit((products / peak + most.other_cycles) / copies)
+    if most := configuration.one_copy:
+        products = min(products, most["multiply_adds"])
+        counts[0].limit((products / peak + most["other_cycles"]) / copies)
     latency = system.latency([found.latency for found in estimates])
     spans = [_step_cycles(found, overlap) for found in estimates]
     cycles, kernels, shares = round(system.period(spans)), [], []

@@ -156,9 +156,9 @@ class Builder:
     def update(self, state: Value, value: Value) -> None:
         self._add(ops.UpdateOp(ops.Named(), [state.ssa, value.ssa]))
 
-    def scan(self, count: int) -> Value:
+    def scan(self, count: int, over: Any = None) -> Value:
         """Begins a loop, and gives its turn. What depends on that, or on a carry, is in it."""
-        return self._add(ops.ScanOp(ops.Scan(count), (), [ops.TURN], self.layer))[0]
+        return self._add(ops.ScanOp(ops.Scan(count, over), (), [ops.TURN], self.layer))[0]
 
     def carry(self, turn: Value, first: Value) -> Value:
         """Each carry needs one `last`."""

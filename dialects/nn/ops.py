@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from xdsl import ir
 from xdsl.dialects.builtin import (
@@ -252,7 +252,7 @@ class Boundary:
 
 @dataclass(frozen=True)
 class HostCall:
-    """`model` is a one-node ONNX model in base64; `reason` says why it cannot be placed."""
+    """`model` is a small ONNX model in base64; `reason` says why it cannot be placed."""
 
     op_type: str
     reason: str
@@ -307,7 +307,10 @@ class UpdateOp(NnOp[Named]):
 
 @dataclass(frozen=True)
 class Scan:
+    """`over` is set where a pass made the loop, to cut a batch or a large tensor."""
+
     count: int
+    over: Literal["micro_batches", "chunks"] | None = None
 
 
 @fields_op_definition

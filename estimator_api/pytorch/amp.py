@@ -92,6 +92,7 @@ class GradScaler:
         self._state = {k: torch.tensor(x, device=current_torch_device()) for k, x in values.items()}
         # For each optimizer that is unscaled in this step, whether its gradients are finite.
         self._finite: dict[Any, torch.Tensor | None] = {}
+        self._stepped: set[Any] = set()
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         return dict(self._state)
@@ -125,6 +126,9 @@ class GradScaler:
         return torch.stack([x for x in self._finite.values() if x is not None]).all()
 
     def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if optimizer in self._stepped and self._scales:
+            raise Error("GradScaler: step comes twice. Call scaler.update() after each step.")
+        self._stepped.add(optimizer)
         self.unscale_(optimizer)
         if not self.dynamic:
             return optimizer.step(*args, **kwargs)
@@ -161,6 +165,7 @@ class GradScaler:
             for count in (steps, overflows):
                 count.masked_fill_(halve | double, 0)
         self._finite.clear()
+        self._stepped.clear()
 
 
 def optimizer_step(

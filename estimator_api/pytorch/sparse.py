@@ -20,6 +20,7 @@ from estimator_api.sparse.schedules import (
     make_hyperparam_schedule,
     make_update_schedule,
 )
+from frontends.torch.slots import joined
 from wafer_model.errors import Error
 from wafer_model.spelling import chosen_word
 
@@ -95,7 +96,7 @@ class SparsityAlgorithm(ABC):
             raise Error("sparsity: this module is not compiled. Call cstorch.compile first.")
         taken = {id(x.param) for part in self._parts() for x in part.sparse_params.values()}
         for key, param in target.named_parameters(recurse=False):
-            name = f"{path}.{key}" if path else key
+            name = joined(path, key)
             first = next(k for m in backend.models for k, x in m.named_parameters() if x is param)
             dense = id(param) in taken or name != first or getattr(param, "requires_dense", False)
             if not dense and (algorithm := self.algorithm_for(name, param)):
@@ -126,6 +127,8 @@ class _Masking(SparsityAlgorithm, ABC):
         return [self]
 
     def add(self, module: torch.nn.Module, key: str, name: str, param: Tensor) -> None:
+        if name in self.sparse_params:
+            raise Error(f"sparsity: two models have a weight {name}. Configure one for each model.")
         module.register_buffer(f"{key}_mask", mask := torch.ones_like(param, dtype=torch.bool))
         masked = self.sparse_params[name] = _Masked(name, param, mask)
         if param.requires_grad:

@@ -66,6 +66,10 @@ def evaluator(model: ModelProto) -> Any:
         raise Refusal(f"onnx.reference cannot load it ({_first_line(error)})") from None
 
 
+def encoded(model: ModelProto) -> str:
+    return base64.b64encode(model.SerializeToString(deterministic=True)).decode()
+
+
 def run_reference(model: ModelProto, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
     session = evaluator(model)
     feeds = {
@@ -155,8 +159,7 @@ class OneNode:
             code = helper.np_dtype_to_tensor_dtype(dtype)
             value.type.CopyFrom(helper.make_tensor_type_proto(code, shape))
         evaluator(self.model)
-        encoded = base64.b64encode(self.model.SerializeToString(deterministic=True)).decode()
         specs = [isa.TensorSpec(shape, b.held(dtype)) for shape, dtype in results]
         operands = [b.value(x) for x in self.operands]
-        values = b.host(HostCall(self.node.op_type, reason, encoded), operands, specs)
+        values = b.host(HostCall(self.node.op_type, reason, encoded(self.model)), operands, specs)
         return [Tensor(dtype, value) for value, (_, dtype) in zip(values, results)]

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from dialects.diagnostics import Error, first_lines
 from frontends.torch.graph import Graph, ancestors
 from frontends.torch.ops import decompositions
-from frontends.torch.ops.composites import grouped_attention, pre_autograd_decompositions
+from frontends.torch.ops.composites import grouped_attention, pre_autograd_decompositions, real_stft
 from frontends.torch.recorder import USE_WHERE, Recorder, TracedFunction, is_traced, users_line
 from frontends.torch.slots import Slots
 from frontends.torch.state import find_updates, name_tensors, refuse_if_read_again
@@ -123,6 +123,8 @@ class _Rewrites(TorchFunctionMode):
         )
         if func is torch.nn.functional.scaled_dot_product_attention and kwargs.get("enable_gqa"):
             return grouped_attention(*args, **kwargs)
+        if func is torch.stft and kwargs.get("return_complex") is False:
+            return real_stft(*args, **kwargs)
         if len(args) > 1 and torch.is_tensor(kwargs.get(keyword)):
             # An optimizer passes a learning rate there, which PyTorch would read into Python.
             args = args[0], args[1] * kwargs.pop(keyword), *args[2:]

@@ -23,9 +23,10 @@ from frontends.torch.tensors import declared_type, dtype_of, held_array, is_weig
 RANDOM_SEED, RANDOM_STEP = "random_seed", "random_step"
 # These do arithmetic on their operands' values, and not only on indices.
 _ARITHMETIC = frozenset({
-    "__lshift__", "_to_copy", "abs", "add", "addmm", "bitwise_left_shift", "bmm", "convolution",
-    "copy", "cumprod", "cumsum", "index_put", "mm", "mul", "neg", "pow", "prod", "scatter",
-    "scatter_add", "scatter_reduce", "sub", "sum",
+    "__lshift__", "_to_copy", "_unsafe_index_put", "abs", "add", "addmm", "arange",
+    "bitwise_left_shift", "bmm", "convert_element_type", "convolution", "copy", "cumprod", "cumsum",
+    "index_put", "iota", "mm", "mul", "neg", "pow", "prod", "scatter", "scatter_add",
+    "scatter_reduce", "sub", "sum",
 })  # fmt: skip
 
 

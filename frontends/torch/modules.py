@@ -35,8 +35,12 @@ def traced_input(recorder: Recorder, name: str, example: Any) -> torch.Tensor:
 
 
 def slots_of(module: torch.nn.Module) -> Slots:
-    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
-        raise Error(f"a {type(module).__name__} cannot be traced. Give a plain torch.nn.Module.")
+    for part in module.modules() if isinstance(module, torch.nn.Module) else [module]:
+        if not isinstance(part, torch.nn.Module) or isinstance(part, torch.jit.ScriptModule):
+            raise Error(
+                f"a {type(part).__name__} cannot be traced. Give the torch.nn.Module that it was "
+                "made from, or export it to ONNX."
+            )
     slots = Slots()
     slots.add_module(module)
     return slots
@@ -49,6 +53,7 @@ def import_torch(module: Any, example_inputs: Any) -> ModuleOp:
 
 
 def _capture_module(module: Any, example_inputs: Any) -> Graph:
+    slots = slots_of(module)
     examples = bind_examples(module.forward, example_inputs)
     bound, roots = examples.bound, examples.roots
 
@@ -73,9 +78,7 @@ def _capture_module(module: Any, example_inputs: Any) -> Graph:
     title = type(module).__name__
     numbers = leaves(bound.arguments, is_leaf=lambda x: type(x) in (int, float))
     try:
-        graph = capture(
-            title, step_with(lambda x: is_array(x) or type(x) in (int, float)), slots_of(module)
-        )
+        graph = capture(title, step_with(lambda x: is_array(x) or type(x) in (int, float)), slots)
     except Error:
         if not numbers:
             raise

@@ -48,7 +48,7 @@ def name_tensors(recorder: Recorder) -> None:
                 f"{graph.title}, at {recorder.specialized_on[held]}: Python reads the value of "
                 f"{held.name}, which changes from step to step. {USE_WHERE}."
             )
-        sharing = [x for x, memory in zip(graph.held, memories) if memory == memories[number]]
+        sharing = (x for x, memory in zip(graph.held, memories) if memory == memories[number])
         if held.update and any(x is not held and _overlap(x.tensor, held.tensor) for x in sharing):
             raise Error(
                 f"{graph.title}: the step writes to {held.name}, and another tensor that it uses "

@@ -44,8 +44,8 @@ def with_algorithms(kernel: Kernel, target: Target, partners: int, alone: bool) 
     faster = {i: _faster(kernel, step, target) for i, step in exchanges.items() if not step.token}
     used: _Routes = frozenset().union(*map(_routes, exchanges.values()))
     gains: Counter[_Routes] = Counter()
-    for gain, step in faster.values():
-        gains[_routes(step) - used] += round(gain)
+    for index, (gain, step) in faster.items():
+        gains[_routes(step) - used] += round(gain) * kernel.times(index)
     receives = [step for step in kernel.program if isinstance(step, Recv)]
     legs = frozenset(
         (axis, Pattern("merge", kernel.grid.length(axis))) for axis in AXES if receives

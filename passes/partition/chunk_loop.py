@@ -95,8 +95,8 @@ def demands(region: Region, loops: Loops) -> Demands:
 
 
 def run_in_chunks(
-    region: Region, loops: Loops, name: str
-) -> tuple[nn.ScanOp, dict[SSAValue, SSAValue]]:
+    region: Region, loops: Loops, over: Literal["micro_batches", "chunks"]
+) -> dict[SSAValue, SSAValue]:
     """Adds the loop, and gives the values that may replace the region's results.
 
     Units that do not fill a turn are computed by a copy of the body after the loop.
@@ -106,8 +106,8 @@ def run_in_chunks(
     last = next(op for op in reversed(ops) if op.results[0] in region.results)
     assert last.next_op is not None
     b = Inserter(last.next_op)
-    with b.in_layer(name):
-        turn = b.scan(units // size)
+    with b.in_layer(over.replace("_", "-")):
+        turn = b.scan(units // size, over)
     results = _Body(b, region, needed, range(size), turn).results(ops)
     if rest := units % size:
         others = _Body(b, region, needed, range(units - rest, units), None).results(ops)
@@ -117,13 +117,11 @@ def run_in_chunks(
                 results[value] = b.concat(pair, form.axis + 1)
             else:
                 results[value] = b.map(str(form), *pair)
-    scan = turn.ssa.owner
-    assert isinstance(scan, nn.ScanOp)
     whole: dict[SSAValue, SSAValue] = {}
     for value, result in results.items():
         b.layer = _layer(value)
         whole[value] = b.reshape(result, nn.spec_of(value).shape).ssa
-    return scan, whole
+    return whole
 
 
 def _is_needed(op: Operation, needed: Demands) -> bool:
@@ -181,7 +179,7 @@ class _Body:
     def _copy(self, op: Operation, form: Form, forms: Forms) -> Value:
         b, operands = self.b, list(map(self._get, op.operands, forms))
         if isinstance(op, nn.ScanOp):
-            return b.scan(op.record.count)
+            return b.scan(op.record.count, op.record.over)
         if isinstance(op, nn.CarryOp):
             return b.carry(*operands)
         assert isinstance(op, nn.ComputeOp)

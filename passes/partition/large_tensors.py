@@ -31,7 +31,6 @@ from passes.partition.streaming.sides import optimizer_ops, weight_ops
 from wafer_model import isa
 from wafer_model.isa.operation import ceil_div
 
-CHUNK_LOOP = "chunks"
 # A large tensor has over so many times the elements of a layer's activations, which a
 # feed-forward layer's seldom has. A chunk is not made smaller than the second multiple.
 _LEAST_RATIO, _CHUNK_RATIO = 4, 2
@@ -56,7 +55,7 @@ class ChunkLargePass(ModulePass):
         for _ in range(_MOST_DEPTH):
             loops, replacements = Loops(op.ops), {}
             for region in list(_LargeTensors(op, loops, most, chunk).regions()):
-                replacements |= run_in_chunks(region, loops, CHUNK_LOOP)[1]
+                replacements |= run_in_chunks(region, loops, "chunks")
             if not replacements:
                 return
             replace_values(op, replacements)

@@ -29,7 +29,6 @@ from passes.partition.editing import Inserter, is_zeros, last_of, operation_of, 
 from passes.partition.replicas import batch_of
 from wafer_model import isa
 
-MICRO_BATCH_LOOP = "micro-batches"
 # A loss that needs a mean over the batch before its gradient costs one more forward pass.
 _MOST_LOOPS = 2
 # Work on labels and masks, which is cheap to do whole, stays within so many times an input's size.
@@ -60,37 +59,30 @@ class MicroBatchPass(ModulePass):
     batch: int = 0
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        split_batch(op, self.size, self.batch or batch_of(op))
+        _split_batch(op, self.size, self.batch or batch_of(op))
 
 
-def split_batch(
-    module: ModuleOp, size: int, batch: int, name: str = MICRO_BATCH_LOOP
-) -> list[nn.ScanOp]:
+def _split_batch(module: ModuleOp, size: int, batch: int) -> None:
     """Runs `size` samples in each turn, and any remainder after the loop.
 
-    Gives the scans, whose layer is `name`: one, or two if a sum must be known first, or none if
-    there is nothing worth a loop.
+    That makes one loop, or two if a sum must be known first, or none if nothing is worth a loop.
     """
     if size >= batch:
-        return []
+        return
     _separate_scatters(module)
     common = math.gcd(size, batch)
     chunks, loops = Chunks(batch // common, size // common), Loops(module.ops)
     batched = _Batched(loops, batch, chunks.units)
     inside = {op for op in loops.ops if op not in batched.terms and op not in batched.barriers}
-    scans: list[nn.ScanOp] = []
     replacements: dict[SSAValue, SSAValue] = {}
     computed: set[SSAValue] = set()
     for results in batched.results():
         earlier = {x.owner for x in replacements}
         terms = {op: forms for op, forms in batched.terms.items() if op not in earlier}
         region = Region(results, terms, inside, chunks, again=computed)
-        scan, made = run_in_chunks(region, loops, name)
+        replacements |= run_in_chunks(region, loops, "micro_batches")
         computed = set(demands(region, loops))
-        scans.append(scan)
-        replacements |= made
     replace_values(module, replacements)
-    return scans
 
 
 def _separate_scatters(module: ModuleOp) -> None:

@@ -14,9 +14,9 @@ from passes.manager.stages import PLAN, Runner
 from passes.options import CompileOptions
 from passes.partition.flat_stacks import FlattenStacksPass
 from passes.partition.heads import SeparateHeadsPass, has_attention_layers
-from passes.partition.large_tensors import CHUNK_LOOP, ChunkLargePass
+from passes.partition.large_tensors import ChunkLargePass
 from passes.partition.long_axes import BlockAxesPass, has_long_axes, longest_axis
-from passes.partition.micro_batches import MICRO_BATCH_LOOP, BatchIsWhole, MicroBatchPass
+from passes.partition.micro_batches import BatchIsWhole, MicroBatchPass
 from passes.partition.phases import HostWork, split_phases
 from passes.partition.precision import MixedPrecisionPass
 from passes.partition.rematerialize import rematerialize
@@ -123,9 +123,9 @@ def _in_chunks(target: Target, options: CompileOptions, batch: int) -> list[Modu
 
 def _as_applied(options: CompileOptions, module: ModuleOp) -> CompileOptions:
     """A pass that finds nothing to split leaves its option off."""
-    loops = {op.layer for op in module.ops if isinstance(op, nn.ScanOp)}
-    size = options.micro_batch if MICRO_BATCH_LOOP in loops else "off"
-    return replace(options, micro_batch=size, chunk="on" if CHUNK_LOOP in loops else "off")
+    loops = {op.record.over for op in module.ops if isinstance(op, nn.ScanOp)}
+    size = options.micro_batch if "micro_batches" in loops else "off"
+    return replace(options, micro_batch=size, chunk="on" if "chunks" in loops else "off")
 
 
 def _split(module: ModuleOp, target: Target, options: CompileOptions) -> Partition:

@@ -16,7 +16,6 @@ from dialects.diagnostics import Problem, ValidationError
 from dialects.nn import Value
 from passes.partition.cutting import divisors
 from passes.partition.editing import Inserter, last_of, operation_of
-from passes.partition.micro_batches import MICRO_BATCH_LOOP
 from passes.partition.streaming.sides import is_layer_work
 from passes.simplify.cleanup import RemoveDeadCode
 from wafer_model import isa
@@ -62,13 +61,15 @@ class Shares:
         self._module, self._wafers = module, wafers
         self.hosted: set[Operation] = set()
         self._joins: list[str] = []
-        scans = [x for x in module.ops if isinstance(x, nn.ScanOp) and x.layer == MICRO_BATCH_LOOP]
+        scans = [
+            x for x in module.ops if isinstance(x, nn.ScanOp) and x.record.over == "micro_batches"
+        ]
         if len(scans) != 1:
             cause = "the step needs a sum over the whole batch before it can go on"
             raise cannot_share(wafers, cause if scans else "the step has no batch to share")
         (scan,) = scans
         self._turns = scan.record.count // wafers
-        scan.record = nn.Scan(self._turns)
+        scan.record = nn.Scan(self._turns, scan.record.over)
         users = list(dict.fromkeys(use.operation for use in scan.result.uses))
         b = self._after(scan)
         self._turn, self._wafer = b.of(scan.result), b.input(WAFER, isa.TensorSpec((), "int32"))

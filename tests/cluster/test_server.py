@@ -360,3 +360,16 @@ def test_an_unreachable_system_is_named(monkeypatch):
         monkeypatch.setattr(connection_module, "CONNECT_SECONDS", 0.2)
         with pytest.raises(waferc.Error, match=r"no answer in 0\.2 s"):
             waferc.connect(address)
+
+
+def test_a_wse3_serves_an_artifact_of_format_1(serve, shell):
+    stored = Path(__file__).parent.parent / "fixtures" / "wse3-1"
+    old = waferc.load(stored).target
+    fabric = {"base": "wse3", "width": old.width, "height": old.height}
+    Path("fabric.json").write_text(json.dumps(fabric))
+    line = f"waferc run {stored} --input {stored}.inputs.npz -o out.npz"
+    assert shell(f"{line} --cs_ip {serve('fabric.json').address}")[0] == 0
+    for name, wanted in np.load("out.npz").items():
+        np.testing.assert_allclose(
+            wanted, waferc.load(stored).run(np.load(f"{stored}.inputs.npz"))[name]
+        )

@@ -246,3 +246,18 @@ def test_a_floored_modulo_overflows_only_where_its_sum_is_used():
     np.testing.assert_array_equal(run(lambda x: x % most), x % most)
     with pytest.raises(Error, match="needs more than the 32 bits"):
         run(lambda x: tf.truncatemod(x, most) + most)
+
+    def shifted(x, where):
+        rest = tf.truncatemod(x, most)
+        return tf.where(where(rest, 0), rest + most, rest)
+
+    np.testing.assert_array_equal(run(lambda x: shifted(x, tf.less)), x % most)
+    with pytest.raises(Error, match="needs more than the 32 bits"):
+        run(lambda x: shifted(x, tf.greater))
+
+    def carried(x):
+        step = lambda turn, x: (turn + 1, tf.truncatemod(x, most) + most)  # noqa: E731
+        return tf.while_loop(lambda turn, _: turn < 9, step, (0, x))[1]
+
+    with pytest.raises(Error, match="needs more than the 32 bits"):
+        run(carried)

@@ -227,3 +227,12 @@ def test_a_gpt_trains_as_jax_does_on_every_engine(mode, size):
             assert number or relative_error(found - before, after - before) < 1e-4
     measured = program.simulate(GPT.feeds(), steps=1).cycles_per_step
     assert program.report["first_step_cycles"] == pytest.approx(measured, rel=0.05)
+
+
+def test_a_models_own_loop_may_have_any_name():
+    def model(x):
+        with jax.named_scope("chunks"):
+            return jax.lax.scan(lambda x, _: (jnp.tanh(x), None), x, None, 9)[0]
+
+    program = waferc.compile(model, "4x4", example_inputs=(np.ones((3, 5), np.float32),))
+    assert program.report["chunk"] == "off"

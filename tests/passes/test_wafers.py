@@ -170,6 +170,9 @@ def test_three_wafers_train_as_the_host_does(layers, options, tmp_path):
         assert all(relative_error(x, wanted[name]) < 1e-5 for name, x in found.items())
         weights, state = wanted["new"], program.get_state()
         assert all(relative_error(state[f"weights/{k}"], x) < 1e-5 for k, x in weights.items())
+    # New weights bring a new report, in which the model's own work is still the same.
+    assert program.report["multiply_adds"] == report["multiply_adds"]
+    assert program.report["one_copy"] == report["one_copy"] is not None
 
 
 def test_a_slow_store_sets_the_pace_however_many_wafers_share_it():

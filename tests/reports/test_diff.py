@@ -69,3 +69,9 @@ def test_a_programs_present_state_is_compared(tmp_path):
     program.set_state({"total": np.full(16, 3, np.float32)})
     (changed,) = waferc.diff(tmp_path / "before", program).found["weights"]["changed"]
     assert (changed["name"], changed["largest_change"]) == ("total", 3)
+
+
+def test_an_assumed_sparsity_is_a_setting(build, make_model):
+    streamed = {"mode": "streaming", "no_weights": True}
+    a, b = (build(make_model(), **streamed, assumed_sparsity=x) for x in (0.5, 0.9))
+    assert waferc.diff(a, b).found["settings"] == {"assumed_sparsity": [0.5, 0.9]}

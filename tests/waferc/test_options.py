@@ -101,3 +101,8 @@ def test_a_program_takes_its_mode_from_the_artifact(name, claim, tmp_path):
     for program in (edited, original):
         program.set_state({})
     assert edited.report["cycles_per_step"] == original.report["cycles_per_step"]
+
+
+@pytest.mark.parametrize(("written", "plain"), [("False", False), ("off", False), ("on", True)])
+def test_a_switch_that_comes_as_text_means_what_it_says(written, plain):
+    assert CompileOptions(allow_host=written).allow_host is plain

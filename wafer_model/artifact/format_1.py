@@ -7,6 +7,12 @@ import numpy as np
 from wafer_model.isa.halves import FORMAT_1_HALVES
 
 _ROUTE_COLUMNS = 9
+# What its targets left unsaid, and which any system that it ran on may therefore have.
+LATER_CONSTANTS = frozenset({
+    "input_queues", "output_queues", "microthreads", "filters", "color_swap", "rearm_cycles",
+    "rebind_cycles", "short_multiply_rate", "link_bytes_per_second", "link_latency_ns",
+    "store_bytes_per_second", "fixed_colors",
+})  # fmt: skip
 
 
 def _halves(plain: Any) -> Any:

@@ -6,15 +6,17 @@ import os
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from wafer_model.artifact import folder as artifact
 from wafer_model.artifact.contents import Artifact
+from wafer_model.artifact.format_1 import LATER_CONSTANTS
 from wafer_model.errors import Error
 from wafer_model.isa import TensorSpec, spec_of_array
+from wafer_model.loader.phase import Phase
 from wafer_model.program.instructions import Recv
 from wafer_model.program.kernel import WORD_BYTES
 from wafer_model.runtime.machine import Machine
@@ -30,8 +32,9 @@ def _shown(value: object) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def check_fabric(compiled_for: Target, system: Target) -> None:
-    ours, theirs = (target.model_dump(exclude={"name"}) for target in (system, compiled_for))
+def check_fabric(compiled_for: Target, phases: Iterable[Phase], system: Target) -> None:
+    ignored = {"name", *(LATER_CONSTANTS if any(phase.untabled for phase in phases) else ())}
+    ours, theirs = (target.model_dump(exclude=ignored) for target in (system, compiled_for))
     differences = [
         f"{key} is {_shown(theirs[key])} in the artifact and {_shown(value)} here"
         for key, value in ours.items()
@@ -51,7 +54,7 @@ def admit(files: Mapping[str, np.ndarray], target: Target, room: int) -> tuple[M
     contents = {name: array.tobytes() for name, array in files.items()}
     _check_room(sum(_unpacked_bytes(name, data) for name, data in contents.items()), room)
     compiled = _read(contents)
-    check_fabric(compiled.target, target)
+    check_fabric(compiled.target, compiled.phases, target)
     if steps := compiled.interface.host_steps:
         raise Error(
             f"the artifact has {len(steps)} host op(s), first {steps[0].layer!r}, and a system "

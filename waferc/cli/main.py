@@ -203,7 +203,7 @@ def run(
         outputs = waferc.load(folder).run(feeds, engine.lower(), trap_nan=trap_nan)
     elif engine.lower() == "fast":
         system, program = waferc.connect(str(cs_ip)), waferc.load(folder)
-        system.check(program.target)
+        system.check(program)
         if trap_nan:
             program.trap_nan(feeds)
         with system.job() as job:

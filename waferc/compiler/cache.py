@@ -24,6 +24,7 @@ from passes.pipeline import installed_plugins
 from wafer_model.artifact import folder as artifact
 from wafer_model.artifact.contents import Interface
 from wafer_model.errors import Error
+from waferc import compiler
 from waferc.program import Program
 
 _log = logging.getLogger("waferc")
@@ -33,7 +34,7 @@ _log = logging.getLogger("waferc")
 def _compiler_version() -> str:
     """A digest of the source, so that an edited pass never meets its earlier results."""
     digest = hashlib.sha256()
-    for package in (wafer_model, dialects, passes, codegen):
+    for package in (wafer_model, dialects, passes, codegen, compiler):
         for path in sorted(Path(package.__path__[0]).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()

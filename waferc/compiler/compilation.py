@@ -17,6 +17,7 @@ from codegen.report.one_copy import one_copy
 from dialects import nn
 from dialects.diagnostics import Error, Problem, ValidationError
 from dialects.kernel import Price
+from passes.analysis.graph import read_graph, steps_overlap
 from passes.analysis.state import feeds_on_itself, state_roles
 from passes.analysis.validate import ValidatePass, model_problems
 from passes.lowering.allocate import OutOfMemory
@@ -130,12 +131,17 @@ class Compilation:
         backend = with_plugins(BACKEND)
         matching = list(itertools.takewhile(lambda step: not isinstance(step, PlacePass), backend))
 
+        asked: dict[str, Any] = {
+            "dataflow": self.options.dataflow,
+            "for_latency": self.options.objective == "latency",
+        }
+
         def judged(streaming: bool, replicas: int) -> tuple[Partition, list[Verdict]]:
             tried = []
             for parts in self._partitions(streaming, replicas):
                 for self._runner.phase, module in enumerate(parts.modules):
                     run_passes(matching, module, self._runner)
-                tried.append((parts, [judge(Sizer(module)) for module in parts.modules]))
+                tried.append((parts, [judge(Sizer(module, **asked)) for module in parts.modules]))
                 if not _problems(tried[-1][1]):
                     break
             return tried[-1]
@@ -191,7 +197,7 @@ class Compilation:
                 more = build(False, count)
             except _NO_ROOM:
                 break
-            if more.report["cycles_per_step"] > (1 - _LEAST_GAIN) * best.report["cycles_per_step"]:
+            if _aim(more.report) > (1 - _LEAST_GAIN) * _aim(best.report):
                 break
             best = more
         return best
@@ -202,6 +208,10 @@ class Compilation:
             serial=feeds_on_itself(self.module), state_roles=dict(state_roles(self.module))
         )
         first = self._placing
+        in_turn = configuration.serial or (len(parts.modules) > 1 and not interface.chained)
+        if in_turn and any(steps_overlap(read_graph(module)) for module in parts.modules):
+            # No step can start before the last has ended, so a pipeline's rate is beside the point.
+            first = dataclasses.replace(first, objective="latency")
 
         def build() -> Program:
             """Each further unit of effort places again, knowing how the best so far turned out."""
@@ -244,12 +254,7 @@ class Compilation:
         settled = configuration._replace(
             planned_cycles=(max if interface.chained else sum)(planned)
         )
-        most = (
-            one_copy(self.module, self.target)
-            if settled.replicas > 1 or parts.store.joins
-            else None
-        )
-        report = functools.partial(
-            reported, self.target, interface, loaded, parts.stored, settled, most
-        )
+        if settled.replicas > 1 or parts.store.joins:
+            settled = settled._replace(one_copy=one_copy(self.module, self.target)._asdict())
+        report = functools.partial(reported, self.target, interface, loaded, parts.stored, settled)
         return runner.stage(REPORT, None, report), prices

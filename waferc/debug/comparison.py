@@ -53,7 +53,7 @@ class Noisy(Arithmetic):
     def compute(self, work: Work, operands: Sequence[np.ndarray]) -> np.ndarray:
         if isinstance(product := work.operation, isa.Product) and product.half:
             operands = product.decoded(operands)
-            work = work._replace(operation=dataclasses.replace(product, half=None))
+            work = work._replace(operation=dataclasses.replace(product, half=None, run=0))
         if _rounds(work.operation):
             operands = [self._shaken(x) for x in operands]
         return self._inner.compute(work, operands)

@@ -8,7 +8,7 @@ from typing import Any
 from dialects.diagnostics import first_lines
 from frontends.extras import require
 from wafer_model.errors import Error
-from waferc.llm.configs import read_config
+from waferc.llm.configs import positions, read_config
 
 # Settings of a generation config that change greedy tokens, with the value that does nothing.
 _UNSUPPORTED = {
@@ -50,7 +50,7 @@ class Checkpoint:
 
     @property
     def positions(self) -> int | None:
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return positions(self.config)
 
     def module(self) -> Any:
         if not isinstance(self._model, str | os.PathLike):

@@ -98,3 +98,13 @@ def build_module(config: Any, place: object) -> Any:
     # Where a class's name gives no loss, transformers takes this one after a warning.
     module.loss_type = module.loss_type or "ForCausalLM"
     return module
+
+
+def require_count(name: str, count: Any, least: int = 1) -> None:
+    if type(count) is not int or count < least:
+        raise Error(f"{name} is {count!r}. Give a whole number of {least} or more.")
+
+
+def positions(config: Any) -> int | None:
+    """The longest sequence that the model knows of."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)

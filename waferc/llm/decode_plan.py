@@ -14,6 +14,7 @@ from passes.lowering.allocate import OutOfMemory
 from wafer_model import isa
 from wafer_model.limits import MOST_WAFERS
 from waferc.compiler.job import Job
+from waferc.llm.configs import positions
 from waferc.llm.decoding import compile_decoder, decoding_step
 from waferc.program import Program
 
@@ -76,8 +77,8 @@ def plan_decoding(
         facts["fewest_wafers"] = program.report["wafers"]
     if not program.streams and program.report["replicas"] == 1:
         fitting = max(_longest_context(step, job, program.report["wafers"], sequence + 1), sequence)
-        positions = getattr(module.config.get_text_config(), "max_position_embeddings", None)
-        facts["longest_context"] = min(fitting, positions or fitting)
-        facts["context_limit"] = "positions" if positions and positions <= fitting else "memory"
+        most = positions(module.config)
+        facts["longest_context"] = min(fitting, most or fitting)
+        facts["context_limit"] = "positions" if most and most <= fitting else "memory"
     program._set_report(program.report | facts)
     return program

@@ -13,6 +13,7 @@ from wafer_model.target import resolve_target
 from waferc.compiler.driver import TargetLike
 from waferc.compiler.job import Job
 from waferc.llm.checkpoints import Checkpoint, warn_of_unsupported
+from waferc.llm.configs import require_count
 from waferc.signatures import with_compile_options
 
 # Text, or token ids.
@@ -33,13 +34,8 @@ class Generation:
     report: dict[str, Any]
 
 
-def _require_count(name: str, count: Any, least: int = 1) -> None:
-    if type(count) is not int or count < least:
-        raise Error(f"{name} is {count!r}. Give a whole number of {least} or more.")
-
-
 def _check_settings(max_new_tokens: Any, temperature: Any, seed: Any) -> None:
-    _require_count("max_new_tokens", max_new_tokens)
+    require_count("max_new_tokens", max_new_tokens)
     if not isinstance(temperature, int | float) or not 0 <= temperature < math.inf:
         raise Error(f"temperature is {temperature!r}. Give 0 for greedy tokens, or a number above.")
     if type(seed) is not int or not 0 <= seed < 2**32:
@@ -109,8 +105,8 @@ class Generator:
         tokenizer: Any = None,
         **options: Any,
     ) -> None:
-        _require_count("context", context)
-        _require_count("batch", batch)
+        require_count("context", context)
+        require_count("batch", batch)
         # A mistake in the options should not wait for the weights.
         given = {name: x for name, x in options.items() if name in OPTIONS}
         job = Job(resolve_target(target), **given)
@@ -209,7 +205,7 @@ def generate(
     needed = _check_room(encoded, max_new_tokens, most, checkpoint.name, "")
     if context is None:
         context = min(math.ceil(needed / _CONTEXT_STEP) * _CONTEXT_STEP, most)
-    _require_count("context", context)
+    require_count("context", context)
     _check_room(encoded, max_new_tokens, context, "the cache", ", or a longer context")
     sizes = {"context": context, "batch": len(encoded), "sampling": temperature > 0}
     return Generator(checkpoint, target, **(options | sizes)).generate(

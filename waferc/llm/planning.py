@@ -14,7 +14,7 @@ from wafer_model.spelling import chosen_word
 from wafer_model.target import resolve_target
 from waferc.compiler.driver import TargetLike, compile
 from waferc.compiler.job import Job
-from waferc.llm.configs import build_module, read_config
+from waferc.llm.configs import build_module, positions, read_config, require_count
 from waferc.program import Program
 from waferc.signatures import with_compile_options
 
@@ -33,7 +33,7 @@ def plan(
 ) -> Program:
     """Compiles one step of a Hugging Face config without weights. See docs/using/planning.md."""
     task = chosen_word(task, _TASKS, "task")
-    _check_count("batch", batch)
+    require_count("batch", batch)
     # A mistake in the options should not wait for the tracing.
     quiet = {name: options[name] for name in options.keys() - {"half"}}
     job = Job(resolve_target(target)).updated(quiet)
@@ -79,15 +79,10 @@ def steps_by_batch(
     return lambda batch: _step(module, task, batch or 1, sequence, job)
 
 
-def _check_count(name: str, count: object) -> None:
-    if type(count) is not int or count < 1:
-        raise Error(f"{name} is {count!r}. Give a whole number of 1 or more.")
-
-
 def _module(model: str | os.PathLike[str], sequence: int) -> Any:
-    _check_count("sequence", sequence)
+    require_count("sequence", sequence)
     config = read_config(model)
-    if sequence > (most := getattr(config, "max_position_embeddings", None) or sequence):
+    if sequence > (most := positions(config) or sequence):
         raise Error(
             f"sequence {sequence:,}: {model} has positions for {most:,} tokens. Shorten the "
             "sequence, or raise that limit in the config."

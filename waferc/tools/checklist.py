@@ -61,7 +61,7 @@ def excused(phases: Sequence[LoadedPhase], target: Target) -> list[str]:
             f"Index tables: format 1 set no memory aside for them, and {len(lacking):,} "
             f"receive(s) need one, of up to {max(lacking):,} bytes."
         )
-    if target.name.startswith(WSE3.name):
+    if target.preset is WSE3 and any(loaded.phase.untabled for loaded in phases):
         swaps, merges = (
             sum(len(find(loaded.network, WSE3)) for loaded in phases)
             for find in (unrelayed_swaps, fixed_merges)

@@ -12,6 +12,7 @@ from estimator_api.pytorch.context import Backend
 from estimator_api.pytorch.wafer import watch
 from estimator_api.pytorch.wafer.arguments import Call
 from estimator_api.pytorch.wafer.recording import Recording
+from frontends.stablehlo import narrowed
 from frontends.torch.graph import example
 from frontends.torch.importer import RANDOM_SEED, RANDOM_STEP, draws_random_numbers, import_graph
 from frontends.torch.tensors import from_numpy, is_weight, to_numpy
@@ -66,7 +67,7 @@ class LoadedStep:
         if changed:
             held = self.runner.get_state()
             self.runner.set_state(
-                {k: x.astype(held[k].dtype) for k, x in changed.items() if k in held}
+                {name: narrowed(x, name) for name, x in changed.items() if name in held}
             )
 
     def _fetch(self) -> None:

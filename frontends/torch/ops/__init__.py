@@ -11,6 +11,7 @@ from torch import _decomp
 from frontends.refusals import Unsupported
 from frontends.torch.ops import (
     elementwise,
+    host,
     indexing,
     layout,
     pooling,
@@ -23,7 +24,7 @@ from frontends.torch.ops.call import Handler
 # By an op's name, or by its name and overload.
 HANDLERS: dict[str, Handler] = {
     name: handler
-    for part in (elementwise, indexing, layout, pooling, products, random, reductions)
+    for part in (elementwise, host, indexing, layout, pooling, products, random, reductions)
     for name, handler in part.HANDLERS.items()
 }
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor, _decomp
 from torch._C import DispatchKey
@@ -74,6 +75,33 @@ def _kth_value(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple
 
 def _add_batch_product(x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
     return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+def real_stft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    pad_mode: str = "reflect",
+    normalized: bool = False,
+    onesided: bool | None = None,
+    **_: Any,
+) -> Tensor:
+    """`torch.stft` with real and imaginary parts on a last axis, as a product with a DFT matrix."""
+    x, pad = input, torch.nn.functional.pad
+    if center:
+        x = pad(x[None], (n_fft // 2, n_fft // 2), pad_mode)[0]
+    window = x.new_ones(win_length or n_fft) if window is None else window
+    spare = n_fft - len(window)
+    frames = x.unfold(-1, n_fft, hop_length or n_fft // 4) * pad(
+        window, (spare // 2, spare - spare // 2)
+    )
+    bins = n_fft if onesided is False else n_fft // 2 + 1
+    angles = np.outer(np.arange(bins), np.arange(n_fft)) % n_fft * (-2 * np.pi / n_fft)
+    basis = np.stack([np.cos(angles), np.sin(angles)], -1) / (n_fft**0.5 if normalized else 1)
+    return torch.einsum("...tn,fnc->...ftc", frames, torch.tensor(basis, dtype=x.dtype))
 
 
 def grouped_attention(

@@ -47,7 +47,9 @@ class _Indexing:
         self.table = builder.reshape(self.moved, [math.prod(sizes), *rest])
         rows, *others = (wrapped(op.cast(i, "int32"), x.shape[a]) for a, i in given.items())
         for index, size in zip(others, sizes[1:]):
-            rows = rows * size + index
+            # Past the end of its own axis, an index must not reach into the next row.
+            inside = builder.map("and", compare("ge", index, 0), compare("lt", index, size))
+            rows = where(inside, rows * size + index, -1)
         self.rows = rows
         # The index's dimensions take the place of neighbouring axes, and otherwise come first.
         self.start = self.axes[0] if self.axes[-1] - self.axes[0] < len(given) else 0

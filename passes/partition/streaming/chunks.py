@@ -22,8 +22,7 @@ _SHARE_OF_FABRIC = 8
 
 
 def most_elements(target: Target) -> int:
-    words = (target.sram_bytes - target.runtime_bytes) // WORD_BYTES
-    return max(target.width * target.height * words // _SHARE_OF_FABRIC, 1)
+    return max(target.free_bytes // WORD_BYTES // _SHARE_OF_FABRIC, 1)
 
 
 @dataclass(frozen=True)

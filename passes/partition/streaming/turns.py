@@ -10,7 +10,6 @@ from xdsl.ir import Operation, SSAValue
 from dialects import nn
 from dialects.nn.loops import Loops, Nest, scan_of
 from passes.partition.editing import Inserter
-from passes.partition.large_tensors import CHUNK_LOOP
 from wafer_model import isa
 
 
@@ -84,7 +83,7 @@ def _collector(last: nn.LastOp, loops: Loops) -> _Collector | None:
         return None
     if update.record == isa.Map("add") and nn.spec_of(others[0]) == nn.spec_of(last.result):
         # The store would be sent a whole gradient for each small chunk.
-        return None if scan.layer == CHUNK_LOOP else _Collector(update, others[0], first, None)
+        return None if scan.record.over == "chunks" else _Collector(update, others[0], first, None)
     if update.record == isa.Scatter(0, "set") and update.operands[0] is carry.result:
         index, turns = _counted(others[0], (scan,)), np.arange(nn.spec_of(last.result).shape[0])
         for order in (1, -1):

@@ -309,3 +309,39 @@ def test_what_a_program_cannot_do_is_refused_and_leaves_the_model_whole(cstorch,
         compiled(x)
     assert optimizer.param_groups[0]["lr"] == 1e-3
     assert plain_step(model, optimizer)(x, y).isfinite()
+
+
+def test_a_second_step_without_the_scalers_update_is_refused(cstorch, use):
+    use("CPU")
+    model, scaler = cstorch.compile(small()), cstorch.amp.GradScaler(128)
+    optimizer = cstorch.optim.SGD(model.parameters(), 0.1)
+    scaler.scale(model(torch.ones(5)).sum()).backward()
+    scaler.step(optimizer)
+    with pytest.raises(Error, match=r"Call scaler\.update"):
+        scaler.step(optimizer)
+
+
+def test_one_sparsity_does_not_serve_two_models_with_the_same_names(cstorch, use):
+    use("CPU")
+    first, second = (cstorch.compile(small()) for _ in range(2))
+    first.apply(sparsity := cstorch.sparse.Static(0.5))
+    with pytest.raises(Error, match="Configure one for each model"):
+        second.apply(sparsity)
+
+
+def test_leaving_the_loop_before_a_checkpoint_is_saved_warns(cstorch, use, executor, caplog):
+    use("CPU")
+    for _ in executor(data(), checkpoint_steps=1):
+        cstorch.checkpoint_closure(print)()
+        break
+    assert "before its closures ran" in caplog.text
+
+
+def test_a_counter_that_the_host_sets_past_32_bits_is_refused(cstorch, use, executor):
+    use()
+    counter = torch.zeros((), dtype=torch.int64)
+    step = cstorch.trace(lambda x, y: x * counter.add_(1))
+    with pytest.raises(Error, match="needs more than 32 bits"):
+        for batch in executor(data()):
+            step(*batch)
+            counter.fill_(2**32 + 1)

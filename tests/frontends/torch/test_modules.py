@@ -225,3 +225,50 @@ def test_heads_that_share_keys_do_not_repeat_them(mask):
     assert_close(interpreted(module, **inputs)["output"], module(**inputs))
     run_passes(SIMPLIFY, imported := import_function(module, inputs))
     assert "nn.broadcast" not in str(imported)
+
+
+@pytest.mark.parametrize("function", [torch.det, torch.logdet])
+def test_a_determinant_runs_on_the_host_if_that_is_allowed(function):
+    # The logarithm's matrices have determinants below float32's range.
+    x = (torch.eye(9) + torch.randn(2, 9, 9) / 9) * (1e-6 if function is torch.logdet else 1)
+    module = module_of(lambda self, x: function(x * 2))
+    with pytest.raises(waferc.Error, match="--allow-host"):
+        waferc.compile(module, "6x6", example_inputs=(x,))
+    program = waferc.compile(module, "6x6", example_inputs=(x,), allow_host=True)
+    assert_close(*program.run({"x": x.numpy()}).values(), module(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"n_fft": 8, "center": False},
+        {"n_fft": 7, "hop_length": 3, "win_length": 4, "normalized": True, "onesided": False},
+        {"n_fft": 6, "window": torch.hann_window(6), "pad_mode": "constant"},
+    ],
+)
+def test_a_short_time_fourier_transform_in_real_numbers(settings):
+    module = module_of(lambda self, x: torch.stft(x, **settings, return_complex=False))
+    x = torch.randn(2, 23)
+    assert_close(*interpreted(module, x=x).values(), module(x))
+
+
+def test_an_index_past_its_axis_does_not_reach_the_next_row():
+    table, rows, columns = torch.randn(3, 4), torch.tensor([0, 2, 1]), torch.tensor([5, -1, -5])
+    module = module_of(lambda self, table, rows, columns: table[rows, columns])
+    found = interpreted(module, table=table, rows=rows, columns=columns)
+    assert_close(*found.values(), torch.stack([torch.zeros(()), table[2, 3], torch.zeros(())]))
+
+
+def test_a_range_past_32_bits_is_an_error():
+    module = module_of(lambda self, x: x + torch.arange(0, 2**32, 2**30))
+    with pytest.raises(waferc.Error, match="needs more than the 32 bits"):
+        interpreted(module, x=torch.zeros(4))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_part_or_an_exported_program_is_refused():
+    x, layer = torch.zeros(2, 3), nn.Linear(3, 2)
+    for model in (nn.Sequential(torch.jit.script(layer)), torch.export.export(layer, (x,))):
+        with pytest.raises(waferc.Error, match="or export it to ONNX"):
+            import_function(model, (x,))

@@ -16,6 +16,8 @@ from passes.placement import place
 from passes.routing import RoutePass
 from wafer_model.isa import xla
 from waferc import debug
+from waferc.debug.arithmetic import Arithmetic, Work
+from waferc.debug.comparison import Noisy
 
 QUICK = {"target": "6x6", "effort": 0}
 FAULTS = [("nn-fold-scales", "divides"), ("lower", "subtracts"), ("route", "reverses")]
@@ -145,6 +147,13 @@ def test_rounding_that_training_amplifies_is_no_alarm(adam_step, settings):
     assert found.finding is None
     # The bias's gradient is all rounding, so a fixed tolerance would have raised one.
     assert any("rounding (" in verdict and "e-0" not in verdict for _, verdict in found.stages)
+
+
+def test_short_sums_can_be_shaken():
+    x = isa.halves.encode(np.full((3, 9), 0.3, np.float32), "fp16")
+    product = isa.Contract("ik,jk->ij", half="fp16", run=4)
+    work = Work(product, isa.TensorSpec((3, 3), "float32"), "")
+    np.testing.assert_allclose(Noisy(Arithmetic(), 0, 1).compute(work, [x, x]), 0.81, 1e-2)
 
 
 def test_host_ops_and_their_phases_are_followed(tmp_path):

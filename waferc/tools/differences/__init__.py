@@ -11,12 +11,16 @@ from codegen.report.data import Configuration, memory_by_part
 from codegen.report.page.listing import shape_text
 from wafer_model.artifact import folder as artifact
 from wafer_model.artifact.contents import Artifact
+from wafer_model.isa.halves import FORMAT_1_HALVES
 from wafer_model.program.kernel import Kernel
 from waferc.program import Program
 from waferc.tools.differences.text import format_difference
 from waferc.tools.differences.weights import Weights, compare_weights, weights_of
 
-_SETTINGS = ("mode", "precision", "half", "short_sums", "replicas", "wafers", "objective", "batch")
+_SETTINGS = (
+    *("mode", "precision", "half", "short_sums", "replicas", "wafers", "objective", "batch"),
+    *("micro_batch", "chunk", "recompute", "assumed_sparsity"),
+)
 _SPEEDS = (
     "efficiency",
     "samples_per_second",
@@ -109,6 +113,11 @@ def _kernels(found: Artifact) -> dict[str, dict[str, Any]]:
     }
 
 
+def _half(found: Artifact) -> Any:
+    half: Any = found.report.get("half")
+    return FORMAT_1_HALVES.get(half, half) if found.report.get("version") == 1 else half
+
+
 def _paired(a: dict[str, Any], b: dict[str, Any]) -> dict[str, list[Any]]:
     return {key: [a.get(key), b.get(key)] for key in a | b}
 
@@ -131,7 +140,7 @@ def diff(a: Program | str | os.PathLike[str], b: Program | str | os.PathLike[str
     one, other = (side.artifact for side in sides)
     settings = _paired(_settings(one), _settings(other))
     settings = {key: pair for key, pair in settings.items() if pair[0] != pair[1]}
-    halves = one.report.get("half"), other.report.get("half")
+    halves = _half(one), _half(other)
     weights = compare_weights(sides[0].weights, sides[1].weights, halves)
     programs = [([p.kernels for p in x.phases], x.interface.store) for x in (one, other)]
     same_programs = programs[0] == programs[1]

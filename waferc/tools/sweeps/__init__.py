@@ -146,9 +146,10 @@ def sweep(
     ways = [way for way in ways if way[1] != "streaming" or way[2] in (1, "auto")] or ways
     # Bad options are refused before the first compile.
     mixed = {"precision": "mixed"} if any(way[0] == "mixed" for way in ways) else {}
-    job = Job(fabrics[0]).updated(options | mixed)
-    for _, mode, count in ways:
-        job.updated({"mode": mode, "replicas": count})
+    job, *_ = (
+        Job(fabrics[0]).updated(options | mixed | {"mode": mode, "replicas": count})
+        for _, mode, count in ways
+    )
     sizes = _parsed("batch", batches, "batches")
     source = BatchImporter(model, example_inputs, dims or {}, shapes or {}, job.allow_host, bind)
     imported = source.imported

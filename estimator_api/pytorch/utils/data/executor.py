@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from estimator_api.loop.messages import log
 from estimator_api.pytorch.backends import csx
 from estimator_api.pytorch.context import Backend, current_backend
 from estimator_api.pytorch.utils.data import workers
@@ -104,6 +105,8 @@ class DataExecutor:
                     self._run_closures()
         finally:
             backend.executors.remove(self)
+            if self.closures and self.is_checkpoint_step:
+                log.warning("The loop was left in a checkpoint step, before its closures ran.")
             self.closures.clear()
             if programs := vars(self).pop("programs", None):
                 programs.close()

@@ -152,7 +152,7 @@ def test_rounding_that_training_amplifies_is_no_alarm(adam_step, settings):
 def test_short_sums_can_be_shaken():
     x = isa.halves.encode(np.full((3, 9), 0.3, np.float32), "fp16")
     product = isa.Contract("ik,jk->ij", half="fp16", run=4)
-    work = Work(product, isa.TensorSpec((3, 3), "float32"), "")
+    work = Work("nn.contract", operation=product)
     np.testing.assert_allclose(Noisy(Arithmetic(), 0, 1).compute(work, [x, x]), 0.81, 1e-2)
 
 

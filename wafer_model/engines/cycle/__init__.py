@@ -62,7 +62,7 @@ class CycleEngine:
                     kernel.y : kernel.y + kernel.height, kernel.x : kernel.x + kernel.width
                 ]
                 area[...] = first + np.arange(area.size).reshape(area.shape)
-        queues, self._link_ids = build_queues(loaded.network, core_at)
+        queues, self._hops = build_queues(loaded.network, core_at)
         self._code, self._labels, self._aliases = assemble(loaded)
         self._state = initial_state(queues, self._code)
         self._counters = self._state.counters[0]
@@ -90,7 +90,7 @@ class CycleEngine:
     @property
     def wavelet_hops(self) -> int:
         """How often a wavelet has crossed a link or a ramp."""
-        return int(self._state.edges["load"][self._link_ids != NONE].sum(dtype=np.int64))
+        return int(self._state.queues["popped"][self._hops.queue].sum(dtype=np.int64))
 
     def advance(self, steps: int, limit: int) -> None:
         """A batch of cycles towards the moment when every PE has finished `steps` steps."""
@@ -145,9 +145,11 @@ class CycleEngine:
 
     def activity(self) -> list[Activity]:
         starts, cores = first_cores(self._loaded.kernels), self._state.cores
+        lately = float(self.cycle) - cores["since"]
         starved, blocked = (
-            np.add.reduceat(np.asarray(counts, float), starts[:-1]) / np.diff(starts)
-            for counts in (cores["starved"], cores["blocked"])
+            np.add.reduceat(cores[name] + lately * (cores["waits"] == kind), starts[:-1])
+            / np.diff(starts)
+            for name, kind in (("starved", loop.STARVED), ("blocked", loop.BLOCKED))
         )
         return [
             Activity(kernel.name, self.cycle - hungry - held, hungry, held)
@@ -158,10 +160,10 @@ class CycleEngine:
         ]
 
     def link_loads(self) -> list[LinkLoad]:
-        """The busiest first. End markers count."""
-        real = self._link_ids != NONE
-        links, number = np.unique(self._link_ids[real], return_inverse=True)
-        loads = np.bincount(number, self._state.edges["load"][real], len(links)).astype(np.int64)
+        """The busiest first. End markers count, and wavelets that are still on their way do not."""
+        links, number = np.unique(self._hops.link, return_inverse=True)
+        passed = self._state.queues["popped"][self._hops.queue]
+        loads = np.bincount(number, passed, len(links)).astype(np.int64)
         order = np.argsort(-loads, kind="stable")
         pairs = zip(links[order].tolist(), loads[order].tolist())
         return [LinkLoad(*self._loaded.network.describe_link(link), load) for link, load in pairs]

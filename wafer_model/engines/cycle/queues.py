@@ -1,18 +1,23 @@
-"""The routers and ramps in use, as a graph of queues that each hold two wavelets."""
+"""The routers and ramps in use, as a graph of queues."""
 
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from wafer_model.loader.network import NONE, Network
 from wafer_model.target import Target
+
+_LATER = 64
 
 
 class Queues(NamedTuple):
     """A queue's edges are first_edge[q]:first_edge[q + 1], and lead to the queues that it feeds."""
 
     first_edge: np.ndarray
-    fan_in: np.ndarray
+    # How many queues of two wavelets, one after another, it stands for.
+    depth: np.ndarray
     taker: np.ndarray
     # The taker's turn in which it listens to this edge.
     turn: np.ndarray
@@ -27,12 +32,18 @@ class Queues(NamedTuple):
     outlet: np.ndarray
 
 
+class Hops(NamedTuple):
+    """The network's number of a link, and the queue whose wavelets all cross it."""
+
+    link: np.ndarray
+    queue: np.ndarray
+
+
 def _pace(x: np.ndarray, target: Target) -> np.ndarray:
     return np.where((x < 0) | (x >= target.width), target.io_cycles_per_word, 1)
 
 
-def build_queues(network: Network, core_at: np.ndarray) -> tuple[Queues, np.ndarray]:
-    """Also gives the network's number of each edge's link, or NONE along a ramp."""
+def build_queues(network: Network, core_at: np.ndarray) -> tuple[Queues, Hops]:
     target, routers = network.target, len(network)
     relays, ramp = np.flatnonzero(network.relay), target.ramp_cycles
     counts = (len(network.senders), len(network.receivers), len(relays))
@@ -72,15 +83,19 @@ def build_queues(network: Network, core_at: np.ndarray) -> tuple[Queues, np.ndar
     link[contested], link_pace[number] = number, pace[contested]
     relay = np.full(start, NONE, np.int32)
     relay[detour[:, ramp]] = core_at[network.y[relays], network.x[relays]]
-    # Numbered color by color, the queues that are busy at one time lie close in the host's memory.
     ramp_colors = (network.senders.color, ends.color, network.color[relays])
     colors = np.concatenate([network.color, *map(np.repeat, ramp_colors, depths)])
-    by_color, place = np.argsort(colors.astype(np.int8), kind="stable"), np.empty(start, np.int32)
-    place[by_color] = np.arange(start)
-    order = np.argsort(place[giver], kind="stable")
+    fan_in = np.append(network.fan_in, np.ones(start - routers, np.int8))
+    plain = (np.bincount(giver, minlength=start)[giver] == 1) & (fan_in[taker] == 1)
+    plain &= (link == NONE) & (relay[taker] == NONE)
+    # Those that only a core empties come last, since routers need never look at them.
+    emptied = np.bincount(giver[~plain], minlength=start) > 0
+    place = _joined(giver[plain], taker[plain], colors, emptied)
+    depth, kept = np.bincount(place), np.flatnonzero(~plain)
+    order = kept[np.argsort(place[giver[kept]], kind="stable")]
     queues = Queues(
-        np.searchsorted(place[giver][order], np.arange(start + 1)).astype(np.int32),
-        np.append(network.fan_in, np.ones(start - routers)).astype(np.int8)[by_color],
+        np.searchsorted(place[giver[order]], np.arange(len(depth) + 1)).astype(np.int32),
+        depth,
         place[taker[order]],
         padded(turns)[order],
         link[order],
@@ -90,4 +105,20 @@ def build_queues(network: Network, core_at: np.ndarray) -> tuple[Queues, np.ndar
         place[up[:, 0]],
         place[down[:, -1]],
     )
-    return queues, link_ids[order]
+    return queues, Hops(link_ids[real := link_ids != NONE], place[giver[real]])
+
+
+def _joined(
+    giver: np.ndarray, taker: np.ndarray, colors: np.ndarray, emptied: np.ndarray
+) -> np.ndarray:
+    """A number for each queue, which those that these edges join have in common.
+
+    Numbered color by color, the queues that are busy at one time lie close in the host's memory.
+    """
+    edges = coo_array((np.ones(len(giver), bool), (giver, taker)), (len(colors),) * 2)
+    count, run = connected_components(edges, directed=False)
+    color, number = np.empty(count, np.int8), np.empty(count, np.int32)
+    color[run] = colors + _LATER
+    color[run[emptied]] -= _LATER
+    number[np.argsort(color, kind="stable")] = np.arange(count)
+    return number[run]

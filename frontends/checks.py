@@ -29,9 +29,11 @@ _OVERFLOW = (
 
 
 class CheckingBuilder(Builder):
-    def __init__(self, most_elements: int = limits.MOST_ELEMENTS) -> None:
+    """Unless the framework `saturates`, it leaves the integer for an infinity undefined."""
+
+    def __init__(self, most_elements: int = limits.MOST_ELEMENTS, saturates: bool = True) -> None:
         super().__init__()
-        self._most_elements = most_elements
+        self._most_elements, self._saturates = most_elements, saturates
         self._views: dict[tuple[str, SSAValue], Value | None] = {}
         self._wide = False
         self._ranges: dict[SSAValue, Range] = {}
@@ -151,7 +153,10 @@ class CheckingBuilder(Builder):
         if isinstance(operation, isa.Convert) and operands[0].dtype in isa.FLOATS:
             least, most = _limits(result)
             below, above = self.map("lt", floats[0], least), self.map("ge", floats[0], most + 1)
-            return self.map("or", below, above)
+            wrong = self.map("or", below, above)
+            if self._saturates:
+                return wrong
+            return self.map("and", wrong, self.map("lt", self.map("abs", floats[0]), math.inf))
         if isinstance(operation, isa.Convert):
             exact = floats[0]
         elif operation.name == "shift_left":

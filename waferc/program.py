@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from codegen.report.data import ADDED_SINCE_FORMAT_1, Configuration, build_report, stalled_report
-from codegen.report.text import format_report
 from wafer_model.artifact import folder as artifact
 from wafer_model.artifact.contents import Artifact, HostStep, Interface
 from wafer_model.errors import Error, Fault
@@ -23,13 +21,16 @@ from wafer_model.target import Target
 from waferc.tools.progress import progress_bar
 
 if TYPE_CHECKING:
+    from codegen.report.data import Configuration
     from waferc.debug.programs import WholeStep
     from waferc.simulation import Simulation
 
 ENGINES = ("fast", "tiles", "cycle")
 
 
-def _configuration_of(report: Mapping[str, Any], mode: str) -> Configuration:
+def _configuration_of(report: Mapping[str, Any], mode: str) -> "Configuration":
+    from codegen.report.data import ADDED_SINCE_FORMAT_1, Configuration
+
     added = {key: Configuration._field_defaults[key] for key in ADDED_SINCE_FORMAT_1}
     fields = {key: report.get(key, added.get(key)) for key in Configuration._fields}
     return from_plain(Configuration, fields | {"mode": mode})
@@ -56,7 +57,10 @@ class Program(Machine):
         )
         return [loaded.fed(memory) for loaded in self.phases], memory
 
-    def _write_report(self, configuration: Configuration) -> None:
+    def _write_report(self, configuration: "Configuration") -> None:
+        # Running a program needs neither the estimate nor xDSL, which take a second to import.
+        from codegen.report.data import build_report
+
         phases, streamed = self._fed_phases()
         interface, system = self._artifact.interface, System(self._artifact, phases)
         self._set_report(
@@ -64,6 +68,8 @@ class Program(Machine):
         )
 
     def _set_report(self, report: dict[str, Any]) -> None:
+        from codegen.report.text import format_report
+
         self._artifact = dataclasses.replace(
             self._artifact, report=report, report_text=format_report(report)
         )
@@ -222,10 +228,12 @@ def reported(
     interface: Interface,
     loaded: Sequence[LoadedPhase],
     stored: Mapping[str, np.ndarray],
-    configuration: Configuration,
+    configuration: "Configuration",
     may_stall: bool = False,
 ) -> Program:
     """A new Program and its report. Kernels that `may_stall` are kept even if they deadlock."""
+    from codegen.report.data import stalled_report
+
     bare = Artifact(target, interface, tuple(x.phase for x in loaded), {}, "", stored)
     program = Program(bare, loaded)
     try:
@@ -233,10 +241,7 @@ def reported(
     except Fault as deadlock:
         if not may_stall:
             raise
-        report = stalled_report(target, configuration, str(deadlock))
-        return Program(
-            dataclasses.replace(bare, report=report, report_text=format_report(report)), loaded
-        )
+        program._set_report(stalled_report(target, configuration, str(deadlock)))
     return program
 
 

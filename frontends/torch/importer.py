@@ -135,7 +135,7 @@ def import_graph(
 
     `random` has the first values of RANDOM_SEED and RANDOM_STEP.
     """
-    builder, key = CheckingBuilder(limits.MOST_IR_ELEMENTS), []
+    builder, key = CheckingBuilder(limits.MOST_IR_ELEMENTS, saturates=False), []
     if draws_random_numbers(graph):
         names = RANDOM_SEED, RANDOM_STEP
         key = [builder.state(name, np.uint32(word)) for name, word in zip(names, random)]

@@ -17,6 +17,7 @@ from estimator_api.storage import checkpoints
 
 SCRIPT = """
 import os, signal, sys
+from pathlib import Path
 sys.path.insert(0, sys.argv[1])
 import numpy as np
 from conftest import small_model
@@ -28,8 +29,8 @@ def input_fn():
         yield random.standard_normal((7, 5)), random.integers(3, size=7)
 
 def fsync_then_die(descriptor, real=os.fsync):
-    if any(name.startswith(".model.ckpt-6") for name in os.listdir(sys.argv[2])):
-        os.ftruncate(descriptor, 100)
+    for partial in Path(sys.argv[2]).glob(".model.ckpt-6*"):
+        os.truncate(partial, 100)
         os.kill(os.getpid(), signal.SIGKILL)
     real(descriptor)
 

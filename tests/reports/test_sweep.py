@@ -116,12 +116,6 @@ def test_a_mistake_is_refused_before_any_compile(command, make_model, monkeypatc
     assert words in errors
 
 
-def test_a_streamed_sweep_takes_an_assumed_sparsity(make_model):
-    options = {"modes": "streaming", "precisions": "fp32", "smallest": False, "no_weights": True}
-    found = waferc.sweep(make_model(), batches=4, targets="6x6", assumed_sparsity=0.5, **options)
-    assert found.rows[0].outcome
-
-
 def test_a_renamed_wse3_is_still_cut_from_a_wse3():
     wse3 = resolve_target("wse3")
     lab = wse3.model_copy(update={"name": "lab", "width": 9, "height": 9})

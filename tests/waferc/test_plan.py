@@ -160,3 +160,10 @@ def test_a_mistake_is_explained(written, shell, text, flags, message):
     Path("config.json").write_text(text)
     code, said = shell(f"waferc plan config.json --batch 2 {flags}")
     assert code == 1 and message in said
+
+
+def test_a_streamed_sweep_takes_an_assumed_sparsity(written):
+    step = {"task": "prefill", "sequence": 4, "batches": 1, "targets": "6x6", "smallest": False}
+    mode = {"modes": "streaming", "precisions": "fp32", "assumed_sparsity": 0.5}
+    (row,) = waferc.sweep(written(GPT2)[0], **step, **mode).rows
+    assert row.outcome

@@ -15,19 +15,18 @@ import numpy as np
 
 from wafer_model.isa import DTYPES
 from wafer_model.isa.xla import lower
-from wafer_model.loader.phase import BufferKey, LoadedPhase
+from wafer_model.loader.phase import BufferKey, Phase, Schedule
 from wafer_model.loader.wiring import InstructionKey
 from wafer_model.program.instructions import Compute, Exchange, Recv, Repeat, Send
-from wafer_model.program.kernel import Buffer
+from wafer_model.program.kernel import Buffer, Kernel
 from wafer_model.program.tiles import from_tiles
 
 Arrays = dict[BufferKey, Any]
 
 
 class FastEngine:
-    def __init__(self, loaded: LoadedPhase) -> None:
-        loaded.check_liveness()
-        self._loaded = loaded
+    def __init__(self, phase: Phase, schedule: Schedule) -> None:
+        self._phase, self._schedule = phase, schedule
         self._load_constants()
         self._jitted = jax.jit(self._step, donate_argnums=1)
 
@@ -36,8 +35,8 @@ class FastEngine:
         tensors: Arrays = {}
         self._scalars: dict[str, list[tuple[BufferKey, tuple[int, ...]]]] = {}
         vectors: dict[str, list[np.ndarray]] = {}
-        for key, buffer in self._loaded.phase.buffers("constant"):
-            array = from_tiles(self._loaded.phase.tiles[key], buffer.shape, buffer.layout)
+        for key, buffer in self._phase.buffers("constant"):
+            array = from_tiles(self._phase.tiles[key], buffer.shape, buffer.layout)
             if array.size == 1:
                 self._scalars.setdefault(buffer.dtype, []).append((key, buffer.shape))
                 vectors.setdefault(buffer.dtype, []).append(array.ravel())
@@ -53,26 +52,27 @@ class FastEngine:
     def _step(
         self, constants: tuple[Arrays, dict[str, Any]], state: Arrays, inputs: Mapping[str, Any]
     ) -> tuple[Arrays, dict[str, Any]]:
-        loaded = self._loaded
         memory = constants[0] | state
         for dtype, entries in self._scalars.items():
             for position, (key, shape) in enumerate(entries):
                 memory[key] = constants[1][dtype][position].reshape(shape)
-        step = _Step(loaded, inputs)
-        outputs = step.run(
-            [key for key in loaded.order if not loaded.kernels[key[0]].on_host], memory, ()
-        )
+        kernels = self._phase.kernels
+        keys = [key for key in self._schedule.order if not kernels[key[0]].on_host]
+        outputs = _Step(kernels, self._schedule, inputs).run(keys, memory, ())
         return {key: memory[key] for key in state}, outputs
 
 
 class _Step:
-    def __init__(self, loaded: LoadedPhase, inputs: Mapping[str, Any]) -> None:
-        self._loaded, self._inputs = loaded, inputs
+    def __init__(
+        self, kernels: Sequence[Kernel], schedule: Schedule, inputs: Mapping[str, Any]
+    ) -> None:
+        self._kernels, self._inputs = kernels, inputs
+        self._partner = dict(schedule.flows) | {end: start for start, end in schedule.flows}
         self._in_flight: dict[InstructionKey, Any] = {}
 
     def _host_end(self, key: InstructionKey) -> tuple[Buffer, Send | Recv] | None:
-        k, index = self._loaded.partner(key)
-        port, step = self._loaded.kernels[k], self._loaded.kernels[k].program[index]
+        k, index = self._partner[key]
+        port, step = self._kernels[k], self._kernels[k].program[index]
         assert isinstance(step, Send | Recv)
         return (port.by_name[step.buffer], step) if port.on_host else None
 
@@ -82,7 +82,7 @@ class _Step:
         """Runs those that are in just as many repeats as `turns` has, and gives the outputs."""
         outputs = {}
         for key in keys:
-            (k, index), kernel = key, self._loaded.kernels[key[0]]
+            (k, index), kernel = key, self._kernels[key[0]]
             step, storage = kernel.program[index], kernel.storage
             if len(kernel.nests[index]) - isinstance(step, Repeat) != len(turns):
                 continue
@@ -104,14 +104,14 @@ class _Step:
                     value = self._inputs[host[0].source]
                     value = value[place] if (place := host[0].at_turns(turns)) else value
                 else:
-                    value = self._in_flight[self._loaded.partner(key)]
+                    value = self._in_flight[self._partner[key]]
                 memory[k, step.buffer] = _viewed(value, step)
         return outputs
 
     def _repeat(
         self, key: InstructionKey, repeat: Repeat, memory: Arrays, turns: tuple[Any, ...]
     ) -> dict[str, Any]:
-        (k, start), kernel = key, self._loaded.kernels[key[0]]
+        (k, start), kernel = key, self._kernels[key[0]]
         body, program = range(start + 1, kernel.repeats[start]), kernel.program
         later = {kernel.storage(name) for step in program[body.stop :] for name in step.reads}
         written = dict.fromkeys(kernel.storage(name) for i in body for name in program[i].writes)

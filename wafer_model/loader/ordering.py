@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-import networkx as nx
-
 from wafer_model.errors import Fault
 from wafer_model.loader.wiring import InstructionKey, Transfer
 from wafer_model.program.instructions import Recv, Send, Wait
@@ -21,6 +19,8 @@ def _waiting(kernels: Sequence[Kernel], keys: list[InstructionKey]) -> Fault:
 
 def value_order(kernels: Sequence[Kernel], transfers: Sequence[Transfer]) -> list[InstructionKey]:
     """Every instruction once, such that every value is made before it is used."""
+    import networkx as nx
+
     graph = nx.DiGraph()
     for k, kernel in enumerate(kernels):
         nx.add_path(graph, [(k, index) for index in range(len(kernel.program))])
@@ -59,6 +59,8 @@ def check_liveness(kernels: Sequence[Kernel], transfers: Sequence[Transfer]) -> 
     them in one order, and those in flight together share no color.
     """
     number = {key: n for n, transfer in enumerate(transfers) for key in transfer[:2]}
+    import networkx as nx
+
     graph, scale = nx.DiGraph(), 6 * len(transfers) + 1
 
     def follows(tail: object, head: object, steps: int, key: InstructionKey) -> None:

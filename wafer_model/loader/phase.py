@@ -63,6 +63,15 @@ class Phase:
                     yield (k, step.buffer), kernel.by_name[step.buffer]
 
 
+@dataclass(frozen=True)
+class Schedule:
+    """All that the fast engine needs of a phase's routes: an order in which its instructions can
+    run, and the sender and receiver of each flow."""
+
+    order: tuple[InstructionKey, ...]
+    flows: tuple[tuple[InstructionKey, InstructionKey], ...]
+
+
 def derive_index_maps(
     kernels: tuple[Kernel, ...], transfers: list[Transfer]
 ) -> dict[InstructionKey, IndexMap]:
@@ -205,6 +214,11 @@ class LoadedPhase:
     def check_liveness(self) -> None:
         """Kept apart from loading, so that the cycle engine can show a deadlock as it happens."""
         check_liveness(self.kernels, self.transfers)
+
+    def schedule(self) -> Schedule:
+        self.check_liveness()
+        flows = tuple((transfer.sender, transfer.receiver) for transfer in self.transfers)
+        return Schedule(tuple(self.order), flows)
 
     @functools.cached_property
     def order(self) -> list[InstructionKey]:

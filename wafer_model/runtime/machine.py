@@ -1,5 +1,6 @@
 """A wafer with an artifact loaded: it holds the state and takes steps on the fast engine."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ from wafer_model.artifact.contents import Artifact, HostStep, Port
 from wafer_model.errors import CHECK, Error, Fault
 from wafer_model.loader.checks.interface import check_interface
 from wafer_model.loader.checks.system import check_system
-from wafer_model.loader.phase import BufferKey, LoadedPhase
+from wafer_model.loader.phase import BufferKey, LoadedPhase, Schedule
 from wafer_model.program.instructions import Send
 from wafer_model.program.tiles import from_tiles
 from wafer_model.runtime.checks import passed
@@ -24,13 +25,21 @@ Tensors = dict[str, Any]
 
 
 class Machine:
-    """Loading traces the routes and checks every limit, so a broken artifact faults here."""
+    """Loading traces the routes and checks every limit, so a broken artifact faults here.
 
-    def __init__(self, compiled: Artifact, loaded: Sequence[LoadedPhase] | None = None) -> None:
-        self._artifact = compiled
-        self.phases = list(
-            loaded or (LoadedPhase(phase, compiled.target) for phase in compiled.phases)
-        )
+    `proved` has the schedules that an earlier loading of the same artifact gave. Its routes are
+    then traced only if something other than the fast engine needs them.
+    """
+
+    def __init__(
+        self,
+        compiled: Artifact,
+        loaded: Sequence[LoadedPhase] | None = None,
+        proved: Sequence[Schedule] = (),
+    ) -> None:
+        self._artifact, self._schedules = compiled, dict(enumerate(proved))
+        if not proved:
+            self.phases = list(loaded or self.phases)
         check_interface(compiled)
         check_system(compiled)
         self._store = Store(compiled.interface.store, compiled.stored)
@@ -44,6 +53,15 @@ class Machine:
             }
             for phase in compiled.phases
         ]
+
+    @functools.cached_property
+    def phases(self) -> list[LoadedPhase]:
+        return [LoadedPhase(phase, self.target) for phase in self._artifact.phases]
+
+    def schedule(self, number: int) -> Schedule:
+        if number not in self._schedules:
+            self._schedules[number] = self.phases[number].schedule()
+        return self._schedules[number]
 
     @property
     def has_weights(self) -> bool:
@@ -117,11 +135,11 @@ class Machine:
         return passed({port.name: value for port, value in zip(interface.outputs, results)})
 
     def _on_phases(self, memory: Tensors, run_phase: Callable[[int, Tensors], Tensors]) -> Tensors:
-        for number in range(len(self.phases) + 1):
+        for number in range(len(self._artifact.phases) + 1):
             for step in self._artifact.interface.host_steps:
                 if step.before == number:
                     memory |= self._run_on_host(step, memory)
-            if number < len(self.phases):
+            if number < len(self._artifact.phases):
                 memory |= run_phase(number, {name: memory[name] for name in self._fed[number]})
         return memory
 
@@ -132,7 +150,7 @@ class Machine:
         if number not in self._fast:
             from wafer_model.engines.fast import FastEngine
 
-            self._fast[number] = FastEngine(self.phases[number])
+            self._fast[number] = FastEngine(self._artifact.phases[number], self.schedule(number))
         self._state[number], outputs = self._fast[number].step(self._state[number], inputs)
         return outputs
 

@@ -195,12 +195,11 @@ def run(
     """Run one step of an artifact on the wafer model."""
     from codegen.report.formatting import printable
     from waferc.cli.npz import read_arrays, write_arrays
-    from waferc.cli.xla_cache import keep_compiles
+    from waferc.cli.run_cache import load_with_cache
 
     feeds = read_arrays(inputs)
     if is_in_process(cs_ip):
-        keep_compiles()
-        outputs = waferc.load(folder).run(feeds, engine.lower(), trap_nan=trap_nan)
+        outputs = load_with_cache(folder).run(feeds, engine.lower(), trap_nan=trap_nan)
     elif engine.lower() == "fast":
         system, program = waferc.connect(str(cs_ip)), waferc.load(folder)
         system.check(program)

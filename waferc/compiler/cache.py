@@ -2,7 +2,6 @@
 
 import dataclasses
 import fcntl
-import functools
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
@@ -24,26 +23,18 @@ from passes.pipeline import installed_plugins
 from wafer_model.artifact import folder as artifact
 from wafer_model.artifact.contents import Interface
 from wafer_model.errors import Error
+from wafer_model.sources import source_digest
 from waferc import compiler
 from waferc.program import Program
 
 _log = logging.getLogger("waferc")
-
-
-@functools.cache
-def _compiler_version() -> str:
-    """A digest of the source, so that an edited pass never meets its earlier results."""
-    digest = hashlib.sha256()
-    for package in (wafer_model, dialects, passes, codegen, compiler):
-        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+_COMPILER = wafer_model, dialects, passes, codegen, compiler
 
 
 def structure_key(modules: Sequence[ModuleOp], settings: object) -> str:
     """Covers everything but the values of constants and of the initial state."""
     plugins = [plugin.digest() for plugin in installed_plugins()]
-    digest = hashlib.sha256(repr((_compiler_version(), plugins, settings)).encode())
+    digest = hashlib.sha256(repr((source_digest(*_COMPILER), plugins, settings)).encode())
     for module in modules:
         digest.update(repr((target_of(module), execution_of(module))).encode())
         numbers: dict[object, int] = {

@@ -28,6 +28,7 @@ from passes.manager.stages import EMIT, REPORT, Runner
 from passes.options import CompileOptions
 from passes.partition.fitting import partitions
 from passes.partition.plan import Partition, has_weights
+from passes.partition.repeats.choice import rolls_by_choice
 from passes.partition.replicas import batch_of
 from passes.pipeline import BACKEND, run_passes, with_plugins
 from passes.placement.place import PlacePass
@@ -120,11 +121,15 @@ class Compilation:
     def _backend(place: PlacePass) -> list[ModulePass]:
         return [place if isinstance(step, PlacePass) else step for step in with_plugins(BACKEND)]
 
-    def _partitions(self, streaming: bool, replicas: int) -> Iterator[Partition]:
+    def _partitions(self, streaming: bool, replicas: int) -> Iterator[Iterator[Partition]]:
+        """Sets of partitions. A later set is for when none of an earlier one has found room."""
         mode = "streaming" if streaming else "pipelined"
         settled = dataclasses.replace(self.options, mode=mode, replicas=replicas, batch=self.batch)
         last_resort = streaming or not self._may_stream
-        return partitions(self.module, self.target, settled, self._runner, last_resort)
+        yield partitions(self.module, self.target, settled, self._runner, last_resort)
+        if rolls_by_choice(self.module, settled):
+            unrolled = dataclasses.replace(settled, roll="off")
+            yield partitions(self.module, self.target, unrolled, self._runner)
 
     def verdicts(self) -> tuple[Partition, list[Verdict]]:
         """The partition that a compile would take, and a verdict on each phase's memory."""
@@ -138,7 +143,7 @@ class Compilation:
 
         def judged(streaming: bool, replicas: int) -> tuple[Partition, list[Verdict]]:
             tried = []
-            for parts in self._partitions(streaming, replicas):
+            for parts in itertools.chain.from_iterable(self._partitions(streaming, replicas)):
                 for self._runner.phase, module in enumerate(parts.modules):
                     run_passes(matching, module, self._runner)
                 tried.append((parts, [judge(Sizer(module, **asked)) for module in parts.modules]))
@@ -158,8 +163,8 @@ class Compilation:
         pricer, chooses = Pricer(self._backend(self._placing)), self.options.micro_batch == "auto"
 
         def offered(streaming: bool, replicas: int) -> Iterator[Partition]:
-            found = self._partitions(streaming, replicas)
-            return pricer.cheapest_first(found) if chooses else found
+            for found in self._partitions(streaming, replicas):
+                yield from pricer.cheapest_first(found) if chooses else found
 
         def is_outrun(resident: Partition) -> bool:
             """Weights that stay leave less room for a micro-batch than weights that stream."""

@@ -14,6 +14,15 @@ from wafer_model.target import Target
 _LEAST_RECURRENCE = 16
 # The rest of the memory is for the layer at work, and for the copies that tiling makes.
 _SHARE_OF_FABRIC = 3
+# A longer step would take minutes to refuse a second time.
+_MOST_UNROLLED_OPS = 2000
+
+
+def rolls_by_choice(module: ModuleOp, options: CompileOptions) -> bool:
+    """Whether streamed layers are rolled though nobody asked. A loop holds a layer's gradient
+    whole, so on a small fabric the layers may fit only as they came."""
+    free = options.mode == "streaming" and options.roll == "auto" and options.recompute != "on"
+    return free and len(module.ops) <= _MOST_UNROLLED_OPS and bool(RollPass().runs(module))
 
 
 def with_loops(

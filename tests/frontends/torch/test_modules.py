@@ -260,6 +260,12 @@ def test_an_index_past_its_axis_does_not_reach_the_next_row():
     assert_close(*found.values(), torch.stack([torch.zeros(()), table[2, 3], torch.zeros(())]))
 
 
+def test_an_infinity_may_become_an_integer_that_is_not_used():
+    module = module_of(lambda self, x: torch.where(x < 1, 0, 8 + x.log().long()))
+    x = torch.tensor([0.0, 9.0])
+    assert_close(*interpreted(module, x=x).values(), module(x))
+
+
 def test_a_range_past_32_bits_is_an_error():
     module = module_of(lambda self, x: x + torch.arange(0, 2**32, 2**30))
     with pytest.raises(waferc.Error, match="needs more than the 32 bits"):

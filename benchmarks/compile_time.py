@@ -37,7 +37,8 @@ def _timed(task: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[
 
 
 def _command_seconds(*arguments: Any) -> float:
-    """The middle one of three runs, from the start of the process to its end."""
+    """The middle one of three runs, from the start of the process to its end. The slowest is the
+    one that fills the cache."""
     command = [WAFERC, *arguments]
     runs = (_timed(subprocess.run, command, check=True, capture_output=True) for _ in range(3))
     return statistics.median(seconds for seconds, _ in runs)
@@ -75,7 +76,7 @@ def _network(name: str) -> Iterator[Figure]:
         folder = Path(scratch)
         yield from alone(_compile_network, name, folder)
         files = folder / "artifact", "--input", folder / "in.npz", "--output", folder / "out.npz"
-        yield Figure(f"{name}: `waferc run`", _command_seconds("run", *files), "s", 5)
+        yield Figure(f"{name}: `waferc run`, again", _command_seconds("run", *files), "s", 2)
 
 
 def _compile_encoder(layers: int, width: int, vocabulary: int) -> tuple[float, float]:

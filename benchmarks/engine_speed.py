@@ -22,7 +22,8 @@ from benchmarks.random_graphs import relative_error
 from estimator_api import CerebrasEstimator, CSRunConfig, EstimatorSpec, get_variable
 from examples.fc_mnist.data import train_input_fn
 
-LIMITS = {"plain JAX": 1.25, "onnxruntime": 2.5, "bare steps": 1.15}
+LIMITS = {"plain JAX": 1.25, "bare steps": 1.15}
+BESIDE_ONNXRUNTIME = {"resnet50": 1.6, "minilm": 1.1}
 ROUNDS, SECONDS_A_TURN, LOOP_STEPS = 15, 0.25, 300
 # onnxruntime's threads spin for a while after a run, which would slow the next runner.
 PAUSE = 0.05
@@ -158,13 +159,14 @@ def main() -> None:
         ours = times.pop("waferc")
         for peer, theirs in times.items():
             low, ratio, high = statistics.quantiles(np.divide(ours, theirs))
+            limit = BESIDE_ONNXRUNTIME[name] if peer == "onnxruntime" else LIMITS[peer]
             print(
                 f"| {name} | {statistics.median(ours) * 1e3:.3g} ms | {peer} "
                 f"| {statistics.median(theirs) * 1e3:.3g} ms | {ratio:.2f} "
-                f"| {low:.2f} to {high:.2f} | {LIMITS[peer]} |",
+                f"| {low:.2f} to {high:.2f} | {limit} |",
                 flush=True,
             )
-            missed |= ratio > LIMITS[peer]
+            missed |= ratio > limit
     sys.exit(int(missed))
 
 

@@ -22,13 +22,15 @@ from wafer_model.program.kernel import Buffer, Kernel
 from wafer_model.program.tiles import from_tiles
 
 Arrays = dict[BufferKey, Any]
+# On a CPU, Eigen's products and convolutions are faster than YNNPACK's, which XLA would choose.
+_XLA_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
 
 
 class FastEngine:
     def __init__(self, phase: Phase, schedule: Schedule) -> None:
         self._phase, self._schedule = phase, schedule
         self._load_constants()
-        self._jitted = jax.jit(self._step, donate_argnums=1)
+        self._jitted = jax.jit(self._step, donate_argnums=1, compiler_options=_XLA_OPTIONS)
 
     def _load_constants(self) -> None:
         # A call pays for each argument, so the scalars of one type travel as one vector.

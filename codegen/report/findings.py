@@ -84,6 +84,8 @@ def memory_text(report: Report) -> str | None:
 
 def advice_note(report: Report) -> str | None:
     """What else was tried, or how to get advice. Hand-written kernels have no options to try."""
+    if "task" in report:
+        return "None was checked. Plan again with other flags, and compare with `waferc diff`."
     if not (tried := report.get("advice_tried")):
         return (
             "None was checked. `waferc compile --advice`, or `advice=True` in Python, compiles "

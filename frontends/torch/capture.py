@@ -123,7 +123,8 @@ class _Rewrites(TorchFunctionMode):
         )
         if func is torch.nn.functional.scaled_dot_product_attention and kwargs.get("enable_gqa"):
             return grouped_attention(*args, **kwargs)
-        if func is torch.stft and kwargs.get("return_complex") is False:
+        is_real_stft = func is torch.stft and kwargs.get("return_complex") is False
+        if is_real_stft and not kwargs.get("align_to_window"):
             return real_stft(*args, **kwargs)
         if len(args) > 1 and torch.is_tensor(kwargs.get(keyword)):
             # An optimizer passes a learning rate there, which PyTorch would read into Python.

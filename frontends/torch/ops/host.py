@@ -4,11 +4,14 @@ from onnx import NodeProto, TensorProto, helper
 
 from dialects.nn import HostCall, Value, isa
 from frontends.onnx.host import encoded
+from frontends.refusals import Unsupported
 from frontends.torch.ops.call import Call, Handler
 
 
 def _from_determinant(op: Call, x: Value, nodes: list[NodeProto], *results: str) -> list[Value]:
     """`nodes` go on from "det", which is in float64, since it soon leaves float32's range."""
+    if any(user.users and user.args[1] not in range(len(results)) for user in op.node.users):
+        raise Unsupported("a determinant has no gradient here", "Detach its operand")
     node, info, single = helper.make_node, helper.make_tensor_value_info, TensorProto.FLOAT
     first = [node("Cast", ["x"], ["wide"], to=TensorProto.DOUBLE), node("Det", ["wide"], ["det"])]
     last = [node("Cast", [name], [f"{name}32"], to=single) for name in results]

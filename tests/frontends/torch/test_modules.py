@@ -253,6 +253,15 @@ def test_a_short_time_fourier_transform_in_real_numbers(settings):
     assert_close(*interpreted(module, x=x).values(), module(x))
 
 
+def test_a_determinants_gradient_is_refused():
+    def gradient(self, x):
+        with torch.enable_grad():
+            return torch.autograd.grad(torch.det(x := x.detach().requires_grad_()), x)[0]
+
+    with pytest.raises(waferc.Error, match="a determinant has no gradient"):
+        interpreted(module_of(gradient), x=torch.ones(1, 1))
+
+
 def test_an_index_past_its_axis_does_not_reach_the_next_row():
     table, rows, columns = torch.randn(3, 4), torch.tensor([0, 2, 1]), torch.tensor([5, -1, -5])
     module = module_of(lambda self, table, rows, columns: table[rows, columns])

@@ -2,14 +2,14 @@
 
 import functools
 import hashlib
+import importlib
 from pathlib import Path
-from types import ModuleType
 
 
 @functools.cache
-def source_digest(*packages: ModuleType) -> str:
+def source_digest(*packages: str) -> str:
     digest = hashlib.sha256()
     for package in packages:
-        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
+        for path in sorted(Path(importlib.import_module(package).__path__[0]).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()

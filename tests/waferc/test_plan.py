@@ -167,3 +167,10 @@ def test_a_streamed_sweep_takes_an_assumed_sparsity(written):
     mode = {"modes": "streaming", "precisions": "fp32", "assumed_sparsity": 0.5}
     (row,) = waferc.sweep(written(GPT2)[0], **step, **mode).rows
     assert row.outcome
+
+
+def test_architectures_that_are_no_list_are_refused(tmp_path):
+    pytest.importorskip("transformers")
+    (path := tmp_path / "config.json").write_text(json.dumps(GPT2 | {"architectures": 7}))
+    with pytest.raises(waferc.Error, match="names no model class"):
+        waferc.plan(path, task="prefill", batch=1, sequence=4)

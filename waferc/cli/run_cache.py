@@ -11,7 +11,6 @@ from pathlib import Path
 
 import jax
 
-import wafer_model
 from wafer_model.artifact import folder as artifact
 from wafer_model.errors import Error
 from wafer_model.files import write_atomically
@@ -36,7 +35,7 @@ def _key(folder: Path) -> str | None:
     """The manifest has every other file's checksum, which each reading of the artifact checks."""
     with contextlib.suppress(OSError), open(folder / artifact.MANIFEST, "rb") as manifest:
         digest = hashlib.file_digest(manifest, "sha256")
-        digest.update(source_digest(wafer_model).encode())
+        digest.update(source_digest("wafer_model").encode())
         return digest.hexdigest()
     return None
 

@@ -9,10 +9,6 @@ from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
 
-import codegen
-import dialects
-import passes
-import wafer_model
 from codegen.emit import with_weights
 from dialects import nn
 from dialects.fabric import target_of
@@ -24,11 +20,10 @@ from wafer_model.artifact import folder as artifact
 from wafer_model.artifact.contents import Interface
 from wafer_model.errors import Error
 from wafer_model.sources import source_digest
-from waferc import compiler
 from waferc.program import Program
 
 _log = logging.getLogger("waferc")
-_COMPILER = wafer_model, dialects, passes, codegen, compiler
+_COMPILER = "wafer_model", "dialects", "passes", "codegen", "waferc.compiler"
 
 
 def structure_key(modules: Sequence[ModuleOp], settings: object) -> str:

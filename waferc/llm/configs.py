@@ -71,7 +71,8 @@ def read_config(model: str | os.PathLike[str]) -> Any:
 def build_module(config: Any, place: object) -> Any:
     """The class that `architectures` names, in float32 on the meta device."""
     torch, transformers = require("torch"), require("transformers")
-    name = str(next(iter(config.architectures or ()), ""))
+    listed = config.architectures
+    name = str(listed[0]) if listed and isinstance(listed, list) else ""
     kind: Any = getattr(transformers, name, None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         raise Error(

@@ -19,7 +19,7 @@ from frontends.torch.importer import RANDOM_SEED, RANDOM_STEP, import_graph
 from frontends.torch.modules import slots_of
 from frontends.torch.recorder import Recorder
 from frontends.torch.tensors import spec_of
-from passes.pipeline import run_passes
+from passes.pipeline import run_passes, with_plugins
 from passes.simplify import DECODING, SIMPLIFY
 from passes.simplify.caches import NarrowCaches
 from wafer_model.errors import Error
@@ -176,7 +176,9 @@ def decoding_step(
     weightless = module.device.type == "meta"
     first = {name: x if weightless else np.zeros(x.shape, x.dtype) for name, x in specs.items()}
     keep_as_state(found, {name: f"next.{name}" for name in specs}, first)
-    run_passes([*SIMPLIFY, *DECODING, *([NarrowCaches(half)] if half else [])], found)
+    run_passes(
+        [*SIMPLIFY, *with_plugins([*DECODING, *([NarrowCaches(half)] if half else [])])], found
+    )
     return found
 
 

@@ -133,7 +133,7 @@ def _cross(state: Any, edge: Any, time: int) -> None:
 
 
 @_inlined
-def _request(state: Any, at: int, time: int) -> None:
+def _request(state: Any, at: Any, time: int) -> None:
     """Colors that want a link take turns."""
     edge, counters = state.edges[at], state.counters[0]
     link = state.links[np.uint32(edge.link)]
@@ -311,7 +311,7 @@ def _run_core(state: Any, number: int, time: int) -> int:
 
 
 @_compiled
-def _run_due(state: Any, start: int, stop: int, time: int) -> int:
+def _run_due(state: Any, start: int, stop: int, time: int) -> Any:
     """Runs the cores or queues that are due. Returns a cycle before which none of them is again."""
     due, soonest = state.due, NEVER
     for first in range(start, stop, BLOCK):
@@ -320,7 +320,7 @@ def _run_due(state: Any, start: int, stop: int, time: int) -> int:
             at = due[np.uint64(first + place)]
             least, ready = min(least, at), ready | np.uint64(at <= time) << np.uint64(place)
         while ready:
-            number = first + np.int64(trailing_zeros(ready))
+            number = first + np.int64(trailing_zeros(ready))  # pyright: ignore[reportCallIssue]
             ready &= ready - np.uint64(1)
             if not start <= number < stop:
                 continue

@@ -77,6 +77,7 @@ def initial_state(graph: Queues, code: Microcode) -> State:
     cores["step"] = -np.maximum.reduceat(code.rows["lead"], starts)[kernel_of]
     (queues, edges, givers), threads = _routers(graph), int(code.rows["thread"].max()) + 1
     inlets, outlets = graph.inlet[code.senders], graph.outlet[code.receivers]
+    watched = count + int(np.count_nonzero(queues["fan_out"]))
     return State(
         counters=_table(_COUNTERS, 1),
         queues=queues,
@@ -86,9 +87,7 @@ def initial_state(graph: Queues, code: Microcode) -> State:
         links=_table(_LINK, len(graph.link_pace), pace=graph.link_pace, asked_at=NONE),
         kernels=kernels,
         cores=cores,
-        due=np.repeat(
-            np.array([0, NEVER], np.int32), [count + np.count_nonzero(queues["fan_out"]), BLOCK]
-        ),
+        due=np.append(np.zeros(watched, np.int32), np.full(BLOCK, NEVER, np.int32)),
         threads=_table(_THREAD, (count, threads)),
         senders=_table(
             _SENDER, len(inlets), queue=inlets, first_id=code.first_id, id_count=code.id_count

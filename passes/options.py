@@ -135,7 +135,7 @@ class CompileOptions:
     batch: int | None = _option(
         None, _count(1), "N", "The samples in a step (default: the first input's first dimension)."
     )
-    effort: int = _option(1, _count(0), "N", "Placements to route; the fastest is kept.")
+    effort: int = _option(1, _count(0), "N", "Placements of a lone phase; the fastest is kept.")
     seed: int = _option(0, _count(0), "N", "Seeds the placer.")
 
     def __post_init__(self) -> None:

@@ -29,6 +29,7 @@ def run_line(monkeypatch, capsys, tmp_path):
     from waferc.cli import opt
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("waferc.cli.run_cache._cache", lambda: None)
 
     def run(line):
         monkeypatch.setattr(sys, "argv", shlex.split(line))

@@ -1,1 +1,1 @@
-"""JAX functions to the nn dialect, and ONNX models to JAX functions."""
+"""JAX functions to the nn dialect, and ONNX and PyTorch models as JAX functions."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from wafer_model.server.system import System
+from wafer_model.server.system import Server
 from wafer_model.target import resolve_target
 
 BIN = Path(sys.executable).parent
@@ -35,7 +35,7 @@ def serve():
     systems = []
 
     def start(target="12x12", **settings):
-        systems.append(System(resolve_target(target), **settings))
+        systems.append(Server(resolve_target(target), **settings))
         return systems[-1]
 
     yield start

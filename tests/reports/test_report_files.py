@@ -155,7 +155,8 @@ def test_the_terminal_gets_names_spelled_out(command, hostile, residual):
 def test_a_picture_has_a_panel_for_each_phase(two_phases, tmp_path):
     waferc.save_report(two_phases, svg=tmp_path / "a.svg", overlay="links")
     texts = {found.text for found in ElementTree.parse(tmp_path / "a.svg").iterfind(".//{*}text")}
-    assert {"Phase 0", "Phase 1", "first", "last", "unusable", "busiest link"} <= texts
+    names = {kernel["name"] for kernel in two_phases.report["kernels"]}
+    assert {"Phase 0", "Phase 1", "unusable", "busiest link", *names} <= texts
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ class Limits:
     inbox_bytes: int = 2**30
 
 
-class System:
+class Server:
     """Serves from its creation until `stop`. Port 0 takes any free port."""
 
     def __init__(
@@ -62,7 +62,7 @@ class System:
 class _Job:
     """Lives as long as its client's stream, so a client that vanishes frees the wafer."""
 
-    def __init__(self, system: System, peer: str) -> None:
+    def __init__(self, system: Server, peer: str) -> None:
         self._system, self._peer = system, peer
         self._has_wafer = False
         self._loaded: dict[int, tuple[Machine, int]] = {}
@@ -152,7 +152,7 @@ class _Job:
 class _Feed:
     """An input worker's stream. The inbox's key shows that it belongs to the running job."""
 
-    def __init__(self, system: System) -> None:
+    def __init__(self, system: Server) -> None:
         self._system = system
 
     def answer(self, request: Message) -> Message:
@@ -166,7 +166,7 @@ class _Feed:
         pass
 
 
-def _inbox(system: System, key: str) -> Inbox:
+def _inbox(system: Server, key: str) -> Inbox:
     if (inbox := system.inboxes.get(key)) is None:
         raise Error("the inbox is not open, or its job has ended. Open one with `open_inbox`.")
     return inbox

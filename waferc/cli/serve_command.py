@@ -45,7 +45,7 @@ def serve(
 ) -> None:
     """Serve the wafer model as a system, for --cs_ip."""
     from wafer_model.server.listener import Certificate, log
-    from wafer_model.server.system import Limits, System
+    from wafer_model.server.system import Limits, Server
     from wafer_model.target import resolve_target
 
     if bool(tls_cert) != bool(tls_key):
@@ -58,7 +58,7 @@ def serve(
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopping.set())
-    system = System(fabric, address, read_token(token_file), limits, certificate)
+    system = Server(fabric, address, read_token(token_file), limits, certificate)
     print(
         f"Serving {fabric.name} ({fabric.width}x{fabric.height} PEs) at {system.address}",
         flush=True,

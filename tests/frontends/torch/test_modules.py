@@ -259,7 +259,7 @@ def test_a_determinants_gradient_is_refused():
             return torch.autograd.grad(torch.det(x := x.detach().requires_grad_()), x)[0]
 
     with pytest.raises(waferc.Error, match="a determinant has no gradient"):
-        interpreted(module_of(gradient), x=torch.ones(1, 1))
+        interpreted(module_of(gradient), x=torch.eye(3))
 
 
 def test_an_index_past_its_axis_does_not_reach_the_next_row():

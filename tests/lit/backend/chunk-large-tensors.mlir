@@ -1,7 +1,7 @@
 // RUN: waferc-opt %s -p 'chunk-large-tensors{most-elements=128}' | filecheck %s
 
 // The scores of two keys at a time are made, used and dropped, so the result stays where it is.
-// CHECK:     nn.scan {count = 5} from "chunks"
+// CHECK:     nn.scan {count = 5, over = "chunks"} from "chunks"
 // CHECK-NOT: tensor<3x10x10xf32>
 // CHECK:     nn.exp {{.*}} : tensor<3x10x2xf32>
 // CHECK-NOT: tensor<3x10x10xf32>

@@ -1,7 +1,7 @@
 // RUN: waferc-opt %s -p 'micro-batch{size=2}' | filecheck %s
 
 // Each turn multiplies two samples, and the sums over them are added up.
-// CHECK:      %[[TURN:.*]] = nn.scan {count = 3} from "micro-batches"
+// CHECK:      %[[TURN:.*]] = nn.scan {count = 3, over = "micro_batches"} from "micro-batches"
 // CHECK:      %[[X:.*]] = nn.gather %{{.*}}, %[[TURN]] {{.*}} : tensor<2x3xf32>
 // CHECK-NEXT: nn.contract %[[X]], %[[X]] {{.*}} : tensor<3x3xf32>
 // CHECK-NEXT: nn.add

@@ -318,7 +318,8 @@ def _run_due(state: Any, start: int, stop: int, time: int) -> Any:
         least, ready = np.int32(NEVER), np.uint64(0)
         for place in range(BLOCK):
             at = due[np.uint64(first + place)]
-            least, ready = min(least, at), ready | np.uint64(at <= time) << np.uint64(place)
+            least = min(least, at if at > time else np.int32(NEVER))
+            ready |= np.uint64(at <= time) << np.uint64(place)
         while ready:
             number = first + np.int64(trailing_zeros(ready))  # pyright: ignore[reportCallIssue]
             ready &= ready - np.uint64(1)
@@ -326,8 +327,11 @@ def _run_due(state: Any, start: int, stop: int, time: int) -> Any:
                 continue
             if start:
                 due[np.uint64(number)] = _run_queue(state, number, time)
+                # It may have woken a queue that this pass has left behind.
+                soonest = time + 1
             else:
                 due[np.uint64(number)] = _run_core(state, number, time)
+                soonest = min(soonest, due[np.uint64(number)])
         soonest = min(soonest, least)
     return soonest
 

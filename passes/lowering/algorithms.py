@@ -44,8 +44,10 @@ def with_algorithms(kernel: Kernel, target: Target, partners: int, alone: bool) 
     faster = {i: _faster(kernel, step, target) for i, step in exchanges.items() if not step.token}
     used: _Routes = frozenset().union(*map(_routes, exchanges.values()))
     gains: Counter[_Routes] = Counter()
-    for index, (gain, step) in faster.items():
-        gains[_routes(step) - used] += round(gain) * kernel.times(index)
+    # A gain counts for one turn of a repeat only. Counted for all, it would buy routes with the
+    # colors that a streamed kernel's shared buses need, which makes Llama-3-8B 40 times slower.
+    for gain, step in faster.values():
+        gains[_routes(step) - used] += round(gain)
     receives = [step for step in kernel.program if isinstance(step, Recv)]
     legs = frozenset(
         (axis, Pattern("merge", kernel.grid.length(axis))) for axis in AXES if receives

@@ -13,6 +13,8 @@ from benchmarks.arguments import case_parser
 from benchmarks.measuring import alone, peak_gib
 
 LEAST_RATIO, MOST_RATIO = 0.5, 1.5
+# A kernel that has run out of colors for its buses falls far below this.
+LEAST_EFFICIENCY = 0.1
 MOST_GIB = 4
 
 
@@ -92,6 +94,7 @@ def measure(name: str, short_sums: int) -> tuple[str, bool]:
         f"{case.published or '':>9} {f'{ratio:.2f}' if ratio else '':>5} {seconds:5.0f} {gib:4.1f}"
     )
     is_near = ratio is None or LEAST_RATIO <= ratio <= MOST_RATIO
+    is_near = is_near and report["efficiency"] >= LEAST_EFFICIENCY
     return line, is_near and (not case.seconds or (seconds < case.seconds and gib < MOST_GIB))
 
 

@@ -31,8 +31,9 @@ from wafer_model import isa
 
 
 def batch_of(module: ModuleOp) -> int:
+    """A step on an empty input counts as one sample, as does a step on scalars."""
     shapes = (nn.spec_of(op.result).shape for op in module.ops if isinstance(op, nn.InputOp))
-    return next((shape[0] for shape in shapes if shape), 1)
+    return next((shape[0] for shape in shapes if shape), 1) or 1
 
 
 @dataclass(frozen=True)

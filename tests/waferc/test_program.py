@@ -120,3 +120,9 @@ def test_validation_says_when_memory_is_too_close_to_call():
 
     assert "It fits" in verdict(100)
     assert "too close to call" in verdict(205)
+
+
+def test_an_input_may_have_no_rows():
+    x = np.zeros((0, 3), np.float32)
+    program = waferc.compile(lambda x: x + 1, "3x3", example_inputs=(x,))
+    assert [y.shape for y in program.run({"x": x}).values()] == [(0, 3)]

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import waferc
 from benchmarks.fuzz.files.samples import whole_numbers
@@ -42,3 +43,12 @@ def test_a_pe_without_terms_of_a_sum_gives_zeros():
     x, y = np.broadcast_to(np.float32("nan"), (1, 0)), np.ones((14, 17), np.float32)[:, :0]
     found = isa.evaluate(isa.Contract("mk,nk->mn"), [x, y], isa.TensorSpec((1, 14), "float32"))
     np.testing.assert_array_equal(found, 0)
+
+
+@pytest.mark.parametrize("engine", ["fast", "tiles"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_product_with_a_false_mask_keeps_nan(engine, dtype):
+    x = np.array([np.nan, -np.inf, np.inf, 2, -1], dtype)
+    program = waferc.compile(lambda x: x * (x > 0).astype(dtype), "2x2", example_inputs=(x,))
+    found = program.run({"x": x}, engine)["output"]
+    np.testing.assert_array_equal(found, [np.nan, np.nan, np.inf, 2, 0])

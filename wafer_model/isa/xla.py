@@ -81,6 +81,14 @@ def _map(op: isa.Map, *operands: Array) -> Array:
     return function(*operands)
 
 
+def _convert(op: isa.Convert, x: Array) -> Array:
+    dtype = isa.DTYPES[op.dtype]
+    if x.dtype == bool and op.dtype in isa.FLOATS:
+        # XLA would make a product with a converted mask a select, and so NaN * 0 would be 0.
+        return jnp.where(x, jnp.ones((), dtype), jnp.zeros((), dtype))
+    return x.astype(dtype)
+
+
 def _pad(op: isa.Pad, x: Array) -> Array:
     value = op.value if x.dtype.name in isa.FLOATS else int(op.value)
     return lax.pad(x, jnp.array(value, x.dtype), list(zip(op.low, op.high, op.interior)))
@@ -211,7 +219,7 @@ def _scatter(op: isa.Scatter, table: Array, indices: Array, updates: Array) -> A
 
 LOWERINGS: dict[type, Callable[..., Array]] = {
     isa.Map: _map,
-    isa.Convert: lambda op, x: x.astype(isa.DTYPES[op.dtype]),
+    isa.Convert: _convert,
     isa.Bitcast: lambda op, x: lax.bitcast_convert_type(x, isa.DTYPES[op.dtype]),
     isa.Reshape: lambda op, x: x.reshape(op.shape),
     isa.Transpose: lambda op, x: x.transpose(op.perm),

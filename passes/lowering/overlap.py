@@ -11,6 +11,7 @@ from dataclasses import replace
 from passes.lowering.allocate import spare_bytes
 from passes.lowering.queues import spare_transfers
 from passes.lowering.streams import Room, Streams
+from wafer_model.loader.checks.overlap import usage_of
 from wafer_model.loader.checks.rules import Relays
 from wafer_model.program.instructions import Recv, Send, Wait
 from wafer_model.program.kernel import Kernel
@@ -31,6 +32,13 @@ def _first_write(kernel: Kernel, name: str) -> int | None:
     return next((start.get(index, index) for index in writes), None)
 
 
+def _rivals(kernel: Kernel, index: int) -> list[int]:
+    """The instructions on this flow's color, itself included. A flow that touches only some PEs
+    may have the color that a collective has on the others."""
+    usages = [usage_of(kernel, step) for step in kernel.program]
+    return [i for i, usage in enumerate(usages) if usage.colors_shared_with(usages[index])]
+
+
 def _sending(kernel: Kernel, index: int, send: Send) -> Kernel | None:
     program, written = list(kernel.program), _first_write(kernel, send.buffer)
     if (
@@ -40,7 +48,7 @@ def _sending(kernel: Kernel, index: int, send: Send) -> Kernel | None:
     ):
         return None
     # The next use of its color has to wait too.
-    rivals = [i for i, s in enumerate(program) if isinstance(s, Send) and s.color == send.color]
+    rivals = _rivals(kernel, index)
     if index != rivals[-1] or rivals[0] < written:
         return None
     program[index] = replace(send, token=send.flow)
@@ -49,8 +57,9 @@ def _sending(kernel: Kernel, index: int, send: Send) -> Kernel | None:
 
 
 def _prefetching(kernel: Kernel, index: int, recv: Recv, from_host: bool) -> Kernel | None:
-    rivals = [s for s in kernel.program if isinstance(s, Recv) and s.color == recv.color]
-    if recv.own or recv.spread or len(rivals) > 1 or not (recv.lead or from_host):
+    if recv.own or recv.spread or not (recv.lead or from_host):
+        return None
+    if _rivals(kernel, index) != [index]:
         return None
     lead, program = max(recv.lead, 1), list(kernel.program)
     program[index : index + 1] = Wait(recv.flow), replace(recv, token=recv.flow, lead=lead)
@@ -80,8 +89,9 @@ def streamed(
     code = min((kernel.by_name[step.buffer].bytes_per_pe for step in loads), default=math.inf)
     longest = code / max(target.instruction_bytes, 1)
     spare = spare_transfers(kernel, target, relays)
+    usages = [usage_of(kernel, step) for step in kernel.program]
     for share in _STREAM_SHARES:
-        room = Room(share, longest, spare)
+        room = Room(share, longest, spare, usages)
         tried = (Streams(kernel, target, cycles, with_host, room, x) for x in (True, False))
         for changed in (x.kernel for x in sorted(tried, key=lambda x: x.waits)):
             if max(changed.overlays().values()) <= longest and _fits(changed, target, relays):

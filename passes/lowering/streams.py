@@ -14,6 +14,7 @@ import numpy as np
 
 from passes.lowering.allocate import free_bytes
 from wafer_model import costs
+from wafer_model.loader.checks.overlap import Usage
 from wafer_model.program.instructions import (
     Instruction,
     Recv,
@@ -39,11 +40,13 @@ class _Flight(NamedTuple):
 
 class Room(NamedTuple):
     """Buffers that last longer may take `share` of the memory that is free. An overlay holds
-    `longest` instructions, and `spare` more transfers can run beside each."""
+    `longest` instructions, and `spare` more transfers can run beside each, on colors that its
+    entry in `usages` leaves free."""
 
     share: float
     longest: float
     spare: np.ndarray
+    usages: Sequence[Usage]
 
 
 class Streams:
@@ -94,7 +97,7 @@ class Streams:
 
     def _blocks(self, piece: range, index: int) -> bool:
         """Whether a piece cannot run while this transfer is under way."""
-        stream = self._program[index]
+        stream, usages = self._program[index], self._room.usages
         assert isinstance(stream, Send | Recv)
         for at, step in zip(piece, self._program[piece.start : piece.stop]):
             if isinstance(stream, Recv) and stream.buffer in map(self._kernel.storage, step.reads):
@@ -102,7 +105,9 @@ class Streams:
             if at in self._streams and len(piece) == 1:
                 continue
             end = step.own if isinstance(step, Recv) and isinstance(stream, Send) else step
-            if type(end) is type(stream) and (at in self._streams or end.color == stream.color):  # pyright: ignore
+            if at in self._streams and type(end) is type(stream):
+                return True
+            if usages[at].colors_shared_with(usages[index]):
                 return True
             changed = step.writes + step.reads * isinstance(step, ReducingCollective)
             if stream.buffer in map(self._kernel.storage, changed):

@@ -39,6 +39,9 @@ class Usage(NamedTuple):
     sends_on: frozenset[int]
     hears_on: frozenset[int]
 
+    def colors_shared_with(self, other: "Usage") -> frozenset[int]:
+        return (self.sends_on & other.sends_on) | (self.hears_on & other.hears_on)
+
 
 def _colors(arrays: list[np.ndarray]) -> frozenset[int]:
     return frozenset(np.unique(np.concatenate(arrays)).tolist()) - {ABSENT}
@@ -121,8 +124,7 @@ class _Walk:
             self.usages[flight.instruction] = usage_of(self.kernel, instruction)
         mine = self.usages[flight.instruction]
         for token, other in self.in_flight.items():
-            theirs = self.usages[other.instruction]
-            shared = (mine.sends_on & theirs.sends_on) | (mine.hears_on & theirs.hears_on)
+            shared = mine.colors_shared_with(self.usages[other.instruction])
             if shared or token == instruction.token:
                 what = f"color {min(shared)}" if shared else "its token"
                 raise Fault(

@@ -112,15 +112,20 @@ def _running_sum(g: Tape, shape: Shape, axis: int) -> Entry:
     return lambda x: tamed(lax.cumsum(x, axis, reverse)), ()
 
 
-def _sort(g: Tape, shape: Shape, axis: int) -> Entry:
+def _sort(g: Tape, shape: Shape, axis: int, top_k: Callable[..., Any] = lax.top_k) -> Entry:
     count = g.dice.between(1, shape[-1])
 
     def at_the_top(x: Any) -> Any:
         return jnp.take_along_axis(x, jnp.argmax(x, axis, keepdims=True), axis)
 
     # XLA's top_k ranks -0 below 0, and the sign of a zero sum depends on the order of summation.
-    ways = at_the_top, lambda x: jnp.sort(x, axis), lambda x: lax.top_k(x + 9, count)[0] - 9
+    ways = at_the_top, lambda x: jnp.sort(x, axis), lambda x: top_k(x + 9, count)[0] - 9
     return g.dice.pick(ways), ()
+
+
+def _sort_nans(g: Tape, shape: Shape, axis: int) -> Entry:
+    """XLA's top_k also ranks a NaN by its sign, which each processor chooses for itself."""
+    return _sort(g, shape, axis, lambda x, k: lax.top_k(jnp.where(jnp.isnan(x), jnp.nan, x), k))
 
 
 def _dense(g: Tape, shape: Shape, axis: int) -> Entry:
@@ -312,4 +317,7 @@ STEPS: tuple[Draw, ...] = (
 # Where each sample ends a loop for itself, it has a counter of its own, which bounds nothing.
 SAMPLE_STEPS = tuple(x for x in STEPS if x is not _while)
 # No standard says what a NaN is as an integer, or whether a convolution multiplies its padding.
-NON_FINITE_STEPS = (*(x for x in STEPS if x not in (_narrow_type, _conv)), *[_extremes] * 12)
+NON_FINITE_STEPS = (
+    *(_sort_nans if x is _sort else x for x in STEPS if x not in (_narrow_type, _conv)),
+    *[_extremes] * 12,
+)

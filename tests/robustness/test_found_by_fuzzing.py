@@ -52,3 +52,10 @@ def test_a_product_with_a_false_mask_keeps_nan(engine, dtype):
     program = waferc.compile(lambda x: x * (x > 0).astype(dtype), "2x2", example_inputs=(x,))
     found = program.run({"x": x}, engine)["output"]
     np.testing.assert_array_equal(found, [np.nan, np.nan, np.inf, 2, 0])
+
+
+@pytest.mark.parametrize("engine", ["fast", "tiles"])
+def test_top_k_ranks_a_nan_of_either_sign_highest(engine):
+    x = np.array([[1, np.nan, np.inf, 2], [1, -np.nan, np.inf, 2]], np.float32)
+    program = waferc.compile(lambda x: jax.lax.top_k(x, 3)[1], "2x2", example_inputs=(x,))
+    np.testing.assert_array_equal(program.run({"x": x}, engine)["output"], [[1, 2, 3]] * 2)

@@ -51,6 +51,17 @@ def _collective_words(loaded: LoadedPhase) -> list[tuple[np.ndarray, float]]:
     return list(totals.values())
 
 
+def fullest(cycles: np.ndarray, most: int) -> np.ndarray:
+    """The places of the `most` largest. A bus loads many links alike, and those are taken at even
+    steps: `argpartition` would leave the choice, and so the estimate, to the host's processor."""
+    if len(cycles) <= most:
+        return np.arange(len(cycles))
+    least = np.partition(cycles, -most)[-most]
+    above, tied = np.flatnonzero(cycles > least), np.flatnonzero(cycles == least)
+    wanted = most - len(above)
+    return np.append(above, tied[np.arange(wanted) * len(tied) // wanted])
+
+
 class LinkLoads:
     """`totals` is what a step takes of each link. A whole wafer's buses have a million links each,
     so they are worked out one at a time. `watched` has the fullest `most` links of each."""
@@ -76,10 +87,7 @@ class LinkLoads:
             links, cycles = self._edges(bus).load(np.asarray(words), sum(times))
             np.add.at(self.totals, links, cycles.astype(float))
             if most:
-                fullest = (
-                    np.argpartition(-cycles, most)[:most] if len(links) > most else slice(None)
-                )
-                self.watched[links[fullest]] = True
+                self.watched[links[fullest(cycles, most)]] = True
         for lanes, words in _collective_words(loaded):
             givers, links, _ = self._uses(lanes)
             share = network.count[givers] / network.lane_senders[network.lane[givers]]

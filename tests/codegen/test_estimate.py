@@ -1,9 +1,11 @@
+import numpy as np
 import pytest
 
 import waferc
 from benchmarks.estimate_accuracy import MIXED_TOLERANCE, compare
 from benchmarks.random_graphs import random_case
 from codegen.estimate import estimate
+from codegen.estimate.links import fullest
 from codegen.report.formatting import percent
 
 
@@ -35,6 +37,14 @@ def test_a_clock_for_blocks_of_pes_stays_close_to_one_for_each():
     assert estimate(loaded, most_cells=32).period == pytest.approx(
         estimate(loaded).period, rel=0.02
     )
+
+
+def test_links_that_are_equally_full_are_watched_at_even_steps():
+    cycles = np.full(1003, 5, np.float32)
+    cycles[1000:] = 1, 9, 7
+    assert sorted(fullest(cycles, 6)) == [0, 250, 500, 750, 1001, 1002]
+    assert sorted(fullest(cycles, 2)) == [1001, 1002]
+    assert sorted(fullest(cycles, 1003)) == list(range(1003))
 
 
 def test_the_bottleneck_is_named():
